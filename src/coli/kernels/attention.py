@@ -1,0 +1,198 @@
+"""Causal attention over keys and values that are kept in pages.
+
+In a page, one layer's head holds its keys as [head_dim, tokens] and then its values as
+[tokens, head_dim], so that neither product sums across lanes. The softmax advances a page at a time,
+and pages start at fixed positions: a query meets the same operations alone as in any batch.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from coli.kernels.blocks import state_product
+from coli.kernels.isa import LANES
+from coli.kernels.jit import Bytes, Float32, Floats, IntRows, Ints, Rows, helper, kernel
+from coli.kernels.native import address_of, call, stack, view
+from coli.kernels.rowwise import exponentiate, largest
+from coli.kernels.team import ceil_div, spread, task, team
+from coli.kernels.vector import exp, lane_max, load, splat, store
+
+PAGE_TOKENS = 64
+MAX_HEAD_DIM = 256
+_QUERIES = 32  # queries that share one walk over a head's pages
+_QUERY_VALUES, _SCORES = _QUERIES * MAX_HEAD_DIM, _QUERIES * PAGE_TOKENS
+_ROUTINE, _KV_HEADS, _HEAD_DIM, _PADDED_DIM, _VALUE_BYTES, _HEAD_BYTES = range(6)
+
+
+class PageTable:
+    """Where a batch's sequences keep their state. Their rows follow each other in the batch."""
+
+    def __init__(self, pool: Bytes, page_bytes: int, spans: list[tuple[int, int, list[int]]]) -> None:
+        """Each span is a sequence's first new position, its number of new rows, and its pages."""
+        self._pool = pool  # the addresses below last as long as it does
+        self.page_bytes = page_bytes
+        self.pages = np.zeros((len(spans), max(len(pages) for _, _, pages in spans)), np.int64)
+        self.rows = 0
+        stretches = []  # sequence, first row, first position, rows: runs that lie in one page
+        for sequence, (start, count, pages) in enumerate(spans):
+            inside = min(pages) >= 0 and (max(pages) + 1) * page_bytes <= len(pool)
+            if not (inside and 0 <= start < start + count <= len(pages) * PAGE_TOKENS):
+                raise ValueError(f"positions {start} to {start + count} don't lie in pages {pages}")
+            self.pages[sequence, : len(pages)] = np.array(pages) * page_bytes + pool.ctypes.data
+            for page in range(start - start % PAGE_TOKENS, start + count, PAGE_TOKENS):
+                first, stop = max(page, start), min(page + PAGE_TOKENS, start + count)
+                stretches.append((sequence, self.rows + first - start, first, stop - first))
+            self.rows += count
+        self.stretches = np.array(stretches[::-1], np.int64)  # the longest walks start first
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Grouped-query attention of one shape. State is float16 or float32, by `value_bytes`."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    value_bytes: int
+
+    def __post_init__(self) -> None:
+        if self.heads % self.kv_heads or self.head_dim > MAX_HEAD_DIM or self.value_bytes not in (2, 4):
+            raise ValueError(f"no kernel computes {self}")
+
+    @cached_property
+    def _padded_dim(self) -> int:
+        return -(-self.head_dim // LANES) * LANES
+
+    @cached_property
+    def layer_bytes(self) -> int:
+        """What one layer takes of a page."""
+        return self.kv_heads * (self.head_dim + self._padded_dim) * PAGE_TOKENS * self.value_bytes
+
+    @cached_property
+    def _fields(self) -> Ints:
+        routine, head_bytes = state_product(self.value_bytes).address, self.layer_bytes // self.kv_heads
+        return np.array([routine, self.kv_heads, self.head_dim, self._padded_dim, self.value_bytes, head_bytes])
+
+    def __call__(self, q: Rows, k: Rows, v: Rows, table: PageTable, offset: int) -> Rows:
+        """Add the rows' keys and values to the pages, `offset` bytes in, and attend to all so far."""
+        fits = q.shape == (table.rows, self.heads * self.head_dim)
+        if not (fits and k.shape == v.shape == (table.rows, self.kv_heads * self.head_dim)):
+            raise ValueError(f"{q.shape}, {k.shape} and {v.shape} don't fit {table.rows} rows of {self}")
+        if not 0 <= offset <= table.page_bytes - self.layer_bytes:
+            raise ValueError(f"a layer at {offset} doesn't lie in a page of {table.page_bytes} bytes")
+        out = np.empty(q.shape, np.float32)
+        _attend.run(team.board(), self._fields, table.stretches, table.pages, offset, q, k, v, self.scale, out)
+        return out
+
+
+@helper
+def _write(address: int, value_bytes: int, x: Floats, length: int) -> None:
+    for i in range(0, length, LANES):
+        if value_bytes == 2:
+            store(view(address, length, np.uint16), i, load(x, i))
+        else:
+            store(view(address, length, np.float32), i, load(x, i))
+
+
+@task
+def _remember(index: int, shape: Ints, stretches: IntRows, pages: IntRows, offset: int, k: Rows, v: Rows) -> None:
+    stretch, head = divmod(index, shape[_KV_HEADS])
+    sequence, first_row, position, rows = stretches[stretch]
+    dim, padded, size = shape[_HEAD_DIM], shape[_PADDED_DIM], shape[_VALUE_BYTES]
+    keys = pages[sequence, position // PAGE_TOKENS] + offset + head * shape[_HEAD_BYTES]
+    values = keys + dim * PAGE_TOKENS * size
+    key = address_of(stack(MAX_HEAD_DIM, np.float32))
+    for i in range(rows):
+        slot = position % PAGE_TOKENS + i
+        _write(values + slot * padded * size, size, v[first_row + i][head * dim : (head + 1) * dim], padded)
+        _write(key, size, k[first_row + i][head * dim : (head + 1) * dim], padded)
+        for d in range(dim):
+            if size == 2:
+                view(keys, dim * PAGE_TOKENS, np.uint16)[d * PAGE_TOKENS + slot] = view(key, dim, np.uint16)[d]
+            else:
+                view(keys, dim * PAGE_TOKENS, np.uint32)[d * PAGE_TOKENS + slot] = view(key, dim, np.uint32)[d]
+
+
+@helper
+def _clear(x: Floats) -> None:
+    for i in range(0, len(x), LANES):
+        store(x, i, splat(0))
+
+
+@helper
+def _scale(x: Floats, factor: float, out: Floats) -> None:
+    for i in range(0, len(out), LANES):
+        store(out, i, load(x, i) * factor)
+
+
+@helper
+def _weigh(scores: Floats, visible: int, top: float, total: float, mix: Floats) -> tuple[float, float]:
+    """Turn a page's scores into weights, and return the query's new highest score and sum of weights."""
+    seen = scores[:visible]
+    new_top = max(top, largest(seen))
+    if new_top > top:
+        fade = lane_max(exp(splat(top - new_top)))
+        _scale(mix, fade, mix)
+        total *= fade
+    _clear(scores[visible:])
+    return new_top, total + exponentiate(seen, new_top, seen)
+
+
+@task
+def _attend_some(
+    index: int, shape: Ints, stretches: IntRows, pages: IntRows, offset: int, q: Rows, scale: float, out: Rows
+) -> None:
+    dim, padded, size = shape[_HEAD_DIM], shape[_PADDED_DIM], shape[_VALUE_BYTES]
+    stretch, kv_head = divmod(index, shape[_KV_HEADS])
+    sequence, first_row, position, rows = stretches[stretch]
+    sharing = q.shape[1] // (dim * shape[_KV_HEADS])  # query heads to a key head
+    offset += kv_head * shape[_HEAD_BYTES]
+    queries, mixes = stack(_QUERY_VALUES, np.float32), stack(_QUERY_VALUES, np.float32)
+    scores, tops, totals = stack(_SCORES, np.float32), stack(_QUERIES, np.float32), stack(_QUERIES, np.float32)
+    query_rows, columns = stack(_QUERIES, np.int64), stack(_QUERIES, np.int64)
+
+    for first in range(0, rows * sharing, _QUERIES):
+        count = min(_QUERIES, rows * sharing - first)
+        for i in range(count):
+            row, head = divmod(first + i, sharing)
+            query_rows[i], columns[i] = row, (kv_head * sharing + head) * dim
+            _scale(q[first_row + row][columns[i] :], scale, queries[i * dim : (i + 1) * dim])
+            tops[i], totals[i] = -np.inf, 0
+        _clear(mixes[: count * padded])
+        length = position + query_rows[count - 1] + 1
+        last_page = ceil_div(length, PAGE_TOKENS) - 1
+        for page in range(last_page + 1):
+            keys, next_keys = pages[sequence, page] + offset, pages[sequence, min(page + 1, last_page)] + offset
+            values = keys + dim * PAGE_TOKENS * size
+            _clear(scores[: count * PAGE_TOKENS])
+            a, b = address_of(queries), address_of(scores)
+            call(shape[_ROUTINE], (a, 4 * dim, count, keys, dim, PAGE_TOKENS // LANES, b, values))
+            for i in range(count):
+                visible = min(PAGE_TOKENS, position + query_rows[i] + 1 - page * PAGE_TOKENS)
+                own, mix = scores[i * PAGE_TOKENS : (i + 1) * PAGE_TOKENS], mixes[i * padded : (i + 1) * padded]
+                tops[i], totals[i] = _weigh(own, visible, tops[i], totals[i], mix)
+            depth, c = min(PAGE_TOKENS, length - page * PAGE_TOKENS), address_of(mixes)
+            call(shape[_ROUTINE], (b, 4 * PAGE_TOKENS, count, values, depth, padded // LANES, c, next_keys))
+        for i in range(count):
+            result = out[first_row + query_rows[i]][columns[i] : columns[i] + dim]
+            _scale(mixes[i * padded :], np.float32(1) / totals[i], result)
+
+
+@kernel
+def _attend(
+    board: Ints,
+    shape: Ints,
+    stretches: IntRows,
+    pages: IntRows,
+    offset: int,
+    q: Rows,
+    k: Rows,
+    v: Rows,
+    scale: Float32,
+    out: Rows,
+) -> None:
+    tasks = len(stretches) * shape[_KV_HEADS]
+    spread(board, tasks, _remember(shape, stretches, pages, offset, k, v))
+    spread(board, tasks, _attend_some(shape, stretches, pages, offset, q, scale, out))

@@ -1,0 +1,174 @@
+"""The generator of inner loops: register-blocked products, for any encoding and instruction set.
+
+A block's shape decides only how many outputs are worked on at once. Each output sees the same
+operations in the same order in all of them.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+
+from coli.kernels.encodings import Encoding
+from coli.kernels.isa import BYTES, FLOATS, HALF_BITS, INTS, LANES, NATIVE, Generic, f32, filled, i32, i64
+from coli.kernels.jit import routine
+
+CACHE_LINE = 64
+READ_AHEAD = 3072  # bytes: enough to hide the latency of memory from a lone row
+
+
+class _TileProduct:
+    """Emits out[row, 16 * tile + lane] = weights[tile, lane] · inputs[row]."""
+
+    def __init__(self, isa: Generic, encoding: Encoding, groups: ir.Value) -> None:
+        self.isa, self.b, self.encoding, self.groups = isa, isa.b, encoding, groups
+        self.seven_bits = bool(encoding.levels)
+
+    def block(self, tiles: list[ir.Value], inputs: list[ir.Value], ahead: ir.Value) -> list[list[ir.Value]]:
+        """The products [row][tile]. Meanwhile as many bytes are fetched from `ahead`."""
+        isa, b, encoding = self.isa, self.b, self.encoding
+        totals = [[isa.variable(FLOATS(None)) for _ in tiles] for _ in inputs]
+        with isa.loop(0, self.groups) as group:
+            w = [isa.at(tile, group, encoding.block_bytes) for tile in tiles]
+            x = [isa.at(row, group, encoding.input_bytes) for row in inputs]
+            upcoming = isa.at(ahead, group, len(tiles) * encoding.block_bytes)
+            sums = (self._integer_group if encoding.quantized else self._float_group)(w, x, upcoming)
+            for row_totals, row_sums in zip(totals, sums, strict=True):
+                for total, value in zip(row_totals, row_sums, strict=True):
+                    b.store(b.fadd(b.load(total), value), total)
+        return [[b.load(total) for total in row] for row in totals]
+
+    def _fetch(self, upcoming: ir.Value, step: ir.Value, step_bytes: int) -> None:
+        for offset in range(0, step_bytes, CACHE_LINE):
+            self.isa.prefetch(self.isa.at(self.isa.at(upcoming, step, step_bytes), offset))
+
+    def _float_group(self, w: list[ir.Value], x: list[ir.Value], upcoming: ir.Value) -> list[list[ir.Value]]:
+        isa, b = self.isa, self.b
+        sums = [[isa.variable(FLOATS(None)) for _ in w] for _ in x]
+        with isa.loop(0, self.encoding.group) as column:
+            self._fetch(upcoming, column, len(w) * CACHE_LINE)
+            weights = [isa.load(isa.at(tile, column, 4 * LANES), FLOATS) for tile in w]
+            for row, row_sums in zip(x, sums, strict=True):
+                value = isa.splat(isa.load(isa.at(row, column, 4), f32))
+                for weight, total in zip(weights, row_sums, strict=True):
+                    b.store(b.fadd(b.load(total), b.fmul(weight, value)), total)  # unfused, as on a GPU
+        return [[b.load(total) for total in row] for row in sums]
+
+    def _integer_group(self, w: list[ir.Value], x: list[ir.Value], upcoming: ir.Value) -> list[list[ir.Value]]:
+        isa, b, encoding = self.isa, self.b, self.encoding
+        steps = encoding.group // 8
+        corrections = [isa.splat(isa.load(isa.at(row, encoding.group + 4), i32)) for row in x]
+        sums = [[isa.variable(correction) for _ in w] for correction in corrections]
+        with isa.loop(0, steps) as step:
+            self._fetch(upcoming, step, len(w) * encoding.block_bytes // steps)
+            for parity in (0, 1):
+                weights = [self._unpack(isa.at(tile, step, encoding.code_bytes // steps), parity) for tile in w]
+                for row, row_sums in zip(x, sums, strict=True):
+                    four = isa.load(isa.at(isa.at(row, step, 8), 4 * parity), i32)
+                    inputs = b.bitcast(isa.splat(four), BYTES)
+                    for weight, total in zip(weights, row_sums, strict=True):
+                        b.store(isa.dot(b.load(total), weight, inputs, self.seven_bits), total)
+        weight_scales = [isa.from_halves(isa.load(isa.at(t, encoding.code_bytes), HALF_BITS)) for t in w]
+        input_scales = [isa.splat(isa.load(isa.at(row, encoding.group), f32)) for row in x]
+        return [
+            [
+                b.fmul(b.sitofp(b.load(total), FLOATS), b.fmul(weight_scale, input_scale))
+                for total, weight_scale in zip(row_sums, weight_scales, strict=True)
+            ]
+            for row_sums, input_scale in zip(sums, input_scales, strict=True)
+        ]
+
+    def _unpack(self, address: ir.Value, parity: int) -> ir.Value:
+        """The four even or odd columns of eight, for 16 rows, as bytes with the bias added."""
+        isa, b, bias = self.isa, self.b, self.isa.bias(self.seven_bits)
+        if not self.encoding.levels:
+            return b.add(isa.load(isa.at(address, parity, 4 * LANES), BYTES), filled(BYTES, bias))
+        nibbles = b.bitcast(b.lshr(isa.load(address, INTS), filled(INTS, 4 * parity)), BYTES)
+        return isa.lookup([level + bias for level in self.encoding.levels], b.and_(nibbles, filled(BYTES, 15)))
+
+
+def tile_product(encoding: Encoding, instructions: type[Generic] = NATIVE) -> Any:
+    """The routine (weights, tiles, groups, addresses of prepared rows, rows, out, bytes per output row)."""
+
+    def emit(
+        b: ir.IRBuilder,
+        weights: ir.Value,
+        tiles: ir.Value,
+        groups: ir.Value,
+        addresses: ir.Value,
+        rows: ir.Value,
+        out: ir.Value,
+        out_stride: ir.Value,
+    ) -> None:
+        isa = instructions(b)
+        product = _TileProduct(isa, encoding, groups)
+        tile_bytes = b.mul(groups, i64(encoding.block_bytes))
+
+        def block(indices: list[ir.Value], first_row: ir.Value, count: int, distance: Any) -> None:
+            row_indices = [isa.at(first_row, row) for row in range(count)]
+            inputs = [isa.load(isa.at(addresses, row, 8), i64) for row in row_indices]
+            starts = [isa.at(weights, tile, tile_bytes) for tile in indices]
+            results = product.block(starts, inputs, isa.at(starts[0], distance))
+            for row, values in zip(row_indices, results, strict=True):
+                for tile, value in zip(indices, values, strict=True):
+                    isa.store(isa.at(isa.at(out, row, out_stride), tile, 4 * LANES), value)
+
+        with b.if_else(b.icmp_signed("==", rows, i64(1))) as (one_row, many_rows):
+            with one_row, isa.loop(0, tiles) as tile:  # memory is the limit, and likes one straight stream
+                block([tile], i64(0), 1, READ_AHEAD)
+            with many_rows, isa.loop(0, tiles, isa.tiles) as first:
+                last = b.sub(tiles, i64(1))  # a block that overhangs computes the last tile again
+                indices = [isa.call("llvm.smin.i64", i64, isa.at(first, i), last) for i in range(isa.tiles)]
+                next_block = b.mul(tile_bytes, i64(isa.tiles))
+                isa.cover(rows, isa.rows, lambda row, count: block(indices, row, count, next_block))
+
+    return routine(f"tiles {encoding} {instructions.name}", emit)
+
+
+def state_product(value_bytes: int, instructions: type[Generic] = NATIVE) -> Any:
+    """The routine for out[query] += factors[query, :depth] @ state[:depth], with float16 or float32 state.
+
+    A row of `state` or `out` is `vectors` vectors long.
+    """
+
+    def emit(
+        b: ir.IRBuilder,
+        factors: ir.Value,
+        factor_stride: ir.Value,
+        queries: ir.Value,
+        state: ir.Value,
+        depth: ir.Value,
+        vectors: ir.Value,
+        out: ir.Value,
+        ahead: ir.Value,
+    ) -> None:
+        isa = instructions(b)
+
+        def read(address: ir.Value) -> ir.Value:
+            if value_bytes == 4:
+                return isa.load(address, FLOATS)
+            return isa.from_halves(isa.load(address, HALF_BITS))
+
+        def block(first_query: ir.Value, height: int, first_vector: ir.Value, width: int) -> None:
+            rows = [isa.at(first_query, query) for query in range(height)]
+            columns = [isa.at(first_vector, vector) for vector in range(width)]
+            cells = [[isa.at(out, isa.at(c, row, vectors), 4 * LANES) for c in columns] for row in rows]
+            totals = [[isa.variable(isa.load(cell, FLOATS)) for cell in row] for row in cells]
+            with isa.loop(0, depth) as k:
+                offsets = [b.mul(isa.at(c, k, vectors), i64(value_bytes * LANES)) for c in columns]
+                for offset in offsets[:: CACHE_LINE // (value_bytes * LANES)]:
+                    isa.prefetch(isa.at(ahead, offset))
+                values = [read(isa.at(state, offset)) for offset in offsets]
+                for row, row_totals in zip(rows, totals, strict=True):
+                    factor = isa.splat(isa.load(isa.at(isa.at(factors, row, factor_stride), k, 4), f32))
+                    for value, total in zip(values, row_totals, strict=True):
+                        b.store(isa.multiply_add(factor, value, b.load(total)), total)
+            for row_cells, row_totals in zip(cells, totals, strict=True):
+                for cell, total in zip(row_cells, row_totals, strict=True):
+                    isa.store(cell, b.load(total))
+
+        def strip(vector: ir.Value, width: int) -> None:
+            isa.cover(queries, isa.attention_queries, lambda query, n: block(query, n, vector, width))
+
+        isa.cover(vectors, sorted({isa.attention_vectors, 1}, reverse=True), strip)
+
+    return routine(f"state {value_bytes} {instructions.name}", emit)

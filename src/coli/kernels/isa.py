@@ -1,0 +1,206 @@
+"""Instruction sets: the few operations that differ between CPUs, written as LLVM IR.
+
+A vector is 64 bytes on every CPU. LLVM cuts it into the registers that the CPU has.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from coli.kernels.jit import TARGET
+
+LANES = 16
+i8, i16, i32, i64, f32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+BYTES, SHORTS = ir.VectorType(i8, 4 * LANES), ir.VectorType(i16, 2 * LANES)
+INTS, FLOATS = ir.VectorType(i32, LANES), ir.VectorType(f32, LANES)
+HALF_BITS, HALVES = ir.VectorType(i16, LANES), ir.VectorType(ir.HalfType(), LANES)
+
+IS_X86 = TARGET[0].startswith("x86")
+FEATURES = frozenset(feature[1:] for feature in TARGET[2].split(",") if feature.startswith("+"))
+
+
+def filled(kind: ir.VectorType, value: float) -> ir.Constant:
+    return kind([value] * kind.count)
+
+
+class Generic:
+    """Plain vector IR, which runs anywhere. The tuned sets replace `bias`, `lookup` and `dot`."""
+
+    name: ClassVar[str] = "generic"
+    needs: ClassVar[frozenset[str]] = frozenset()
+    # The blocks that fill the registers. Leftover rows take the smaller sizes.
+    tiles: ClassVar[int] = 1
+    rows: ClassVar[tuple[int, ...]] = (2, 1)
+    attention_vectors: ClassVar[int] = 1
+    attention_queries: ClassVar[tuple[int, ...]] = (2, 1)
+
+    def __init__(self, builder: ir.IRBuilder) -> None:
+        self.b = builder
+
+    @staticmethod
+    def bias(seven_bits: bool) -> int:
+        """What `dot` wants added to each weight, given whether the weights fit seven bits."""
+        return 0
+
+    def lookup(self, table: Sequence[int], codes: ir.Value) -> ir.Value:
+        """table[code] for each byte."""
+        choices = [filled(BYTES, entry) for entry in table]
+        for bit in range(4):
+            is_set = self.b.icmp_unsigned("!=", self.b.and_(codes, filled(BYTES, 1 << bit)), BYTES(None))
+            choices = [self.b.select(is_set, choices[i + 1], choices[i]) for i in range(0, len(choices), 2)]
+        return choices[0]
+
+    def dot(self, total: ir.Value, weights: ir.Value, inputs: ir.Value, seven_bits: bool) -> ir.Value:
+        """Add to each 32-bit lane the products of its four weight bytes and four input bytes, exactly."""
+        (w_low, w_high), (x_low, x_high) = (self._split_lanes(v, SHORTS) for v in (weights, inputs))
+        pairs = self.b.add(self.b.mul(w_low, x_low), self.b.mul(w_high, x_high))
+        return self.b.add(total, self.b.add(*self._split_lanes(pairs, INTS)))
+
+    def _split_lanes(self, vector: ir.Value, kind: ir.VectorType) -> tuple[ir.Value, ir.Value]:
+        lanes, half = self.b.bitcast(vector, kind), filled(kind, kind.element.width // 2)
+        return self.b.ashr(self.b.shl(lanes, half), half), self.b.ashr(lanes, half)
+
+    def multiply_add(self, left: ir.Value, right: ir.Value, total: ir.Value) -> ir.Value:
+        """Fused where the CPU can, so not for kernels whose bits another device must match."""
+        if IS_X86 and "fma" not in FEATURES:
+            return self.b.fadd(self.b.fmul(left, right), total)
+        return self.call("llvm.fma.v16f32", FLOATS, left, right, total)
+
+    def from_halves(self, bits: ir.Value) -> ir.Value:
+        b = self.b
+        if not IS_X86 or "f16c" in FEATURES:
+            return b.fpext(b.bitcast(bits, HALVES), FLOATS)
+        # LLVM would call a library that the JIT lacks.
+        wide = b.shl(b.sext(bits, INTS), filled(INTS, 13))
+        value = b.fmul(b.bitcast(b.and_(wide, filled(INTS, 0x8FFFE000)), FLOATS), filled(FLOATS, 2.0**112))
+        top = filled(INTS, 0x0F800000)
+        not_finite = b.icmp_unsigned("==", b.and_(wide, top), top)
+        return b.select(not_finite, b.bitcast(b.or_(wide, filled(INTS, 0x7F800000)), FLOATS), value)
+
+    def to_halves(self, values: ir.Value) -> ir.Value:
+        b = self.b
+        if not IS_X86 or "f16c" in FEATURES:
+            return b.bitcast(b.fptrunc(values, HALVES), HALF_BITS)
+        bits = b.bitcast(values, INTS)
+        size = b.and_(bits, filled(INTS, 0x7FFFFFFF))
+        odd = b.and_(b.lshr(size, filled(INTS, 13)), filled(INTS, 1))
+        result = b.lshr(b.add(b.add(size, filled(INTS, 0xFFF - (112 << 23))), odd), filled(INTS, 13))
+        # Adding a half leaves a subnormal's bits, already rounded, at the bottom of the float.
+        subnormal = b.bitcast(b.fadd(b.bitcast(size, FLOATS), filled(FLOATS, 0.5)), INTS)
+        result = b.select(b.icmp_unsigned("<", size, filled(INTS, 113 << 23)), subnormal, result)
+        for least, pattern in ((143 << 23, 0x7C00), ((255 << 23) + 1, 0x7E00)):  # infinity, NaN
+            result = b.select(b.icmp_unsigned(">=", size, filled(INTS, least)), filled(INTS, pattern), result)
+        sign = b.and_(b.lshr(bits, filled(INTS, 16)), filled(INTS, 0x8000))
+        return b.trunc(b.or_(result, sign), HALF_BITS)
+
+    def call(self, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        return self.b.call(cgutils.get_or_insert_function(self.b.module, signature, name), arguments)
+
+    def at(self, address: ir.Value, index: Any, stride: Any = 1) -> ir.Value:
+        """address + index * stride."""
+        index, stride = (i64(value) if isinstance(value, int) else value for value in (index, stride))
+        return self.b.add(address, self.b.mul(index, stride))
+
+    def load(self, address: ir.Value, kind: ir.Type) -> ir.Value:
+        return self.b.load(self.b.inttoptr(address, kind.as_pointer()), align=1)
+
+    def store(self, address: ir.Value, value: ir.Value) -> None:
+        self.b.store(value, self.b.inttoptr(address, value.type.as_pointer()), align=1)
+
+    def splat(self, scalar: ir.Value) -> ir.Value:
+        first = self.b.insert_element(ir.VectorType(scalar.type, LANES)(None), scalar, i32(0))
+        return self.pick(first, [0] * LANES)
+
+    def pick(self, vector: ir.Value, lanes: Sequence[int], second: ir.Value | None = None) -> ir.Value:
+        mask = ir.VectorType(i32, len(lanes))(list(lanes))
+        return self.b.shuffle_vector(vector, vector if second is None else second, mask)
+
+    def prefetch(self, address: ir.Value, locality: int = 3) -> None:
+        pointer = self.b.inttoptr(address, i8.as_pointer())
+        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, i32(0), i32(locality), i32(1))
+
+    def variable(self, value: ir.Value) -> ir.Value:
+        return cgutils.alloca_once_value(self.b, value)
+
+    @contextmanager
+    def loop(self, start: Any, stop: Any, step: int = 1) -> Iterator[ir.Value]:
+        start, stop = (i64(value) if isinstance(value, int) else value for value in (start, stop))
+        with cgutils.for_range_slice(self.b, start, stop, i64(step)) as (index, _):
+            yield index
+
+    def cover(self, count: ir.Value, sizes: Sequence[int], block: Callable[[ir.Value, int], None]) -> None:
+        """Emit block(first, size) over range(count), with the largest sizes that fit."""
+        done = i64(0)
+        for size in sizes:
+            stop = self.b.sub(count, self.b.urem(self.b.sub(count, done), i64(size)))
+            with self.loop(done, stop, size) as first:
+                block(first, size)
+            done = stop
+
+
+class Avx2(Generic):
+    name = "avx2"
+    needs = frozenset({"avx2", "fma", "f16c"})
+    rows = (4, 2, 1)
+    attention_vectors = 2
+    attention_queries = (2, 1)
+
+    @staticmethod
+    def bias(seven_bits: bool) -> int:
+        # vpmaddubsw takes unsigned weights, and two products of 8 bits by 8 would saturate it.
+        return 64 if seven_bits else 0
+
+    def lookup(self, table: Sequence[int], codes: ir.Value) -> ir.Value:
+        return self.by_halves("llvm.x86.avx2.pshuf.b", BYTES, BYTES(list(table) * 4), codes)
+
+    def dot(self, total: ir.Value, weights: ir.Value, inputs: ir.Value, seven_bits: bool) -> ir.Value:
+        if not seven_bits:  # move each weight's sign onto its input
+            inputs = self.by_halves("llvm.x86.avx2.psign.b", BYTES, inputs, weights)
+            weights = self.by_halves("llvm.x86.avx2.psign.b", BYTES, weights, weights)
+        pairs = self.by_halves("llvm.x86.avx2.pmadd.ub.sw", SHORTS, weights, inputs)
+        return self.b.add(total, self.by_halves("llvm.x86.avx2.pmadd.wd", INTS, pairs, filled(SHORTS, 1)))
+
+    def by_halves(self, name: str, result: ir.VectorType, *arguments: ir.Value) -> ir.Value:
+        def half(vector: ir.Value, which: int) -> ir.Value:
+            count = vector.type.count // 2
+            return self.pick(vector, range(which * count, (which + 1) * count))
+
+        kind = ir.VectorType(result.element, result.count // 2)
+        low, high = (self.call(name, kind, *(half(a, which) for a in arguments)) for which in (0, 1))
+        return self.pick(low, range(result.count), high)
+
+
+class AvxVnni(Avx2):
+    name = "avx-vnni"
+    needs = Avx2.needs | {"avxvnni"}
+
+    @staticmethod
+    def bias(seven_bits: bool) -> int:
+        return 128
+
+    def dot(self, total: ir.Value, weights: ir.Value, inputs: ir.Value, seven_bits: bool) -> ir.Value:
+        return self.by_halves("llvm.x86.avx512.vpdpbusd.256", INTS, total, weights, inputs)
+
+
+class Avx512Vnni(AvxVnni):
+    name = "avx512-vnni"
+    needs = Avx2.needs | {"avx512f", "avx512bw", "avx512vnni"}
+    tiles = 2
+    rows = (8, 4, 2, 1)
+    attention_vectors = 4
+    attention_queries = (4, 2, 1)
+
+    def lookup(self, table: Sequence[int], codes: ir.Value) -> ir.Value:
+        return self.call("llvm.x86.avx512.pshuf.b.512", BYTES, BYTES(list(table) * 4), codes)
+
+    def dot(self, total: ir.Value, weights: ir.Value, inputs: ir.Value, seven_bits: bool) -> ir.Value:
+        return self.call("llvm.x86.avx512.vpdpbusd.512", INTS, total, weights, inputs)
+
+
+INSTRUCTION_SETS = (Avx512Vnni, AvxVnni, Avx2, Generic)
+# Chosen from Numba's target, not from the CPU: an intrinsic that the target lacks aborts the process.
+NATIVE = next(isa for isa in INSTRUCTION_SETS if isa.needs <= FEATURES)

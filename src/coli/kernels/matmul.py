@@ -1,0 +1,127 @@
+"""Tiled matrices times rows of floats."""
+
+from functools import cache
+
+import numpy as np
+
+from coli.kernels.blocks import tile_product
+from coli.kernels.encodings import TILE, Encoding
+from coli.kernels.isa import LANES, NATIVE, Generic
+from coli.kernels.jit import Bytes, Floats, IntRows, Ints, Rows, helper, kernel
+from coli.kernels.native import address_of, call, stack, view
+from coli.kernels.team import ceil_div, spread, task, task_size, team
+from coli.kernels.vector import absolute, evens_first, lane_max, lane_sum, load, maximum, nearest, splat, store
+
+# What compiled code knows of a matrix is a row of integers with these fields.
+ROUTINE, GROUP, INPUT_BYTES, BIAS, GROUPS, TILES, TILE_BYTES, START = range(8)
+FLOAT_INPUTS = -1  # in place of a bias
+ROW_CHUNK = 64  # rows that go through the weights together, while their inputs stay in the cache
+
+
+@cache
+def _encoding_fields(encoding: Encoding, isa: type[Generic]) -> tuple[int, int, int, int]:
+    bias = isa.bias(bool(encoding.levels)) if encoding.quantized else FLOAT_INPUTS
+    return tile_product(encoding, isa).address, encoding.group, encoding.input_bytes, bias
+
+
+def describe(encoding: Encoding, rows: int, columns: int, start: int, isa: type[Generic] = NATIVE) -> list[int]:
+    tiles, groups, block = encoding.tiled_shape(rows, columns)
+    return [*_encoding_fields(encoding, isa), groups, tiles, groups * block, start]
+
+
+class Matrix:
+    """Weights [rows, columns], as tiles in memory that someone else filled."""
+
+    def __init__(
+        self, data: Bytes, encoding: Encoding, rows: int, columns: int, isa: type[Generic] = NATIVE
+    ) -> None:
+        if data.dtype != np.uint8 or not data.flags.c_contiguous or data.size != encoding.size(rows, columns):
+            raise ValueError(f"{data.nbytes} bytes are not a {rows} by {columns} matrix in {encoding.name}")
+        self.tiles = data.reshape(encoding.tiled_shape(rows, columns))
+        self.encoding, self.rows, self.columns = encoding, rows, columns
+        self._fields = np.array([describe(encoding, rows, columns, data.ctypes.data, isa)], np.int64)
+        self._prepared_bytes = self.tiles.shape[1] * encoding.input_bytes
+        self._padded_rows = len(self.tiles) * TILE
+
+    def __call__(self, x: Rows) -> Rows:
+        """x [n, columns] times the transpose of the weights: [n, rows]."""
+        count, columns = x.shape
+        if columns != self.columns:
+            raise ValueError(f"rows of {columns} values don't fit a matrix of {self.columns} columns")
+        out = np.empty((count, self._padded_rows), np.float32)
+        _multiply.run(team.board(), self._fields, x, np.empty(count * self._prepared_bytes, np.uint8), out)
+        return out if self._padded_rows == self.rows else np.ascontiguousarray(out[:, : self.rows])
+
+    def take(self, rows: Ints) -> Rows:
+        """Some rows of the weights, as floats."""
+        return np.ascontiguousarray(self.encoding.decode_rows(self.tiles, rows)[:, : self.columns])
+
+
+@helper
+def prepare(matrix: Ints, x: Floats, out: int) -> None:
+    """Write floats at `out` as the matrix's routine reads them: padded, and for integer weights as int8."""
+    size = matrix[GROUP]
+    for group in range(ceil_div(len(x), size)):
+        start, address = group * size, out + group * matrix[INPUT_BYTES]
+        if matrix[BIAS] == FLOAT_INPUTS:
+            for i in range(0, size, LANES):
+                store(view(address, size, np.float32), i, load(x, start + i))
+            continue
+        largest, poison = splat(0), splat(0)
+        for i in range(0, size, LANES):
+            values = load(x, start + i)
+            largest, poison = maximum(largest, absolute(values)), poison + values * 0
+        top = lane_max(largest)
+        factor = np.float32(127) / top if top > 1e-30 else np.float32(0)
+        taint = lane_sum(poison)  # 0, or NaN, which integers can't hold and the scale must carry on
+        total = splat(0)
+        for i in range(0, size, LANES):
+            codes = nearest(load(x, start + i) * factor) if taint == 0 else splat(0)
+            store(view(address, size, np.int8), i, evens_first(codes))
+            total += codes
+        view(address + size, 1, np.float32)[0] = top / np.float32(127) + taint
+        view(address + size + 4, 1, np.int32)[0] = -matrix[BIAS] * np.int64(lane_sum(total))
+
+
+@helper
+def prepared_bytes(matrix: Ints) -> int:
+    return matrix[GROUPS] * matrix[INPUT_BYTES]
+
+
+@helper
+def multiply_tiles(matrix: Ints, base: int, first: int, tiles: int, inputs: Ints, out: int, stride: int) -> None:
+    """Multiply some tiles by the prepared rows at the addresses `inputs`. `stride` is in floats."""
+    weights = base + matrix[START] + first * matrix[TILE_BYTES]
+    call(matrix[ROUTINE], (weights, tiles, matrix[GROUPS], address_of(inputs), len(inputs), out, 4 * stride))
+
+
+@task
+def _prepare_some(index: int, size: int, matrix: Ints, x: Rows, out: int) -> None:
+    for row in range(index * size, min((index + 1) * size, len(x))):
+        prepare(matrix, x[row], out + row * prepared_bytes(matrix))
+
+
+@helper
+def prepare_rows(board: Ints, matrix: Ints, x: Rows, out: Bytes) -> None:
+    size = task_size(board, len(x), 8)
+    spread(board, ceil_div(len(x), size), _prepare_some(size, matrix, x, address_of(out)))
+
+
+@task
+def _multiply_some(index: int, size: int, matrix: Ints, prepared: int, out: Rows) -> None:
+    chunk, part = divmod(index, ceil_div(matrix[TILES], size))
+    row, tile = chunk * ROW_CHUNK, part * size
+    inputs = stack(ROW_CHUNK, np.int64)[: min(ROW_CHUNK, len(out) - row)]
+    for i in range(len(inputs)):
+        inputs[i] = prepared + (row + i) * prepared_bytes(matrix)
+    corner = address_of(out[row]) + 4 * TILE * tile
+    multiply_tiles(matrix, 0, tile, min(size, matrix[TILES] - tile), inputs, corner, out.shape[1])
+
+
+@kernel
+def _multiply(board: Ints, fields: IntRows, x: Rows, prepared: Bytes, out: Rows) -> None:
+    matrix = fields[0]
+    prepare_rows(board, matrix, x, prepared)
+    size = task_size(board, matrix[TILES], 2)
+    tasks = ceil_div(len(x), ROW_CHUNK) * ceil_div(matrix[TILES], size)
+    spread(board, tasks, _multiply_some(size, matrix, address_of(prepared), out))

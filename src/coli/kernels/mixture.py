@@ -1,0 +1,213 @@
+"""The weighted sum of experts' outputs, for any subset of the experts at a time.
+
+Outputs are added in 64-bit fixed point, so the order in which experts arrive can't change a bit.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from coli.kernels.encodings import TILE, Encoding
+from coli.kernels.isa import LANES
+from coli.kernels.jit import Bytes, IntRows, Ints, Rows, helper, kernel
+from coli.kernels.matmul import (
+    GROUP,
+    INPUT_BYTES,
+    ROW_CHUNK,
+    TILES,
+    describe,
+    multiply_tiles,
+    prepare,
+    prepare_rows,
+    prepared_bytes,
+)
+from coli.kernels.native import address_of, call, stack
+from coli.kernels.team import ceil_div, spread, task, task_size, team
+from coli.kernels.vector import absolute, first_lane, load, store, where
+
+ONE = 2.0**32  # in fixed point
+LARGEST_TERM = 2.0**24  # so that 128 of them can't overflow
+_GATE, _UP, _DOWN = range(3)
+_SLAB = 128  # outputs that a task holds at once, for each row: a multiple of every group size
+_SLAB_TILES, _SLAB_VALUES = _SLAB // TILE, _SLAB * ROW_CHUNK
+
+
+class ExpertLayout:
+    """The shape of an expert, and where its gate, up and down matrices start in its record."""
+
+    def __init__(
+        self, encoding: Encoding, hidden: int, width: int, starts: tuple[int, ...], activation: Any
+    ) -> None:
+        shapes = (width, hidden), (width, hidden), (hidden, width)
+        matrices = list(zip(shapes, starts, strict=True))
+        self.hidden, self.width, self.activation = hidden, width, activation.address
+        self.fields = np.array([describe(encoding, *shape, start) for shape, start in matrices])
+        self.size = max(start + encoding.size(*shape) for shape, start in matrices)
+        self.input_bytes, self.middle_bytes = (-(-n // encoding.group) * encoding.input_bytes for n in (hidden, width))
+
+
+class Mixture:
+    """One layer's work for a batch: rows x [n, hidden], and the experts and gates that they chose [n, k]."""
+
+    def __init__(self, layout: ExpertLayout, experts: int, x: Rows, chosen: IntRows, gates: Rows) -> None:
+        if x.shape != (len(chosen), layout.hidden) or chosen.shape != gates.shape:
+            raise ValueError(f"rows {x.shape}, choices {chosen.shape} and gates {gates.shape} don't agree")
+        self._layout, self._gates, self._shape = layout, gates, x.shape
+        self._inputs = np.empty(len(x) * layout.input_bytes, np.uint8)
+        self._middles = np.empty(chosen.size * layout.middle_bytes, np.uint8)
+        self._sums = np.empty((len(x), layout.hidden + 1), np.int64)  # the last column flags a NaN
+        self._bounds, self._pairs = np.empty(experts + 1, np.int64), np.empty(chosen.size, np.int64)
+        wanted = np.empty(experts, np.int64)
+        board, fields = team.board(), layout.fields
+        count = _begin.run(board, fields, x, chosen, self._inputs, self._sums, self._bounds, self._pairs, wanted)
+        if count < 0:
+            raise ValueError(f"an expert outside 0 to {experts - 1} was chosen")
+        self.experts: list[int] = wanted[:count].tolist()  # those that any row chose, the most chosen first
+
+    def add(self, memory: Bytes, experts: list[int], offsets: list[int]) -> None:
+        """Compute some of the experts, whose records lie at `offsets` in `memory`."""
+        layout, work = self._layout, np.array((experts, offsets), np.int64)
+        buffers = self._bounds, self._pairs, self._gates, self._inputs, self._middles, self._sums
+        if not _add.run(team.board(), layout.fields, layout.width, layout.activation, layout.size, memory, work, *buffers):
+            raise ValueError(f"experts {experts} at {offsets} don't lie in {len(memory)} bytes")
+
+    def result(self) -> Rows:
+        out = np.empty(self._shape, np.float32)
+        _finish.run(team.board(), self._sums, out)
+        return out
+
+
+@task
+def _clear_some(index: int, size: int, sums: IntRows) -> None:
+    for row in range(index * size, min((index + 1) * size, len(sums))):
+        for column in range(sums.shape[1]):
+            sums[row, column] = 0
+
+
+@kernel
+def _begin(
+    board: Ints, fields: IntRows, x: Rows, chosen: IntRows, inputs: Bytes, sums: IntRows, bounds: Ints, pairs: Ints, wanted: Ints
+) -> int:
+    """Sort the pairs (row * k + rank) by expert: expert e's are pairs[bounds[e] : bounds[e + 1]]."""
+    experts, k = len(wanted), chosen.shape[1]
+    for expert in range(experts + 1):
+        bounds[expert] = 0
+    for expert in chosen.flat:
+        if not 0 <= expert < experts:
+            return -1
+        bounds[expert] += 1
+    count = 0
+    for expert in range(experts):
+        if bounds[expert]:
+            place = count
+            while place and bounds[wanted[place - 1]] < bounds[expert]:
+                wanted[place] = wanted[place - 1]
+                place -= 1
+            wanted[place] = expert
+            count += 1
+    for expert in range(experts):
+        bounds[expert + 1] += bounds[expert]
+    for pair in range(len(pairs) - 1, -1, -1):
+        expert = chosen[pair // k, pair % k]
+        bounds[expert] -= 1
+        pairs[bounds[expert]] = pair
+    prepare_rows(board, fields[_GATE], x, inputs)
+    size = task_size(board, len(x), 16)
+    spread(board, ceil_div(len(x), size), _clear_some(size, sums))
+    return count
+
+
+@task
+def _expand(
+    index: int, size: int, fields: IntRows, width: int, activation: int, memory: int, work: IntRows, bounds: Ints, pairs: Ints, k: int, inputs: int, middles: int
+) -> None:
+    """Some slabs of an expert's middle, activation(gate·x, up·x), prepared for its down matrix."""
+    job, part = divmod(index, ceil_div(width, size))
+    expert, record, down = work[0, job], memory + work[1, job], fields[_DOWN]
+    gate, up = stack(_SLAB_VALUES, np.float32), stack(_SLAB_VALUES, np.float32)
+    addresses = stack(ROW_CHUNK, np.int64)
+    for column in range(part * size, min((part + 1) * size, width), _SLAB):
+        columns = min(_SLAB, width - column)
+        tile, tiles = column // TILE, ceil_div(columns, TILE)
+        for first in range(bounds[expert], bounds[expert + 1], ROW_CHUNK):
+            rows = addresses[: min(ROW_CHUNK, bounds[expert + 1] - first)]
+            for i in range(len(rows)):
+                rows[i] = inputs + pairs[first + i] // k * prepared_bytes(fields[_GATE])
+            multiply_tiles(fields[_GATE], record, tile, tiles, rows, address_of(gate), _SLAB)
+            multiply_tiles(fields[_UP], record, tile, tiles, rows, address_of(up), _SLAB)
+            for i in range(len(rows)):
+                middle = gate[i * _SLAB : i * _SLAB + columns]
+                call(activation, (address_of(middle), address_of(up[i * _SLAB :]), columns))
+                place = (first + i) * prepared_bytes(down) + column // down[GROUP] * down[INPUT_BYTES]
+                prepare(down, middle, middles + place)
+
+
+@task
+def _contract(
+    index: int, size: int, down: Ints, memory: int, work: IntRows, bounds: Ints, pairs: Ints, gates: Rows, middles: int, sums: IntRows
+) -> None:
+    """Add every expert's output to some columns of the sums, which no other task touches."""
+    hidden, k = sums.shape[1] - 1, gates.shape[1]
+    outputs, addresses = stack(_SLAB_VALUES, np.float32), stack(ROW_CHUNK, np.int64)
+    stop = min((index + 1) * size, down[TILES])
+    for job in range(work.shape[1]):
+        expert, record = work[0, job], memory + work[1, job]
+        for tile in range(index * size, stop, _SLAB_TILES):
+            tiles = min(_SLAB_TILES, stop - tile)
+            for first in range(bounds[expert], bounds[expert + 1], ROW_CHUNK):
+                rows = addresses[: min(ROW_CHUNK, bounds[expert + 1] - first)]
+                for i in range(len(rows)):
+                    rows[i] = middles + (first + i) * prepared_bytes(down)
+                multiply_tiles(down, record, tile, tiles, rows, address_of(outputs), _SLAB)
+                for i in range(len(rows)):
+                    row, rank = divmod(pairs[first + i], k)
+                    target = sums[row][tile * TILE : min((tile + tiles) * TILE, hidden)]
+                    if not _add_fixed(outputs[i * _SLAB : i * _SLAB + len(target)], gates[row, rank], target):
+                        sums[row, hidden] = 1
+
+
+@helper
+def _add_fixed(output: Any, gate: float, target: Ints) -> bool:
+    """target += output * gate. False if a term is NaN or too large for fixed point."""
+    fine = True
+    for i in range(0, len(output), LANES):
+        term = load(output, i) * gate
+        in_range = absolute(term) < LARGEST_TERM
+        fine &= first_lane(where(in_range, 1, 0) < 1) == LANES
+        store(output, i, where(in_range, term * ONE, 0))
+    for i in range(len(target)):
+        target[i] += np.int64(output[i])
+    return fine
+
+
+@kernel
+def _add(
+    board: Ints, fields: IntRows, width: int, activation: int, record_bytes: int, memory: Bytes, work: IntRows, bounds: Ints, pairs: Ints, gates: Rows, inputs: Bytes, middles: Bytes, sums: IntRows
+) -> bool:
+    jobs = work.shape[1]
+    for job in range(jobs):
+        if not (0 <= work[0, job] < len(bounds) - 1 and 0 <= work[1, job] <= len(memory) - record_bytes):
+            return False
+    base, x, middle = address_of(memory), address_of(inputs), address_of(middles)
+    size = _SLAB
+    job = _expand(size, fields, width, activation, base, work, bounds, pairs, gates.shape[1], x, middle)
+    spread(board, jobs * ceil_div(width, size), job)
+    down = fields[_DOWN]
+    size = task_size(board, down[TILES], 2)
+    spread(board, ceil_div(down[TILES], size), _contract(size, down, base, work, bounds, pairs, gates, middle, sums))
+    return True
+
+
+@task
+def _finish_some(index: int, size: int, sums: IntRows, out: Rows) -> None:
+    hidden = out.shape[1]
+    for row in range(index * size, min((index + 1) * size, len(out))):
+        unit = np.float32(np.nan if sums[row, hidden] else 1 / ONE)
+        for column in range(hidden):
+            out[row, column] = np.float32(sums[row, column]) * unit
+
+
+@kernel
+def _finish(board: Ints, sums: IntRows, out: Rows) -> None:
+    size = task_size(board, len(out), 16)
+    spread(board, ceil_div(len(out), size), _finish_some(size, sums, out))

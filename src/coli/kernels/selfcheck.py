@@ -1,0 +1,100 @@
+"""A comparison of the kernels with NumPy, so that code generated for an untested CPU can't give wrong text.
+
+It takes a few milliseconds, runs at every start, and is what first compiles or loads each kernel.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from coli.errors import ColiError
+from coli.kernels import rowwise
+from coli.kernels.activations import swiglu
+from coli.kernels.attention import Attention, PageTable
+from coli.kernels.encodings import F32, Encoding
+from coli.kernels.isa import NATIVE
+from coli.kernels.jit import TARGET, Rows
+from coli.kernels.matmul import Matrix
+from coli.kernels.mixture import ExpertLayout, Mixture
+from coli.kernels.quantize import quantize
+from coli.progress import Progress
+
+_ROWS = 2 * NATIVE.rows[0] - 1  # reaches every block size
+_EXACT = 1e-4
+
+
+def check_kernels(encodings: Iterable[Encoding], state_bytes: int, progress: Progress) -> None:
+    checks: list[Callable[[], None]] = [partial(_check_matrix, encoding) for encoding in {F32, *encodings}]
+    checks += [_check_rowwise, _check_mixture, partial(_check_attention, state_bytes)]
+    with progress.task("Compiling kernels for this CPU", len(checks)) as advance:
+        for check in checks:
+            check()
+            advance(1)
+
+
+def _random(*shape: int) -> Rows:
+    return np.random.default_rng(shape).standard_normal(shape, dtype=np.float32)
+
+
+def _expect(what: str, result: Any, reference: Any, tolerance: float = _EXACT) -> None:
+    if not abs(result - reference).max() <= tolerance * abs(reference).max():
+        raise ColiError(
+            f"The {NATIVE.name} kernel for {what} gives wrong results on this CPU ({TARGET[1]}). "
+            "Set NUMBA_CPU_NAME=generic to use the portable kernels, and please report this."
+        )
+
+
+def _softmax(x: Any) -> Any:
+    weights = np.exp(x - x.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+@cache
+def _check_matrix(encoding: Encoding) -> None:
+    weights = _random(40, 150)
+    matrix = Matrix(quantize(weights, encoding), encoding, *weights.shape)
+    decoded = matrix.take(np.arange(len(weights)))
+    _expect(f"conversion to {encoding.name}", decoded, weights, 2.5 / 2**encoding.bits)
+    x = np.rint(127 * np.tanh(_random(_ROWS, 150)))
+    x[:, ::16] = 127  # whole numbers with this peak in every group pass through int8 unchanged
+    for rows in (x, x[:1]):
+        _expect(f"{encoding.name} matrices", matrix(rows), np.einsum("nc,rc->nr", rows, decoded))
+
+
+@cache
+def _check_rowwise() -> None:
+    x, weight = _random(3, 40), _random(40)
+    _expect("norms", rowwise.rms_norm(x, weight, 0.5), weight * x / np.sqrt((x * x).mean(1, keepdims=True) + 0.5))
+    _expect("softmax", rowwise.softmax(x), _softmax(x))
+    _expect("top-k", rowwise.top_k(x, 5)[0], np.argsort(-x)[:, :5])
+    positions, frequencies, turned = np.array([0, 5, 900]), abs(weight[:20]), x.copy()
+    rowwise.rotate(turned, rowwise.rope_turns(positions, frequencies))
+    pairs = (x[:, :20] + 1j * x[:, 20:]) * np.exp(1j * (positions[:, None].astype(np.float32) * frequencies))
+    _expect("rope", turned, np.hstack([pairs.real, pairs.imag]))
+    total = x.copy()
+    rowwise.accumulate(total, x, 2.0)
+    _expect("sums", total, 3 * x)
+
+
+@cache
+def _check_mixture() -> None:
+    gate, up, down = _random(3, 40, 40)
+    x, gates = _random(_ROWS, 40), _random(_ROWS, 1)
+    record = np.concatenate([quantize(matrix, F32) for matrix in (gate, up, down)])
+    layout = ExpertLayout(F32, 40, 40, tuple(range(0, len(record), len(record) // 3)), swiglu())
+    mixture = Mixture(layout, 1, x, np.zeros((_ROWS, 1), np.int64), gates)
+    mixture.add(record, [0], [0])
+    a, b = np.einsum("nc,mrc->mnr", x, np.stack([gate, up]))
+    _expect("experts", mixture.result(), gates * np.einsum("nc,rc->nr", a / (1 + np.exp(-a)) * b, down))
+
+
+@cache
+def _check_attention(state_bytes: int) -> None:
+    rows, dim = 71, 72
+    attention = Attention(1, 1, dim, 0.125, state_bytes)
+    q, k, v = _random(3, rows, dim).astype(np.float16).astype(np.float32)
+    table = PageTable(np.zeros(2 * attention.layer_bytes, np.uint8), attention.layer_bytes, [(0, rows, [1, 0])])
+    scores = np.where(np.tri(rows), 0.125 * np.einsum("qd,kd->qk", q, k), -np.inf)
+    _expect("attention", attention(q, k, v, table, 0), np.einsum("qk,kd->qd", _softmax(scores), v))

@@ -1,0 +1,173 @@
+"""The threads that kernels run on.
+
+A kernel posts a job of numbered tasks on a board and starts on them itself. Helpers take tasks as they
+find them, so nobody waits for a thread that a disk reader or another program has pushed off its core.
+Numba's own thread layers wait for every thread at every call, and the fast ones aren't on every machine.
+"""
+
+import atexit
+import ctypes
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from coli.kernels.isa import i64
+from coli.kernels.jit import ROUTINE_ARITY, Ints, helper, kernel
+from coli.kernels.native import atomic_add, atomic_load, atomic_swap, call, pause
+
+# Cells of the board. Those that threads fight over have a cache line each.
+THREADS, YIELD, BUSY, UNCLAIMED, FUNCTION, ARGUMENTS, TASKS, FINISHED = 0, 1, 16, 32, 33, 34, 35, 48
+SPINS_PER_YIELD = 256
+SPINS_BEFORE_SLEEP = 200 * SPINS_PER_YIELD  # about a millisecond: longer than the gaps within a pass
+
+Job = tuple[int, int]
+
+
+def task(function: Callable[..., None]) -> Callable[..., Job]:
+    """Turn function(index, *arguments) into job(*arguments), which a kernel hands to `spread`."""
+    compiled: Any = helper(function)
+
+    @intrinsic
+    def job(typing: Any, *arguments: Any) -> Any:
+        packed = types.StarArgTuple.from_types([types.unliteral(kind) for kind in arguments])
+        signature = typing.resolve_function_type(types.Dispatcher(compiled), (types.int64, *packed), {})
+        target = compiled.overloads[signature.args]
+
+        def generate(context: Any, builder: ir.IRBuilder, outer: Any, values: Any) -> Any:
+            kind = ir.FunctionType(ir.VoidType(), [i64] * ROUTINE_ARITY)
+            entry = ir.Function(builder.module, kind, builder.module.get_unique_name(function.__name__))
+            entry.linkage = "internal"
+            inner = ir.IRBuilder(entry.append_basic_block())
+            stored = inner.load(inner.inttoptr(entry.args[1], values[0].type.as_pointer()))
+            given = [entry.args[0], *cgutils.unpack_tuple(inner, stored)]
+            context.add_linking_libs([target.library])
+            context.call_internal_no_propagate(inner, target.fndesc, target.signature, given)
+            inner.ret_void()
+            pointers = (entry, cgutils.alloca_once_value(builder, values[0]))
+            return context.make_tuple(builder, outer.return_type, [builder.ptrtoint(p, i64) for p in pointers])
+
+        return types.UniTuple(types.int64, 2)(packed), generate
+
+    return job
+
+
+@helper
+def _run_one(board: Ints) -> bool:
+    if atomic_load(board, UNCLAIMED) <= 0:
+        return False
+    ticket = atomic_add(board, UNCLAIMED, -1)
+    if ticket > 0:  # the job can't end before this task does, so its cells hold still
+        call(board[FUNCTION], (board[TASKS] - ticket, board[ARGUMENTS]))
+        atomic_add(board, FINISHED, 1)
+    return True
+
+
+@helper
+def _wait(board: Ints, spins: int) -> int:
+    pause()
+    if spins % SPINS_PER_YIELD == SPINS_PER_YIELD - 1:
+        call(board[YIELD], (0,))
+    return spins + 1
+
+
+@helper
+def spread(board: Ints, tasks: int, job: Job) -> None:
+    """Run a job's tasks on the team, and return when all are done."""
+    function, arguments = job
+    if tasks == 1 or atomic_swap(board, BUSY, 1):  # busy: another Python thread has the team
+        for index in range(tasks):
+            call(function, (index, arguments))
+        return
+    board[FUNCTION], board[ARGUMENTS], board[TASKS], board[FINISHED] = function, arguments, tasks, 0
+    atomic_swap(board, UNCLAIMED, tasks)
+    spins = 0
+    while atomic_load(board, FINISHED) < tasks:
+        if not _run_one(board):
+            spins = _wait(board, spins)
+    atomic_swap(board, BUSY, 0)
+
+
+@helper
+def ceil_div(count: int, size: int) -> int:
+    return (count + size - 1) // size
+
+
+@helper
+def task_size(board: Ints, items: int, least: int) -> int:
+    """How many items to give a task: a multiple of `least`, with a few tasks a thread to even out the load."""
+    return least * max(1, items // (least * 4 * board[THREADS]))
+
+
+@kernel
+def _assist(board: Ints, rank: int) -> None:
+    spins = 0
+    while spins < SPINS_BEFORE_SLEEP and rank < atomic_load(board, THREADS):
+        spins = 0 if _run_one(board) else _wait(board, spins)
+
+
+class Team:
+    def __init__(self) -> None:
+        self._start_afresh()
+        atexit.register(self._dismiss)
+        if sys.platform != "win32":
+            os.register_at_fork(after_in_child=self._start_afresh)
+
+    def _start_afresh(self) -> None:
+        if sys.platform == "win32":
+            give_way = ctypes.windll.kernel32.SwitchToThread
+        else:
+            give_way = ctypes.CDLL(None).sched_yield
+        self._board = np.zeros(64, np.int64)
+        self._board[[THREADS, YIELD]] = 1, ctypes.cast(give_way, ctypes.c_void_p).value
+        self._helpers: list[tuple[threading.Thread, threading.Event]] = []
+        self._hiring = threading.Lock()
+        self._someone_sleeps = False
+
+    def use(self, threads: int) -> None:
+        """Set how many threads kernels run on from now, the caller's included."""
+        with self._hiring:
+            if threads != self._board[THREADS]:
+                self._board[THREADS] = threads
+                self._someone_sleeps = True
+            for rank in range(len(self._helpers) + 1, threads):
+                alarm = threading.Event()
+                thread = threading.Thread(
+                    target=self._serve, args=(_assist.run, rank, alarm), name=f"coli-kernel-{rank}", daemon=True
+                )
+                thread.start()
+                self._helpers.append((thread, alarm))
+
+    def board(self) -> Ints:
+        """Wake the helpers, and return the board for a kernel to post on."""
+        if self._someone_sleeps:
+            self._someone_sleeps = False
+            for _, alarm in self._helpers[: self._board[THREADS] - 1]:
+                alarm.set()
+        return self._board
+
+    def _serve(self, assist: Callable[[Ints, int], None], rank: int, alarm: threading.Event) -> None:
+        board = self._board
+        while board[THREADS]:
+            assist(board, rank)
+            self._someone_sleeps = True
+            if board[UNCLAIMED] <= 0 or rank >= board[THREADS]:
+                alarm.wait()
+                alarm.clear()
+
+    def _dismiss(self) -> None:
+        # Nobody may be inside compiled code when the interpreter frees it.
+        self._board[THREADS] = 0
+        for thread, alarm in self._helpers:
+            alarm.set()
+            thread.join()
+
+
+team = Team()
