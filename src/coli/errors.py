@@ -1,5 +1,8 @@
 """The errors that a user can do something about."""
 
+import reprlib
+from numbers import Integral, Real
+
 
 class ColiError(Exception):
     """Bad input or a machine that can't do the job. The message names the cause and the remedy."""
@@ -7,3 +10,12 @@ class ColiError(Exception):
 
 class ContextOverflow(ColiError):
     """A sequence is longer than the context."""
+
+
+def check_number(name: str, value: object, least: float, most: float, whole: bool = False) -> None:
+    """Refuse anything but None or a number in the closed range."""
+    kind = Integral if whole else Real
+    if value is None or (isinstance(value, kind) and not isinstance(value, bool) and least <= value <= most):  # type: ignore[operator]
+        return
+    wanted = "a whole number" if whole else "a number"
+    raise ColiError(f"{name} is {reprlib.repr(value)}. Give {wanted} from {least:,} to {most:,}.")

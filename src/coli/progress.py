@@ -61,6 +61,8 @@ def _bar(label: str) -> Iterator[Callable[[float, str], None]]:
         progress.TextColumn("{task.fields[status]}"),
     )
     stderr = console.Console(stderr=True)
-    with progress.Progress(*columns, console=stderr, transient=True, redirect_stdout=False, refresh_per_second=4) as display:
+    with progress.Progress(
+        *columns, console=stderr, transient=True, redirect_stdout=False, refresh_per_second=4
+    ) as display:
         task = display.add_task(printable(label), total=1, status="")
         yield lambda share, status: display.update(task, completed=share, status=status)

@@ -5,7 +5,9 @@ import re
 from coli.errors import ColiError
 
 _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
-_SIZE = re.compile(r"\s*(\d{1,18}(?:\.\d{0,18})?|\.\d{1,18})\s*(?:([kmgt])(i?)b?|(b))?\s*", re.IGNORECASE | re.ASCII)
+_SIZE = re.compile(
+    r"\s*(\d{1,18}(?:\.\d{0,18})?|\.\d{1,18})\s*(?:([kmgt])(i?)b?|(b))?\s*", re.IGNORECASE | re.ASCII
+)
 
 
 def parse_size(text: str) -> int:

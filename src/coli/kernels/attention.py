@@ -73,7 +73,9 @@ class Attention:
     @cached_property
     def _fields(self) -> Ints:
         routine, head_bytes = state_product(self.value_bytes).address, self.layer_bytes // self.kv_heads
-        return np.array([routine, self.kv_heads, self.head_dim, self._padded_dim, self.value_bytes, head_bytes])
+        return np.array(
+            [routine, self.kv_heads, self.head_dim, self._padded_dim, self.value_bytes, head_bytes]
+        )
 
     def __call__(self, q: Rows, k: Rows, v: Rows, table: PageTable, offset: int) -> Rows:
         """Add the rows' keys and values to the pages, `offset` bytes in, and attend to all so far."""
@@ -83,7 +85,9 @@ class Attention:
         if not 0 <= offset <= table.page_bytes - self.layer_bytes:
             raise ValueError(f"a layer at {offset} doesn't lie in a page of {table.page_bytes} bytes")
         out = np.empty(q.shape, np.float32)
-        _attend.run(team.board(), self._fields, table.stretches, table.pages, offset, q, k, v, self.scale, out)
+        _attend.run(
+            team.board(), self._fields, table.stretches, table.pages, offset, q, k, v, self.scale, out
+        )
         return out
 
 
@@ -97,7 +101,9 @@ def _write(address: int, value_bytes: int, x: Floats, length: int) -> None:
 
 
 @task
-def _remember(index: int, shape: Ints, stretches: IntRows, pages: IntRows, offset: int, k: Rows, v: Rows) -> None:
+def _remember(
+    index: int, shape: Ints, stretches: IntRows, pages: IntRows, offset: int, k: Rows, v: Rows
+) -> None:
     stretch, head = divmod(index, shape[_KV_HEADS])
     sequence, first_row, position, rows = stretches[stretch]
     dim, padded, size = shape[_HEAD_DIM], shape[_PADDED_DIM], shape[_VALUE_BYTES]
@@ -110,9 +116,13 @@ def _remember(index: int, shape: Ints, stretches: IntRows, pages: IntRows, offse
         _write(key, size, k[first_row + i][head * dim : (head + 1) * dim], padded)
         for d in range(dim):
             if size == 2:
-                view(keys, dim * PAGE_TOKENS, np.uint16)[d * PAGE_TOKENS + slot] = view(key, dim, np.uint16)[d]
+                view(keys, dim * PAGE_TOKENS, np.uint16)[d * PAGE_TOKENS + slot] = view(key, dim, np.uint16)[
+                    d
+                ]
             else:
-                view(keys, dim * PAGE_TOKENS, np.uint32)[d * PAGE_TOKENS + slot] = view(key, dim, np.uint32)[d]
+                view(keys, dim * PAGE_TOKENS, np.uint32)[d * PAGE_TOKENS + slot] = view(key, dim, np.uint32)[
+                    d
+                ]
 
 
 @helper
@@ -150,7 +160,11 @@ def _attend_some(
     sharing = q.shape[1] // (dim * shape[_KV_HEADS])  # query heads to a key head
     offset += kv_head * shape[_HEAD_BYTES]
     queries, mixes = stack(_QUERY_VALUES, np.float32), stack(_QUERY_VALUES, np.float32)
-    scores, tops, totals = stack(_SCORES, np.float32), stack(_QUERIES, np.float32), stack(_QUERIES, np.float32)
+    scores, tops, totals = (
+        stack(_SCORES, np.float32),
+        stack(_QUERIES, np.float32),
+        stack(_QUERIES, np.float32),
+    )
     query_rows, columns = stack(_QUERIES, np.int64), stack(_QUERIES, np.int64)
 
     for first in range(0, rows * sharing, _QUERIES):
@@ -164,14 +178,20 @@ def _attend_some(
         length = position + query_rows[count - 1] + 1
         last_page = ceil_div(length, PAGE_TOKENS) - 1
         for page in range(last_page + 1):
-            keys, next_keys = pages[sequence, page] + offset, pages[sequence, min(page + 1, last_page)] + offset
+            keys, next_keys = (
+                pages[sequence, page] + offset,
+                pages[sequence, min(page + 1, last_page)] + offset,
+            )
             values = keys + dim * PAGE_TOKENS * size
             _clear(scores[: count * PAGE_TOKENS])
             a, b = address_of(queries), address_of(scores)
             call(shape[_ROUTINE], (a, 4 * dim, count, keys, dim, PAGE_TOKENS // LANES, b, values))
             for i in range(count):
                 visible = min(PAGE_TOKENS, position + query_rows[i] + 1 - page * PAGE_TOKENS)
-                own, mix = scores[i * PAGE_TOKENS : (i + 1) * PAGE_TOKENS], mixes[i * padded : (i + 1) * padded]
+                own, mix = (
+                    scores[i * PAGE_TOKENS : (i + 1) * PAGE_TOKENS],
+                    mixes[i * padded : (i + 1) * padded],
+                )
                 tops[i], totals[i] = _weigh(own, visible, tops[i], totals[i], mix)
             depth, c = min(PAGE_TOKENS, length - page * PAGE_TOKENS), address_of(mixes)
             call(shape[_ROUTINE], (b, 4 * PAGE_TOKENS, count, values, depth, padded // LANES, c, next_keys))

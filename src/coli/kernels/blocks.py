@@ -53,7 +53,9 @@ class _TileProduct:
                     b.store(b.fadd(b.load(total), b.fmul(weight, value)), total)  # unfused, as on a GPU
         return [[b.load(total) for total in row] for row in sums]
 
-    def _integer_group(self, w: list[ir.Value], x: list[ir.Value], upcoming: ir.Value) -> list[list[ir.Value]]:
+    def _integer_group(
+        self, w: list[ir.Value], x: list[ir.Value], upcoming: ir.Value
+    ) -> list[list[ir.Value]]:
         isa, b, encoding = self.isa, self.b, self.encoding
         steps = encoding.group // 8
         corrections = [isa.splat(isa.load(isa.at(row, encoding.group + 4), i32)) for row in x]
@@ -61,7 +63,9 @@ class _TileProduct:
         with isa.loop(0, steps) as step:
             self._fetch(upcoming, step, len(w) * encoding.block_bytes // steps)
             for parity in (0, 1):
-                weights = [self._unpack(isa.at(tile, step, encoding.code_bytes // steps), parity) for tile in w]
+                weights = [
+                    self._unpack(isa.at(tile, step, encoding.code_bytes // steps), parity) for tile in w
+                ]
                 for row, row_sums in zip(x, sums, strict=True):
                     four = isa.load(isa.at(isa.at(row, step, 8), 4 * parity), i32)
                     inputs = b.bitcast(isa.splat(four), BYTES)
@@ -83,7 +87,9 @@ class _TileProduct:
         if not self.encoding.levels:
             return b.add(isa.load(isa.at(address, parity, 4 * LANES), BYTES), filled(BYTES, bias))
         nibbles = b.bitcast(b.lshr(isa.load(address, INTS), filled(INTS, 4 * parity)), BYTES)
-        return isa.lookup([level + bias for level in self.encoding.levels], b.and_(nibbles, filled(BYTES, 15)))
+        return isa.lookup(
+            [level + bias for level in self.encoding.levels], b.and_(nibbles, filled(BYTES, 15))
+        )
 
 
 def tile_product(encoding: Encoding, instructions: type[Generic] = NATIVE) -> Any:

@@ -48,6 +48,9 @@ class Encoding:
         """The size of a group of inputs: floats, or int8 values, their scale, and -bias times their sum."""
         return self.group + 8 if self.quantized else 4 * self.group
 
+    def prepared_bytes(self, columns: int) -> int:
+        return -(-columns // self.group) * self.input_bytes
+
     def tiled_shape(self, rows: int, columns: int) -> tuple[int, int, int]:
         return -(-rows // TILE), -(-columns // self.group), self.block_bytes
 

@@ -10,7 +10,17 @@ from coli.kernels.isa import LANES, NATIVE, Generic
 from coli.kernels.jit import Bytes, Floats, IntRows, Ints, Rows, helper, kernel
 from coli.kernels.native import address_of, call, stack, view
 from coli.kernels.team import ceil_div, spread, task, task_size, team
-from coli.kernels.vector import absolute, evens_first, lane_max, lane_sum, load, maximum, nearest, splat, store
+from coli.kernels.vector import (
+    absolute,
+    evens_first,
+    lane_max,
+    lane_sum,
+    load,
+    maximum,
+    nearest,
+    splat,
+    store,
+)
 
 # What compiled code knows of a matrix is a row of integers with these fields.
 ROUTINE, GROUP, INPUT_BYTES, BIAS, GROUPS, TILES, TILE_BYTES, START = range(8)
@@ -24,7 +34,9 @@ def _encoding_fields(encoding: Encoding, isa: type[Generic]) -> tuple[int, int, 
     return tile_product(encoding, isa).address, encoding.group, encoding.input_bytes, bias
 
 
-def describe(encoding: Encoding, rows: int, columns: int, start: int, isa: type[Generic] = NATIVE) -> list[int]:
+def describe(
+    encoding: Encoding, rows: int, columns: int, start: int, isa: type[Generic] = NATIVE
+) -> list[int]:
     tiles, groups, block = encoding.tiled_shape(rows, columns)
     return [*_encoding_fields(encoding, isa), groups, tiles, groups * block, start]
 
@@ -40,7 +52,7 @@ class Matrix:
         self.tiles = data.reshape(encoding.tiled_shape(rows, columns))
         self.encoding, self.rows, self.columns = encoding, rows, columns
         self._fields = np.array([describe(encoding, rows, columns, data.ctypes.data, isa)], np.int64)
-        self._prepared_bytes = self.tiles.shape[1] * encoding.input_bytes
+        self._prepared_bytes = encoding.prepared_bytes(columns)
         self._padded_rows = len(self.tiles) * TILE
 
     def __call__(self, x: Rows) -> Rows:
@@ -89,7 +101,9 @@ def prepared_bytes(matrix: Ints) -> int:
 
 
 @helper
-def multiply_tiles(matrix: Ints, base: int, first: int, tiles: int, inputs: Ints, out: int, stride: int) -> None:
+def multiply_tiles(
+    matrix: Ints, base: int, first: int, tiles: int, inputs: Ints, out: int, stride: int
+) -> None:
     """Multiply some tiles by the prepared rows at the addresses `inputs`. `stride` is in floats."""
     weights = base + matrix[START] + first * matrix[TILE_BYTES]
     call(matrix[ROUTINE], (weights, tiles, matrix[GROUPS], address_of(inputs), len(inputs), out, 4 * stride))

@@ -43,7 +43,7 @@ class ExpertLayout:
         self.hidden, self.width, self.activation = hidden, width, activation.address
         self.fields = np.array([describe(encoding, *shape, start) for shape, start in matrices])
         self.size = max(start + encoding.size(*shape) for shape, start in matrices)
-        self.input_bytes, self.middle_bytes = (-(-n // encoding.group) * encoding.input_bytes for n in (hidden, width))
+        self.input_bytes, self.middle_bytes = encoding.prepared_bytes(hidden), encoding.prepared_bytes(width)
 
 
 class Mixture:
@@ -59,7 +59,9 @@ class Mixture:
         self._bounds, self._pairs = np.empty(experts + 1, np.int64), np.empty(chosen.size, np.int64)
         wanted = np.empty(experts, np.int64)
         board, fields = team.board(), layout.fields
-        count = _begin.run(board, fields, x, chosen, self._inputs, self._sums, self._bounds, self._pairs, wanted)
+        count = _begin.run(
+            board, fields, x, chosen, self._inputs, self._sums, self._bounds, self._pairs, wanted
+        )
         if count < 0:
             raise ValueError(f"an expert outside 0 to {experts - 1} was chosen")
         self.experts: list[int] = wanted[:count].tolist()  # those that any row chose, the most chosen first
@@ -68,7 +70,9 @@ class Mixture:
         """Compute some of the experts, whose records lie at `offsets` in `memory`."""
         layout, work = self._layout, np.array((experts, offsets), np.int64)
         buffers = self._bounds, self._pairs, self._gates, self._inputs, self._middles, self._sums
-        if not _add.run(team.board(), layout.fields, layout.width, layout.activation, layout.size, memory, work, *buffers):
+        if not _add.run(
+            team.board(), layout.fields, layout.width, layout.activation, layout.size, memory, work, *buffers
+        ):
             raise ValueError(f"experts {experts} at {offsets} don't lie in {len(memory)} bytes")
 
     def result(self) -> Rows:
@@ -86,7 +90,15 @@ def _clear_some(index: int, size: int, sums: IntRows) -> None:
 
 @kernel
 def _begin(
-    board: Ints, fields: IntRows, x: Rows, chosen: IntRows, inputs: Bytes, sums: IntRows, bounds: Ints, pairs: Ints, wanted: Ints
+    board: Ints,
+    fields: IntRows,
+    x: Rows,
+    chosen: IntRows,
+    inputs: Bytes,
+    sums: IntRows,
+    bounds: Ints,
+    pairs: Ints,
+    wanted: Ints,
 ) -> int:
     """Sort the pairs (row * k + rank) by expert: expert e's are pairs[bounds[e] : bounds[e + 1]]."""
     experts, k = len(wanted), chosen.shape[1]
@@ -119,7 +131,18 @@ def _begin(
 
 @task
 def _expand(
-    index: int, size: int, fields: IntRows, width: int, activation: int, memory: int, work: IntRows, bounds: Ints, pairs: Ints, k: int, inputs: int, middles: int
+    index: int,
+    size: int,
+    fields: IntRows,
+    width: int,
+    activation: int,
+    memory: int,
+    work: IntRows,
+    bounds: Ints,
+    pairs: Ints,
+    k: int,
+    inputs: int,
+    middles: int,
 ) -> None:
     """Some slabs of an expert's middle, activation(gate·x, up·x), prepared for its down matrix."""
     job, part = divmod(index, ceil_div(width, size))
@@ -144,7 +167,16 @@ def _expand(
 
 @task
 def _contract(
-    index: int, size: int, down: Ints, memory: int, work: IntRows, bounds: Ints, pairs: Ints, gates: Rows, middles: int, sums: IntRows
+    index: int,
+    size: int,
+    down: Ints,
+    memory: int,
+    work: IntRows,
+    bounds: Ints,
+    pairs: Ints,
+    gates: Rows,
+    middles: int,
+    sums: IntRows,
 ) -> None:
     """Add every expert's output to some columns of the sums, which no other task touches."""
     hidden, k = sums.shape[1] - 1, gates.shape[1]
@@ -182,7 +214,19 @@ def _add_fixed(output: Any, gate: float, target: Ints) -> bool:
 
 @kernel
 def _add(
-    board: Ints, fields: IntRows, width: int, activation: int, record_bytes: int, memory: Bytes, work: IntRows, bounds: Ints, pairs: Ints, gates: Rows, inputs: Bytes, middles: Bytes, sums: IntRows
+    board: Ints,
+    fields: IntRows,
+    width: int,
+    activation: int,
+    record_bytes: int,
+    memory: Bytes,
+    work: IntRows,
+    bounds: Ints,
+    pairs: Ints,
+    gates: Rows,
+    inputs: Bytes,
+    middles: Bytes,
+    sums: IntRows,
 ) -> bool:
     jobs = work.shape[1]
     for job in range(jobs):
@@ -194,7 +238,11 @@ def _add(
     spread(board, jobs * ceil_div(width, size), job)
     down = fields[_DOWN]
     size = task_size(board, down[TILES], 2)
-    spread(board, ceil_div(down[TILES], size), _contract(size, down, base, work, bounds, pairs, gates, middle, sums))
+    spread(
+        board,
+        ceil_div(down[TILES], size),
+        _contract(size, down, base, work, bounds, pairs, gates, middle, sums),
+    )
     return True
 
 

@@ -26,7 +26,9 @@ def stack(_typing: Any, length: Any, dtype: Any) -> Any:
     kind = dtype.instance_type[::1]
 
     def generate(context: Any, builder: ir.IRBuilder, _signature: Any, values: Any) -> Any:
-        room = cgutils.alloca_once(builder, ir.ArrayType(context.get_data_type(kind.dtype), length.literal_value))
+        room = cgutils.alloca_once(
+            builder, ir.ArrayType(context.get_data_type(kind.dtype), length.literal_value)
+        )
         room.align = 64
         return _array(context, builder, kind, room, values[0])
 
@@ -82,7 +84,9 @@ def _atomic_update(operation: str) -> Any:
     @intrinsic
     def update(_typing: Any, array: Any, index: Any, value: Any) -> Any:
         def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
-            return builder.atomic_rmw(operation, _cell(context, builder, signature, values), values[2], "seq_cst")
+            return builder.atomic_rmw(
+                operation, _cell(context, builder, signature, values), values[2], "seq_cst"
+            )
 
         return types.int64(array, types.int64, types.int64), generate
 

@@ -109,7 +109,14 @@ def _encode(block: Floats, bits: int, levels: Sixteen, edges: Sixteen, out: int)
 
 @task
 def _quantize_tile(
-    tile: int, weights: Rows, bits: int, group: int, levels: Sixteen, edges: Sixteen, out: int, block_bytes: int
+    tile: int,
+    weights: Rows,
+    bits: int,
+    group: int,
+    levels: Sixteen,
+    edges: Sixteen,
+    out: int,
+    block_bytes: int,
 ) -> None:
     rows, columns = weights.shape
     groups = ceil_div(columns, group)

@@ -5,7 +5,18 @@ import numpy as np
 from coli.kernels.isa import LANES
 from coli.kernels.jit import Float32, Floats, IntRows, Ints, Rows, helper, kernel
 from coli.kernels.team import ceil_div, spread, task, task_size, team
-from coli.kernels.vector import count_from, exp, first_lane, lane_max, lane_sum, load, maximum, splat, store, where
+from coli.kernels.vector import (
+    count_from,
+    exp,
+    first_lane,
+    lane_max,
+    lane_sum,
+    load,
+    maximum,
+    splat,
+    store,
+    where,
+)
 
 _LEAST_ROWS = 16  # fewer aren't worth another thread's while
 

@@ -26,7 +26,7 @@ _EXACT = 1e-4
 
 
 def check_kernels(encodings: Iterable[Encoding], state_bytes: int, progress: Progress) -> None:
-    checks: list[Callable[[], None]] = [partial(_check_matrix, encoding) for encoding in {F32, *encodings}]
+    checks: list[Callable[[], None]] = [partial(_check_matrix, encoding) for encoding in encodings]
     checks += [_check_rowwise, _check_mixture, partial(_check_attention, state_bytes)]
     with progress.task("Compiling kernels for this CPU", len(checks)) as advance:
         for check in checks:
@@ -66,7 +66,9 @@ def _check_matrix(encoding: Encoding) -> None:
 @cache
 def _check_rowwise() -> None:
     x, weight = _random(3, 40), _random(40)
-    _expect("norms", rowwise.rms_norm(x, weight, 0.5), weight * x / np.sqrt((x * x).mean(1, keepdims=True) + 0.5))
+    _expect(
+        "norms", rowwise.rms_norm(x, weight, 0.5), weight * x / np.sqrt((x * x).mean(1, keepdims=True) + 0.5)
+    )
     _expect("softmax", rowwise.softmax(x), _softmax(x))
     _expect("top-k", rowwise.top_k(x, 5)[0], np.argsort(-x)[:, :5])
     positions, frequencies, turned = np.array([0, 5, 900]), abs(weight[:20]), x.copy()
@@ -95,6 +97,8 @@ def _check_attention(state_bytes: int) -> None:
     rows, dim = 71, 72
     attention = Attention(1, 1, dim, 0.125, state_bytes)
     q, k, v = _random(3, rows, dim).astype(np.float16).astype(np.float32)
-    table = PageTable(np.zeros(2 * attention.layer_bytes, np.uint8), attention.layer_bytes, [(0, rows, [1, 0])])
+    table = PageTable(
+        np.zeros(2 * attention.layer_bytes, np.uint8), attention.layer_bytes, [(0, rows, [1, 0])]
+    )
     scores = np.where(np.tri(rows), 0.125 * np.einsum("qd,kd->qk", q, k), -np.inf)
     _expect("attention", attention(q, k, v, table, 0), np.einsum("qk,kd->qd", _softmax(scores), v))

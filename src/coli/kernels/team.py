@@ -52,7 +52,9 @@ def task(function: Callable[..., None]) -> Callable[..., Job]:
             context.call_internal_no_propagate(inner, target.fndesc, target.signature, given)
             inner.ret_void()
             pointers = (entry, cgutils.alloca_once_value(builder, values[0]))
-            return context.make_tuple(builder, outer.return_type, [builder.ptrtoint(p, i64) for p in pointers])
+            return context.make_tuple(
+                builder, outer.return_type, [builder.ptrtoint(p, i64) for p in pointers]
+            )
 
         return types.UniTuple(types.int64, 2)(packed), generate
 
@@ -140,7 +142,10 @@ class Team:
             for rank in range(len(self._helpers) + 1, threads):
                 alarm = threading.Event()
                 thread = threading.Thread(
-                    target=self._serve, args=(_assist.run, rank, alarm), name=f"coli-kernel-{rank}", daemon=True
+                    target=self._serve,
+                    args=(_assist.run, rank, alarm),
+                    name=f"coli-kernel-{rank}",
+                    daemon=True,
                 )
                 thread.start()
                 self._helpers.append((thread, alarm))

@@ -178,7 +178,9 @@ def load(_typing: Any, array: Any, index: Any) -> Any:
                 builder.store(builder.load(pointer, align=4), result)
             with tail:
                 name = "llvm.masked.load.v16f32.p0"
-                builder.store(NATIVE(builder).call(name, FLOATS, pointer, i32(4), inside, FLOATS(None)), result)
+                builder.store(
+                    NATIVE(builder).call(name, FLOATS, pointer, i32(4), inside, FLOATS(None)), result
+                )
         return builder.load(result)
 
     return (VECTOR(array, types.int64), generate) if _is_row(array) and array.dtype == types.float32 else None

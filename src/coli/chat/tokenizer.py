@@ -1,0 +1,135 @@
+"""The model's own tokenizer, with one addition: marker text in a message stays text."""
+
+import re
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+from coli.chat.messages import checked_messages
+from coli.chat.template import ChatTemplate, find_template
+from coli.checkpoint.files import FETCH_AGAIN, read_json, read_text
+from coli.errors import ColiError
+
+TOKENIZER = "tokenizer.json"
+# Encoding takes a hundred bytes a character, so long texts go in pieces, cut where no token can span.
+_LEAST_PIECE, _MOST_PIECE = 10_000, 100_000
+_SEAM = re.compile(r"(?<=\w)(?= \w)|(?<=\S\n)(?=\w)")
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, head_rows: int) -> None:
+        path = folder / TOKENIZER
+        text = read_text(path, "Copy it from where the model came from, into the model's folder.")
+        try:
+            self.backend = tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # the library raises nothing narrower
+            raise ColiError(f"{path} is not a tokenizer ({error}). {FETCH_AGAIN}") from error
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self._head_rows = head_rows
+        config = read_json(folder / "tokenizer_config.json", optional=True)
+        self._named = _named_tokens(
+            {**read_json(folder / "special_tokens_map.json", optional=True), **config}
+        )
+        self._template_source = find_template(folder, config)
+
+        added = self.backend.get_added_tokens_decoder()
+        self.hidden = {
+            n for n, token in added.items() if token.special or token.content in self._named.values()
+        }
+        # A template's own added tokens are markers too: `<think>` is often not called special.
+        markers = {
+            n: token
+            for n, token in added.items()
+            if n in self.hidden or (token.content.strip() and token.content in (self._template_source or ""))
+        }
+        self._markers = {token.content: (n, token.lstrip, token.rstrip) for n, token in markers.items()}
+        longest_first = sorted(self._markers, key=len, reverse=True)
+        self._marker_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        # From here on the backend takes markers for text, and only `_encode` makes control tokens.
+        self.backend.add_special_tokens([token.content for token in markers.values() if not token.special])
+        self.backend.encode_special_tokens = True
+        # A marker in a message crosses the template as its id between two fences.
+        self._fence = f"q{secrets.token_hex(12)}q"
+
+    @property
+    def end_of_text(self) -> int | None:
+        token = self._named.get("eos_token")
+        return self.backend.token_to_id(token) if token else None
+
+    @cached_property
+    def padding_rows(self) -> NDArray[np.int64]:
+        """The head's rows that stand for no token."""
+        return np.array([n for n in range(self._head_rows) if self.backend.id_to_token(n) is None], np.int64)
+
+    @cached_property
+    def prefix(self) -> list[int]:
+        """What the tokenizer puts before any plain text."""
+        sample = self.backend.encode("a")
+        return list(sample.ids[: sample.sequence_ids.index(0)]) if 0 in sample.sequence_ids else []
+
+    def encode(self, text: str, markers: bool) -> Iterator[int]:
+        """Plain text, in which markers are control tokens or text, as `markers` says."""
+        return self._encode(text if markers else self._fenced(text))
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> Iterator[int]:
+        """A conversation, up to where the model's answer begins."""
+        return self._encode(self._template.render(self._fenced(checked_messages(messages))))
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        if self._template_source is None:
+            raise ColiError(
+                "This model has no chat template, so it may be a base model. Use its instruct version, "
+                "or continue plain text with `coli run --raw`."
+            )
+        return ChatTemplate(self._template_source, self._named)
+
+    def _fenced(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._marker_pattern.sub(
+                lambda m: f"{self._fence}{self._markers[m[0]][0]}{self._fence}", value
+            )
+        if isinstance(value, Mapping):
+            return {self._fenced(key): self._fenced(item) for key, item in value.items()}
+        return [self._fenced(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def _encode(self, text: str) -> Iterator[int]:
+        start, strip_start = 0, False
+        for match in self._marker_pattern.finditer(text):
+            marker, strip_end, strip_next = self._markers[match[0]]
+            between = text[start : match.start()]
+            between = between.rstrip() if strip_end else between
+            yield from self._encode_text(between.lstrip() if strip_start else between)
+            yield marker
+            start, strip_start = match.end(), strip_next
+        yield from self._encode_text(text[start:].lstrip() if strip_start else text[start:])
+
+    def _encode_text(self, text: str) -> Iterator[int]:
+        text = re.sub(
+            rf"{self._fence}(\d+){self._fence}", lambda m: self.backend.id_to_token(int(m[1])), text
+        )
+        start = 0
+        while start < len(text):
+            seam = _SEAM.search(text, start + _LEAST_PIECE, start + _MOST_PIECE)
+            stop = seam.start() if seam else start + _MOST_PIECE
+            if re.search("[\ud800-\udfff]", piece := text[start:stop]):
+                raise ColiError("The text holds bytes that are not valid Unicode. Save it as UTF-8.")
+            yield from self.backend.encode(piece, add_special_tokens=False).ids
+            start = stop
+
+
+def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
+    """`bos_token`, `eos_token` and their kin, each given as a string or as an object."""
+    tokens = {
+        name: value.get("content") if isinstance(value, dict) else value for name, value in config.items()
+    }
+    return {
+        name: token for name, token in tokens.items() if name.endswith("_token") and isinstance(token, str)
+    }

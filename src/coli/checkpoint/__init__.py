@@ -1,0 +1,1 @@
+"""What is on disk: published checkpoints, the container, and the conversion from one to the other."""

@@ -1,0 +1,113 @@
+"""A converted model: a folder of records, and the manifest that is written last."""
+
+import json
+import shlex
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from coli.checkpoint.files import read_json
+from coli.checkpoint.layout import Layout, Precision, Record
+from coli.checkpoint.safetensors import read_header
+from coli.checkpoint.table import Table
+from coli.errors import ColiError
+from coli.kernels.encodings import Encoding
+
+FORMAT_VERSION = 1
+MANIFEST = "coli.json"
+JOURNAL = "coli.unfinished.json"  # the manifest, until every file is in it
+LOCK = ".coli.lock"
+
+
+@dataclass
+class Manifest:
+    source: str
+    revision: str
+    precision: Precision
+    checksums: dict[str, list[str]] = field(default_factory=dict)  # by file, an XXH3-64 for each record
+
+    @classmethod
+    def read(cls, path: Path) -> "Manifest":
+        remedy = "Convert the model again, into a new folder."
+        content = read_json(path, remedy)
+        version = content.get("format_version")
+        if type(version) is int and version > FORMAT_VERSION:
+            raise ColiError(
+                f"{path.parent} has format version {version}, and this coli reads up to {FORMAT_VERSION}. "
+                "Upgrade coli."
+            )
+        try:
+            if version != FORMAT_VERSION:
+                raise ValueError("no format version")
+            encodings = {
+                use: Encoding(**{**fields, "levels": tuple(fields["levels"])})
+                for use, fields in content["encodings"].items()
+            }
+            checksums = {file: list(sums) for file, sums in content["checksums"].items()}
+            return cls(str(content["source"]), str(content["revision"]), Precision(**encodings), checksums)
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise ColiError(f"{path} is damaged ({error!r}). {remedy}") from error
+
+    def encode(self) -> bytes:
+        content = {
+            "format_version": FORMAT_VERSION,
+            "source": self.source,
+            "revision": self.revision,
+            "encodings": asdict(self.precision),
+            "checksums": self.checksums,
+        }
+        return json.dumps(content, indent=1, sort_keys=True).encode() + b"\n"
+
+    def remedy(self, folder: Path) -> str:
+        encodings = ["--experts", self.precision.experts.name, "--dense", self.precision.dense.name]
+        command = shlex.join(["coli", "convert", self.source, str(folder), *encodings])
+        return f"Run `{command}`: it redoes only what is missing or damaged."
+
+
+class Extent(NamedTuple):
+    """Bytes of a file."""
+
+    path: Path
+    start: int
+    size: int
+    checksum: str | None = None
+
+
+def is_container(folder: Path) -> bool:
+    """Whether a conversion has begun in the folder, finished or not."""
+    return any((folder / name).exists() for name in (MANIFEST, JOURNAL, LOCK))
+
+
+def read_manifest(folder: Path) -> Manifest:
+    if (folder / MANIFEST).exists():
+        return Manifest.read(folder / MANIFEST)
+    remedy = "Run `coli convert` again with the same arguments."
+    if (folder / JOURNAL).exists():
+        remedy = Manifest.read(folder / JOURNAL).remedy(folder)
+    raise ColiError(f"{folder} is an unfinished conversion. {remedy}")
+
+
+class Container:
+    def __init__(self, folder: Path, manifest: Manifest, table: Table) -> None:
+        self.folder, self.manifest = folder, manifest
+        self.layout = Layout(table, manifest.precision)
+        self.remedy = manifest.remedy(folder)
+        self._extents: dict[str, Extent] = {}
+        if manifest.checksums.keys() != self.layout.files.keys():
+            raise self._disagreement(MANIFEST)
+        for file, records in self.layout.files.items():
+            path, checksums = folder / file, manifest.checksums[file]
+            header = read_header(path, self.remedy)
+            if header.entries != self.layout.entries(file) or len(checksums) != len(records):
+                raise self._disagreement(file)
+            for record, checksum in zip(records, checksums, strict=True):
+                self._extents[record.name] = Extent(path, header.size + record.start, record.size, checksum)
+
+    def _disagreement(self, file: str) -> ColiError:
+        return ColiError(
+            f"{self.folder / file} doesn't match the model that config.json describes. "
+            f"If config.json was edited, delete it first. {self.remedy}"
+        )
+
+    def extent(self, record: Record) -> Extent:
+        return self._extents[record.name]

@@ -1,0 +1,93 @@
+"""Safetensors headers. The library hides byte offsets, and offsets are what streaming needs."""
+
+import json
+import math
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from coli.checkpoint.files import refuse_foreign, unreadable
+from coli.errors import ColiError
+from coli.units import format_size
+
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_ITEM_BYTES = {
+    **dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"), 1),
+    **dict.fromkeys(("U16", "I16", "F16", "BF16"), 2),
+    **dict.fromkeys(("U32", "I32", "F32"), 4),
+    **dict.fromkeys(("U64", "I64", "F64"), 8),
+}
+
+
+class Entry(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    start: int  # from the end of the header
+    stop: int
+
+
+class Header(NamedTuple):
+    size: int
+    entries: dict[str, Entry]
+
+
+def read_header(path: Path, remedy: str) -> Header:
+    """The header, checked against itself and the file's size. `remedy` ends any complaint."""
+
+    def damaged(how: str) -> ColiError:
+        return ColiError(f"{path} {how}. {remedy}")
+
+    try:
+        with path.open("rb") as file:
+            file_size, start = os.fstat(file.fileno()).st_size, file.read(32)
+            length = int.from_bytes(start[:8], "little")
+            if start[8:9] != b"{" or length > MAX_HEADER_BYTES:
+                refuse_foreign(path, start)
+                raise damaged("is not a safetensors file" if file_size > 8 else "is empty or cut off")
+            if 8 + length > file_size:
+                raise damaged("ends inside its header, so it was cut off")
+            file.seek(8)
+            fields = json.loads(file.read(length))
+    except OSError as error:
+        raise unreadable(path, error, remedy) from error
+    except (ValueError, RecursionError) as error:
+        raise damaged("has a header that is not valid JSON") from error
+
+    fields.pop("__metadata__", None)
+    entries = {}
+    for name, field in fields.items():
+        if (entry := _parse_entry(field)) is None:
+            raise damaged(f"has a damaged header: the shape, type and offsets of {name} don't agree")
+        entries[name] = entry
+    end = 0
+    for name, entry in sorted(entries.items(), key=lambda item: (item[1].start, item[1].stop)):
+        if entry.start != end:
+            raise damaged(
+                f"has a damaged header: the offsets of {name} leave a gap or overlap another tensor"
+            )
+        end = entry.stop
+    if (missing := 8 + length + end - file_size) > 0:
+        raise damaged(f"is {format_size(missing)} shorter than its header says, so it was cut off")
+    if missing:
+        raise damaged(f"is {format_size(-missing)} longer than its header says")
+    return Header(8 + length, entries)
+
+
+def _parse_entry(field: Any) -> Entry | None:
+    match field:
+        case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [start, stop]} if len(shape) <= 8:
+            if not all(type(n) is int and 0 <= n < 2**63 for n in (*shape, start, stop)) or stop < start:
+                return None
+            if dtype in _ITEM_BYTES and math.prod(shape) * _ITEM_BYTES[dtype] != stop - start:
+                return None
+            return Entry(dtype, tuple(shape), start, stop)
+    return None
+
+
+def encode_header(entries: Iterable[tuple[str, Entry]], alignment: int) -> bytes:
+    """A header, padded with spaces so that the data start at a multiple of `alignment`."""
+    fields = {n: {"dtype": e.dtype, "shape": e.shape, "data_offsets": (e.start, e.stop)} for n, e in entries}
+    text = json.dumps(fields, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % alignment)
+    return len(text).to_bytes(8, "little") + text

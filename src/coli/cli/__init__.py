@@ -1,0 +1,49 @@
+"""The `coli` command. Each command imports the engine only when it runs, so that help is instant."""
+
+import os
+import sys
+from typing import NoReturn
+
+import typer
+
+from coli.cli.bench import bench
+from coli.cli.chat import chat
+from coli.cli.convert import convert
+from coli.cli.run import run
+from coli.cli.score import score
+from coli.errors import ColiError
+from coli.terminal import note
+
+app = typer.Typer(
+    help="Run Mixture-of-Experts models larger than your RAM, with experts streamed from disk.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 110},
+)
+for command in (run, chat, score, bench, convert):
+    app.command()(command)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        app(prog_name="coli")
+    except ColiError as error:
+        _fail(str(error))
+    except MemoryError:
+        _fail("The system ran out of memory. Close other programs, or lower --ram.")
+    except OSError as error:
+        os.dup2(
+            os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
+        )  # or Python flushes it again, and fails again
+        _fail(
+            f"{error.filename or 'Input or output failed'}: {error.strerror or error}. Check the drive, its free space and the permissions."
+        )
+
+
+def _fail(message: str) -> NoReturn:
+    note(f"coli: {message}")
+    sys.exit(2)

@@ -1,0 +1,42 @@
+"""`coli convert`: a published checkpoint to a container."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from coli.cli.options import AsJson
+from coli.cli.output import print_json
+from coli.terminal import note
+from coli.units import format_size
+
+
+def convert(
+    source: Annotated[str, Argument(help="A checkpoint's folder or hub id.")],
+    dest: Annotated[str, Argument(help="A new or empty folder, or an earlier try at the same conversion.")],
+    experts: Annotated[str | None, Option("--experts", metavar="q4|q8|f32", help="Default: q4.")] = None,
+    dense: Annotated[
+        str | None, Option("--dense", metavar="q4|q8|f32", help="Default: q8 if that is under 8 GB, else q4.")
+    ] = None,
+    threads: Annotated[int | None, Option("--threads", "-t", help="Default: one a core.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a container. Run again, it resumes, or mends damaged files."""
+    from coli import engine
+
+    result = engine.convert(source, dest, experts=experts, dense=dense, threads=threads)
+    if as_json:
+        encodings = {"experts": result.precision.experts.name, "dense": result.precision.dense.name}
+        print_json(
+            {
+                "folder": str(result.folder),
+                **encodings,
+                "size_bytes": result.size_bytes,
+                "files_written": result.files_written,
+            }
+        )
+    outcome = (
+        f"wrote {result.files_written} file{'s' * (result.files_written > 1)}"
+        if result.files_written
+        else "already complete"
+    )
+    note(f"{result.folder}: {result.precision}, {format_size(result.size_bytes)}; {outcome}")

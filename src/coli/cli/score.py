@@ -1,0 +1,51 @@
+"""`coli score`: perplexity, and the distance from another container."""
+
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from typing import Annotated
+
+from typer import Argument, Option
+
+from coli.cli.inputs import read_input
+from coli.cli.options import AsJson, with_settings
+from coli.cli.output import print_json, start_engine
+from coli.settings import Settings
+from coli.terminal import note
+
+
+@with_settings
+def score(
+    file: Annotated[str, Argument(help="A text file; - is the pipe.")],
+    *,
+    against: Annotated[
+        str | None, Option("--against", metavar="FOLDER|HUB_ID", help="A reference model, for KL divergence.")
+    ] = None,
+    window: Annotated[
+        int | None, Option("--window", min=2, help="Tokens scored together. Default: 512.")
+    ] = None,
+    as_json: AsJson = False,
+    settings: Settings,
+) -> None:
+    """Measure perplexity on a text, and KL against another container."""
+    text = read_input(file)
+    from coli import scoring
+    from coli.memory.machine import default_budget
+    from coli.memory.plan import BudgetTooSmall
+
+    models = [settings] if against is None else [settings, replace(settings, model=against)]
+    share = (default_budget() if settings.ram is None else settings.ram) // len(models)
+    with ExitStack() as loaded:
+        try:
+            engine, *others = (loaded.enter_context(start_engine(replace(m, ram=share))) for m in models)
+        except BudgetTooSmall as error:
+            raise error.shared_by(len(models)) from None
+        reference = others[0] if others else None
+        result = scoring.score(engine, text, reference, window)
+    if as_json:
+        print_json(asdict(result))
+    else:
+        print(f"perplexity {result.perplexity:.3f} over {result.tokens:,} tokens")
+        if reference:
+            print(f"reference perplexity {result.reference_perplexity:.3f}")
+            print(f"KL {result.kl:.4f}, same top token {result.same_top_token:.1%}")
+    note(str(result.stats))

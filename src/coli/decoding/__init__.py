@@ -1,0 +1,1 @@
+"""From token ids to token ids: the passes over a loaded model, sampling, and their figures."""

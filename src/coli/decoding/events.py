@@ -1,0 +1,56 @@
+"""What an answer is made of: pieces of `Text`, and one `Done` at the end."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from coli.units import format_size
+
+Reason = Literal["stop", "length", "context", "cancelled"]
+
+
+@dataclass(frozen=True)
+class Stats:
+    prompt_tokens: int
+    cached_tokens: int  # of the prompt, whose state was already there
+    generated_tokens: int
+    prefill_tok_s: float
+    decode_tok_s: float
+    tokens_per_forward: float
+    hit_rate: float  # of the experts that each pass needed in each layer
+    bytes_read: int
+    decode_bytes_per_token: float
+    peak_rss_bytes: int
+    experts_by_tier: dict[str, int]
+
+    def __str__(self) -> str:
+        speeds = [
+            f"{name} {count:,} tokens at {speed:.{0 if speed >= 100 else 1 if speed >= 10 else 2}f} tok/s"
+            for name, count, speed in (
+                ("prompt", self.prompt_tokens - self.cached_tokens, self.prefill_tok_s),
+                ("decode", self.generated_tokens, self.decode_tok_s),
+            )
+            if speed
+        ]
+        read, memory = format_size(self.bytes_read), format_size(self.peak_rss_bytes)
+        return " | ".join([*speeds, f"hit rate {self.hit_rate:.0%}", f"read {read}", f"peak memory {memory}"])
+
+
+@dataclass(frozen=True)
+class Text:
+    """The next whole characters of the answer."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Done:
+    """The reason is a stop token, `max_tokens`, a full context, or the caller's `cancel`."""
+
+    reason: Reason
+    answer: str
+    tokens: list[int]  # the answer's, without the stop token
+    stats: Stats
+    prompt: list[int] = field(repr=False)
+
+
+Event = Text | Done

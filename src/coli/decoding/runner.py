@@ -1,0 +1,135 @@
+"""A model in memory, and the passes over it."""
+
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from coli.checkpoint.container import Container
+from coli.errors import ColiError
+from coli.experts.cpu import CpuExperts
+from coli.kernels.jit import Floats, Rows
+from coli.kernels.team import team
+from coli.memory.cache import ExpertCache
+from coli.memory.pages import PagePool
+from coli.memory.plan import LOGIT_ROWS, Plan
+from coli.memory.reader import Reader
+from coli.memory.weights import Weights
+from coli.models.base import Model
+from coli.models.batch import Batch, Sequence
+from coli.progress import Advance, Progress
+
+
+class Cancelled(Exception):
+    """A pass was stopped between two layers. Its sequence is as it was before the pass."""
+
+
+class Runner:
+    def __init__(
+        self, container: Container, model: Model[Any], plan: Plan, threads: int, progress: Progress
+    ) -> None:
+        self.model, self.plan, self.threads, self.progress = model, plan, threads, progress
+        self.reader = Reader(container.remedy)
+        try:
+            records = [[container.extent(record) for record in layer] for layer in container.layout.experts]
+            self.cache = ExpertCache(records, plan.quotas, plan.staging_slots, self.reader)
+            self.pool = PagePool(plan.ctx, model.page_bytes)
+            experts = CpuExperts(container.layout, self.cache, model.activation())
+            model.attach(Weights(container, self.reader, progress), experts)
+        except BaseException:
+            self.reader.close()
+            raise
+        self._lock = threading.RLock()
+        self._idle = Sequence(self.pool)
+        self._closed = False
+
+    @contextmanager
+    def sequence(self, prefix: list[int]) -> Iterator[Sequence]:
+        """A sequence that holds as much of `prefix` as the last one left behind."""
+        with self._lock:
+            sequence, self._idle = self._idle, Sequence(self.pool)
+            sequence.keep_prefix(prefix)
+        try:
+            yield sequence
+        finally:
+            with self._lock:
+                self._idle.release()
+                self._idle = sequence
+
+    def feed(
+        self,
+        sequence: Sequence,
+        tokens: list[int],
+        advance: Advance | None = None,
+        cancel: threading.Event | None = None,
+    ) -> Iterator[Rows]:
+        """Run tokens through the model, and yield the hidden rows of each block."""
+        blocks = -(-len(tokens) // self.plan.block_rows)
+        for block in range(blocks):  # of even sizes: a short last one would read as much for less
+            part = tokens[block * len(tokens) // blocks : (block + 1) * len(tokens) // blocks]
+            yield self.forward([(sequence, part)], advance, cancel)
+
+    def forward(
+        self,
+        parts: list[tuple[Sequence, list[int]]],
+        advance: Advance | None = None,
+        cancel: threading.Event | None = None,
+    ) -> Rows:
+        """One pass over a ragged batch. `advance` counts tokens, a fraction with each layer."""
+        with self._lock:
+            if self._closed:
+                raise ColiError("This engine is closed. Load the model again.")
+            team.use(self.threads)
+            self._idle.release()  # its pages may be needed
+            snapshots = [sequence.snapshot() for sequence, _ in parts]
+            try:
+                batch = Batch(parts)
+                layers = self.model.forward(batch)
+                while not (cancel and cancel.is_set()):
+                    next(layers)
+                    if advance:
+                        advance(len(batch.tokens) / self.model.config.num_hidden_layers)
+                raise Cancelled
+            except StopIteration as end:
+                hidden: Rows = end.value
+                return hidden
+            except BaseException:
+                for (sequence, _), snapshot in zip(parts, snapshots, strict=True):
+                    sequence.restore(snapshot)
+                raise
+
+    def logits(self, hidden: Rows) -> Rows:
+        logits = self.model.logits(hidden)
+        if not np.isfinite(logits).all():
+            raise ColiError(
+                "The model produced a NaN or infinite logit, so its weights or config are damaged, or its values "
+                "overflow. Download it again and convert it into a new folder; if that fails too, try --dense f32."
+            )
+        return logits
+
+    def next_logits(
+        self,
+        sequence: Sequence,
+        tokens: list[int],
+        advance: Advance | None = None,
+        cancel: threading.Event | None = None,
+    ) -> Floats:
+        """Feed the tokens, and return the logits after the last."""
+        (hidden,) = deque(self.feed(sequence, tokens, advance, cancel), maxlen=1)
+        logits: Floats = self.logits(hidden[-1:])[0]
+        return logits
+
+    def all_logits(self, tokens: list[int], advance: Advance | None = None) -> Iterator[Rows]:
+        """The logits after each of the tokens, a few rows at a time."""
+        with self.sequence([]) as sequence:
+            for hidden in self.feed(sequence, tokens, advance):
+                for first in range(0, len(hidden), LOGIT_ROWS):
+                    yield self.logits(hidden[first : first + LOGIT_ROWS])
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self.reader.close()

@@ -1,0 +1,219 @@
+"""`load`, `convert` and `Engine`: the public Python API, which the commands use too."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from itertools import chain, islice
+from numbers import Integral
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coli.chat.stream import TextStream
+from coli.chat.tokenizer import TOKENIZER, Tokenizer
+from coli.checkpoint.container import Container
+from coli.checkpoint.files import read_json
+from coli.checkpoint.layout import Precision
+from coli.checkpoint.published import CONFIG
+from coli.decoding.events import Done, Event, Text
+from coli.decoding.generation import Generation
+from coli.decoding.runner import Runner
+from coli.decoding.sampler import Sampler, Sampling
+from coli.errors import ColiError, ContextOverflow, check_number
+from coli.kernels.selfcheck import check_kernels
+from coli.kernels.team import team
+from coli.library import convert_model, open_model
+from coli.memory import machine
+from coli.memory.plan import Needs, make_plan
+from coli.progress import Progress, StderrProgress
+from coli.settings import Settings
+
+INTERPRETER_BYTES = 150_000_000  # Python with coli's libraries imported, and room for small objects
+
+PathOrName = str | os.PathLike[str]
+
+
+def load(model: PathOrName | None = None, *, progress: Progress | None = None, **settings: Any) -> "Engine":
+    """Load a folder or a hub id, converting it first if it is no container.
+
+    The keywords are the fields of `Settings`: `ram`, `expert_cache`, `threads`, `ctx` and `home`.
+    Sizes are bytes, or text such as "4GB". Slow steps show on stderr, unless `progress` is another.
+    """
+    return Engine(Settings.resolve({**settings, "model": model}, os.environ), progress or StderrProgress())
+
+
+class Converted(NamedTuple):
+    folder: Path
+    precision: Precision
+    size_bytes: int
+    files_written: int  # 0 if the container was whole already
+
+
+def convert(
+    source: PathOrName,
+    destination: PathOrName,
+    *,
+    experts: str | None = None,
+    dense: str | None = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> Converted:
+    """Write a container from a folder or a hub id. Run again, it resumes, or mends what is damaged."""
+    settings = Settings.resolve({"model": source, "threads": threads}, os.environ)
+    team.use(settings.threads or machine.default_threads())
+    folder = Path(destination).expanduser()
+    container, written = convert_model(settings.model, folder, experts, dense, progress or StderrProgress())
+    size = sum((folder / file).stat().st_size for file in container.layout.files)
+    return Converted(folder, container.manifest.precision, size, written)
+
+
+class Engine:
+    """A loaded model. Threads may share one: their passes take turns."""
+
+    def __init__(
+        self, settings: Settings, progress: Progress, announce: Callable[["Engine"], None] | None = None
+    ) -> None:
+        """`announce` is called once the plan is made, before any weights are loaded."""
+        rss_before, budget = (
+            machine.rss_bytes(),
+            machine.default_budget() if settings.ram is None else settings.ram,
+        )
+        self.name, self.threads = settings.model, settings.threads or machine.default_threads()
+        team.use(self.threads)
+        container, model = open_model(settings.model, settings.home_folder, progress)
+        config = model.config
+        self.folder, self.precision = container.folder, container.manifest.precision
+        self.vocab_size: int = config.vocab_size
+        self._longest: int = config.max_position_embeddings
+        check_kernels(self.precision.encodings, self.precision.state_bytes, progress)
+        self._read_text_settings(container)
+
+        # A tokenizer takes tens of megabytes, and so does a first start's compiling: both are measured.
+        runtime = INTERPRETER_BYTES + max(0, machine.rss_bytes() - rss_before)
+        needs = Needs.of(
+            container.layout, model.page_bytes, self._longest, config.num_experts_per_tok, runtime
+        )
+        self.plan = make_plan(needs, budget, settings.expert_cache, settings.ctx)
+        if announce:
+            announce(self)
+        self._runner: Runner | None = Runner(container, model, self.plan, self.threads, progress)
+
+    def _read_text_settings(self, container: Container) -> None:
+        folder = container.folder
+        self._tokenizer = Tokenizer(folder, self.vocab_size) if (folder / TOKENIZER).exists() else None
+        generation = read_json(folder / "generation_config.json", optional=True)
+        self.sampling = Sampling.recommended(generation)
+        named = [content.get("eos_token_id") for content in (read_json(folder / CONFIG), generation)]
+        named.append(self._tokenizer and self._tokenizer.end_of_text)
+        ids = chain.from_iterable(entry if isinstance(entry, list) else [entry] for entry in named)
+        self.stop_ids = frozenset(token for token in ids if type(token) is int)
+
+    @property
+    def runner(self) -> Runner:
+        if self._runner is None:
+            raise ColiError("This engine is closed. Load the model again.")
+        return self._runner
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise ColiError(
+                f"{self.name} has no {TOKENIZER}, so it can't read or write text. "
+                "Copy that file from where the model came from, into the model's folder."
+            )
+        return self._tokenizer
+
+    @property
+    def bytes_read(self) -> int:
+        """From the model's weight files, since loading began."""
+        return self.runner.reader.bytes_read
+
+    def logits(self, tokens: Iterable[int]) -> NDArray[np.float32]:
+        """The logits after each token: float32 [tokens, vocabulary]."""
+        ids = self.checked_tokens(tokens)
+        out, filled = np.empty((len(ids), self.vocab_size), np.float32), 0
+        for rows in self.runner.all_logits(ids):
+            out[filled : filled + len(rows)] = rows
+            filled += len(rows)
+        return out
+
+    def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Iterator[Event]:
+        """Answer a conversation. The options are those of `generate`."""
+        return self.generate(self.tokenizer.encode_chat(messages), **options)
+
+    def generate(
+        self,
+        prompt: str | Iterable[int] | Done,
+        *,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        min_p: float | None = None,
+        seed: int | None = None,
+        max_tokens: int | None = None,
+        cancel: threading.Event | None = None,
+    ) -> Iterator[Event]:
+        """Continue plain text, token ids, or an answer that was cut off: `Text` events, then one `Done`.
+
+        In plain text, markers are control tokens. Setting `cancel` ends the answer within a layer.
+        """
+        sampling = Sampling(temperature, top_k, top_p, min_p, seed).over(self.sampling)
+        check_number("max-tokens", max_tokens, 0, 2**62, whole=True)
+        earlier: list[int] = []
+        if isinstance(prompt, str):
+            prompt = chain(self.tokenizer.prefix, self.tokenizer.encode(prompt, markers=True))
+        elif isinstance(prompt, Done):
+            earlier, prompt = prompt.tokens, prompt.prompt + prompt.tokens
+        ids = self.checked_tokens(prompt)
+        if not ids:
+            raise ColiError("The prompt is empty. Give some text to continue.")
+        sampler = Sampler(sampling, self.tokenizer.padding_rows)
+        return self._events(Generation(self.runner, ids, sampler, self.stop_ids, max_tokens, cancel), earlier)
+
+    def _events(self, generation: Generation, earlier: list[int]) -> Iterator[Event]:
+        stream, tokens = TextStream(self.tokenizer, earlier), list(earlier)
+        with closing(generation.run()) as generated:
+            for token in generated:
+                tokens.append(token)
+                if text := stream.add(token):
+                    yield Text(text)
+        if text := stream.flush(final=generation.reason == "stop"):
+            yield Text(text)
+        prompt = generation.prompt[: len(generation.prompt) - len(earlier)]
+        yield Done(generation.reason, stream.text, tokens, generation.stats, prompt)
+
+    def checked_tokens(self, tokens: Iterable[int]) -> list[int]:
+        """The tokens as a list, if they are this model's and fit the context."""
+        counted = self.plan.ctx + 200_000  # enough to say how long it is, and still quick
+        ids = list(islice(tokens, counted + 1))
+        if len(ids) > self.plan.ctx:
+            length = f"over {counted:,}" if len(ids) > counted else f"{len(ids):,}"
+            remedy = (
+                "raise --ctx"
+                if len(ids) <= self._longest
+                else f"use a model with a limit over {self._longest:,}"
+            )
+            raise ContextOverflow(
+                f"The prompt has {length} tokens, but the context holds {self.plan.ctx:,}. Shorten it, or {remedy}."
+            )
+        for token in ids:
+            if not (isinstance(token, Integral) and 0 <= token < self.vocab_size):
+                raise ColiError(
+                    f"{token!r} is not a token of this model. Give ids from 0 to {self.vocab_size - 1:,}."
+                )
+        return [int(token) for token in ids]
+
+    def close(self) -> None:
+        """Close the files and free the memory."""
+        if self._runner:
+            self._runner.close()
+            self._runner = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()

@@ -1,0 +1,64 @@
+"""What a family provides, and the one forward pass that runs it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator
+from typing import Any, Generic, TypeVar
+
+from coli.checkpoint.table import Table
+from coli.experts import Experts
+from coli.kernels.activations import swiglu
+from coli.kernels.jit import Rows
+from coli.memory.weights import Weights
+from coli.models.batch import Batch
+from coli.models.config import Config
+
+C = TypeVar("C", bound=Config)
+Residual = Any  # what passes from layer to layer is the family's own affair
+
+
+class Model(ABC, Generic[C]):
+    """A family knows no file, cache or bit width. `state_bytes` is the size of a value of its state."""
+
+    config_class: type[C]
+    activation = staticmethod(swiglu)
+    weights: Weights
+    experts: Experts
+
+    def __init__(self, config: C, state_bytes: int) -> None:
+        self.config = config
+
+    def attach(self, weights: Weights, experts: Experts) -> None:
+        """Until now the model could only be sized."""
+        self.weights, self.experts = weights, experts
+
+    def forward(self, batch: Batch) -> Generator[None, None, Rows]:
+        """Run a batch, pausing after each layer. Returns the rows that `logits` takes."""
+        x = self.embed(batch)
+        for index in range(self.config.num_hidden_layers):
+            x = self.layer(index, x, batch)
+            yield
+        hidden = self.finish(x)
+        batch.commit()
+        return hidden
+
+    @staticmethod
+    @abstractmethod
+    def tensors(config: C) -> Table: ...
+
+    @property
+    @abstractmethod
+    def page_bytes(self) -> int:
+        """The size of a page of attention state, for all layers."""
+
+    @abstractmethod
+    def embed(self, batch: Batch) -> Residual: ...
+
+    @abstractmethod
+    def layer(self, index: int, x: Residual, batch: Batch) -> Residual: ...
+
+    @abstractmethod
+    def finish(self, x: Residual) -> Rows: ...
+
+    @abstractmethod
+    def logits(self, hidden: Rows) -> Rows:
+        """[rows, hidden] to [rows, vocabulary]."""

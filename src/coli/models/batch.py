@@ -1,0 +1,79 @@
+"""Sequences, and the ragged batch that one forward pass runs."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coli.kernels.attention import PageTable
+from coli.memory.pages import PagePool, pages_for
+
+Carried = dict[str, NDArray[Any]]
+
+
+class Snapshot(NamedTuple):
+    length: int
+    carried: Carried
+
+
+class Sequence:
+    """The tokens that a model has taken in, and its state for them.
+
+    Pages only grow, so going back is truncation. State that each token overwrites (rings, convolutions,
+    recurrences) is the family's to keep in `carried`, and can go back only to a snapshot.
+    """
+
+    def __init__(self, pool: PagePool) -> None:
+        self.pool = pool
+        self.tokens: list[int] = []
+        self.pages: list[int] = []
+        self.carried: Carried = {}
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(len(self.tokens), _copy(self.carried))
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Go back to a snapshot of this sequence, whose tokens must still be its first ones."""
+        self.carried = _copy(snapshot.carried)
+        del self.tokens[snapshot.length :]
+        while len(self.pages) > pages_for(snapshot.length):
+            self.pool.give_back(self.pages.pop())
+
+    def keep_prefix(self, tokens: Iterable[int]) -> None:
+        """Keep as much as can be kept of what this sequence shares with the start of `tokens`."""
+        shared = 0
+        for own, other in zip(self.tokens, tokens, strict=False):
+            if own != other:
+                break
+            shared += 1
+        if shared < len(self.tokens):
+            self.restore(Snapshot(0 if self.carried else shared, {}))
+
+    def release(self) -> None:
+        self.restore(Snapshot(0, {}))
+
+
+def _copy(carried: Carried) -> Carried:
+    return {name: array.copy() for name, array in carried.items()}
+
+
+class Batch:
+    """New tokens for any number of sequences, a row for each. They join their sequences at `commit`."""
+
+    def __init__(self, parts: list[tuple[Sequence, list[int]]]) -> None:
+        self.parts = parts
+        spans = []
+        for sequence, tokens in parts:
+            while len(sequence.pages) < pages_for(len(sequence.tokens) + len(tokens)):
+                sequence.pages.append(sequence.pool.take())
+            spans.append((len(sequence.tokens), len(tokens), sequence.pages))
+        pool = parts[0][0].pool
+        self.pages = PageTable(pool.memory, pool.page_bytes, spans)
+        self.tokens = np.array([token for _, tokens in parts for token in tokens], np.int64)
+        self.positions = np.concatenate([np.arange(start, start + count) for start, count, _ in spans])
+        self.shared: dict[Any, Any] = {}  # what one layer works out for the later ones
+
+    def commit(self) -> None:
+        for sequence, tokens in self.parts:
+            sequence.tokens += tokens

@@ -1,0 +1,116 @@
+"""Reading config.json into a family's dataclass, whose fields are named after its keys."""
+
+import math
+import reprlib
+from dataclasses import MISSING, dataclass, fields
+from typing import Any, ClassVar, Self, get_args
+
+from coli.errors import ColiError
+from coli.kernels.attention import MAX_HEAD_DIM
+
+MAX_SIZE, MAX_LAYERS, MAX_EXPERTS = 2**31, 1024, 500_000
+
+
+def bad_config(problem: str) -> ColiError:
+    return ColiError(f"config.json {problem}. Use the config that was published with the weights.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    vocab_size: int
+    hidden_size: int
+    num_hidden_layers: int
+    max_position_embeddings: int
+    num_experts_per_tok: int
+
+    # Keys that would change the arithmetic, each with the values that are implemented besides null.
+    implemented: ClassVar[dict[str, tuple[Any, ...]]] = {}
+
+    @classmethod
+    def parse(cls, content: dict[str, Any]) -> Self:
+        content = {key: value for key, value in cls.normalise(content).items() if value is not None}
+        for key, values in cls.implemented.items():
+            if key in content and content[key] not in values:
+                raise ColiError(
+                    f"config.json sets {key} to {reprlib.repr(content[key])}, which coli doesn't implement "
+                    f"for this family. Use a model in which it is {values[0]!r}."
+                )
+        for field in fields(cls):
+            kind = (get_args(field.type) or (field.type,))[0]
+            if field.name in content:
+                _check_value(field.name, content[field.name], kind)
+            elif field.default is MISSING:
+                raise bad_config(f"lacks {field.name}")
+        config = cls(**{field.name: content[field.name] for field in fields(cls) if field.name in content})
+        config.check()
+        return config
+
+    @classmethod
+    def normalise(cls, content: dict[str, Any]) -> dict[str, Any]:
+        """Bring the spellings of different transformers versions to one."""
+        return content
+
+    def check(self) -> None:
+        """Refuse values that contradict each other."""
+        if self.num_hidden_layers > MAX_LAYERS:
+            raise bad_config(f"has {self.num_hidden_layers} layers, and the limit is {MAX_LAYERS}")
+
+    def check_routing(self, experts: int) -> None:
+        if self.num_experts_per_tok > experts:
+            raise bad_config(f"has each token choose {self.num_experts_per_tok} of only {experts} experts")
+        if experts * self.num_hidden_layers > MAX_EXPERTS:
+            raise bad_config(f"has {experts} experts a layer, and the limit is {MAX_EXPERTS:,} in all")
+
+
+def _check_value(key: str, value: Any, kind: Any) -> None:
+    if kind is bool:
+        valid, wanted = type(value) is bool, "true or false"
+    elif kind is int:
+        valid, wanted = type(value) is int and 0 < value < MAX_SIZE, "a positive whole number"
+    else:
+        valid, wanted = type(value) in (int, float) and 0 < value < math.inf, "a positive number"
+    if not valid:
+        raise bad_config(f"has {reprlib.repr(value)} for {key}, which must be {wanted}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupedQueryConfig(Config):
+    """What families with ordinary attention, plain rope and SwiGLU experts have in common."""
+
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    intermediate_size: int
+    rms_norm_eps: float
+    rope_theta: float = 10000.0
+    tie_word_embeddings: bool = False
+
+    implemented: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "hidden_act": ("silu", "swish"),
+        "attention_bias": (False,),
+        "rope_type": ("default",),
+        "partial_rotary_factor": (1.0,),
+        "sliding_window": (None,),
+        "quantization_config": (None,),
+    }
+
+    @classmethod
+    def normalise(cls, content: dict[str, Any]) -> dict[str, Any]:
+        rope = content.get("rope_scaling") or content.get("rope_parameters") or {}
+        if not isinstance(rope, dict):
+            raise bad_config("has rope settings that are not an object")
+        content = {**content, "rope_type": rope.get("type"), **rope}
+        hidden, heads = content.get("hidden_size"), content.get("num_attention_heads")
+        if isinstance(hidden, int) and isinstance(heads, int) and heads:
+            content["head_dim"] = content.get("head_dim") or hidden // heads
+        content["num_key_value_heads"] = content.get("num_key_value_heads") or heads
+        return content
+
+    def check(self) -> None:
+        super().check()
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise bad_config("has a num_attention_heads that is no multiple of num_key_value_heads")
+        if self.head_dim % 2 or self.head_dim > MAX_HEAD_DIM:
+            raise bad_config(
+                f"has heads of {self.head_dim} values; they must be even, and {MAX_HEAD_DIM} at most"
+            )

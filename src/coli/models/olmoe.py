@@ -1,0 +1,80 @@
+"""OLMoE (Allen AI): a pre-norm decoder with norms on queries and keys, and gates that needn't sum to one."""
+
+from dataclasses import dataclass
+
+from coli.checkpoint.table import Expert, LayerTable, Role, Table, Tensor
+from coli.kernels.jit import Rows
+from coli.kernels.rowwise import accumulate, rms_norm
+from coli.models.base import Model
+from coli.models.batch import Batch
+from coli.models.blocks import RotaryAttention, attention_tensors, decoder_table, softmax_router
+from coli.models.config import GroupedQueryConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class OlmoeConfig(GroupedQueryConfig):
+    num_experts: int
+    rms_norm_eps: float = 1e-5
+    norm_topk_prob: bool = False
+    clip_qkv: float | None = None
+
+    def check(self) -> None:
+        super().check()
+        self.check_routing(self.num_experts)
+
+
+class Olmoe(Model[OlmoeConfig]):
+    config_class = OlmoeConfig
+
+    def __init__(self, config: OlmoeConfig, state_bytes: int) -> None:
+        super().__init__(config, state_bytes)
+        self.attention = RotaryAttention(config, config.head_dim**-0.5, state_bytes)
+
+    @staticmethod
+    def tensors(config: OlmoeConfig) -> Table:
+        hidden, width = config.hidden_size, config.intermediate_size
+
+        def expert(prefix: str) -> Expert:
+            return Expert(
+                gate=Tensor(f"{prefix}.gate_proj.weight", (width, hidden), Role.EXPERT),
+                up=Tensor(f"{prefix}.up_proj.weight", (width, hidden), Role.EXPERT),
+                down=Tensor(f"{prefix}.down_proj.weight", (hidden, width), Role.EXPERT),
+            )
+
+        def layer(prefix: str) -> LayerTable:
+            dense = attention_tensors(config, prefix)
+            dense["q_norm"] = Tensor(f"{prefix}.self_attn.q_norm.weight", dense["q"].shape[:1], Role.VECTOR)
+            dense["k_norm"] = Tensor(f"{prefix}.self_attn.k_norm.weight", dense["k"].shape[:1], Role.VECTOR)
+            dense["router"] = Tensor(f"{prefix}.mlp.gate.weight", (config.num_experts, hidden), Role.ROUTER)
+            return LayerTable(dense, [expert(f"{prefix}.mlp.experts.{n}") for n in range(config.num_experts)])
+
+        return decoder_table(config, [layer(f"model.layers.{n}") for n in range(config.num_hidden_layers)])
+
+    @property
+    def page_bytes(self) -> int:
+        return self.attention.page_bytes
+
+    def embed(self, batch: Batch) -> Rows:
+        return self.weights.embed(batch.tokens)
+
+    def layer(self, index: int, x: Rows, batch: Batch) -> Rows:  # x: [rows, hidden]
+        config, w = self.config, self.weights.layer(index)
+        h = rms_norm(x, w.input_norm, config.rms_norm_eps)
+        q = rms_norm(w.q(h), w.q_norm, config.rms_norm_eps)  # over all heads together
+        k = rms_norm(w.k(h), w.k_norm, config.rms_norm_eps)
+        v = w.v(h)
+        if config.clip_qkv:
+            q, k, v = (values.clip(-config.clip_qkv, config.clip_qkv) for values in (q, k, v))
+        accumulate(x, w.o(self.attention(index, q, k, v, batch)))
+
+        h = rms_norm(x, w.post_attention_norm, config.rms_norm_eps)
+        chosen, gates = softmax_router(w.router(h), config.num_experts_per_tok, config.norm_topk_prob)
+        accumulate(x, self.experts.start(index, h, chosen, gates).result())
+        return x
+
+    def finish(self, x: Rows) -> Rows:
+        return rms_norm(x, self.weights.outer.norm, self.config.rms_norm_eps)
+
+    def logits(self, hidden: Rows) -> Rows:
+        logits: Rows = self.weights.outer.head(hidden)
+        return logits
