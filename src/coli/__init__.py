@@ -16,6 +16,5 @@ def __getattr__(name: str) -> Any:
     # Numba takes half a second to import, which `coli --help` shouldn't wait for.
     if name not in __all__:
         raise AttributeError(f"module 'coli' has no attribute {name!r}")
-    return getattr(
-        import_module("coli.decoding.events" if name in ("Done", "Stats", "Text") else "coli.engine"), name
-    )
+    module = "coli.decoding.events" if name in ("Done", "Stats", "Text") else "coli.engine"
+    return getattr(import_module(module), name)

@@ -197,7 +197,8 @@ class Engine:
                 else f"use a model with a limit over {self._longest:,}"
             )
             raise ContextOverflow(
-                f"The prompt has {length} tokens, but the context holds {self.plan.ctx:,}. Shorten it, or {remedy}."
+                f"The prompt has {length} tokens, but the context holds {self.plan.ctx:,}. "
+                f"Shorten it, or {remedy}."
             )
         for token in ids:
             if not (isinstance(token, Integral) and 0 <= token < self.vocab_size):

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
 from jinja2 import TemplateError, nodes
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from coli.checkpoint.files import read_json, read_text
 from coli.errors import ColiError

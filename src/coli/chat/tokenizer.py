@@ -112,9 +112,8 @@ class Tokenizer:
         yield from self._encode_text(text[start:].lstrip() if strip_start else text[start:])
 
     def _encode_text(self, text: str) -> Iterator[int]:
-        text = re.sub(
-            rf"{self._fence}(\d+){self._fence}", lambda m: self.backend.id_to_token(int(m[1])), text
-        )
+        fenced = rf"{self._fence}(\d+){self._fence}"
+        text = re.sub(fenced, lambda match: str(self.backend.id_to_token(int(match[1]))), text)
         start = 0
         while start < len(text):
             seam = _SEAM.search(text, start + _LEAST_PIECE, start + _MOST_PIECE)

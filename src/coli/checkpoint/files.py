@@ -16,7 +16,7 @@ _SPACE_MARGIN = 10_000_000  # for the manifest, and the file system's own needs
 _FOREIGN = {
     b"GGUF": f"is a GGUF file. {USE_SAFETENSORS}",
     b"PK\x03\x04": f"is a PyTorch archive, which could run code when opened. {USE_SAFETENSORS}",
-    b"version https://git-lfs": "is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.",
+    b"version https://git-lfs": "is only a Git LFS pointer. Run `git lfs pull` in its folder.",
 }
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors
+from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
 from coli.checkpoint.container import MANIFEST
@@ -29,7 +30,7 @@ class Repository:
             self.revision = self.folder.name
             try:
                 listing = hub.list_repo_files(name, revision=self.revision)
-            except (OSError, errors.HTTPError):  # offline, where the cache may still have everything
+            except (OSError, httpx.HTTPError):  # offline, where the cache may still have everything
                 if not any(self.folder.glob("*.safetensors")):
                     raise
                 listing = [path.name for path in self.folder.iterdir()]
@@ -54,7 +55,7 @@ class Repository:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, errors.HTTPError, errors.HFValidationError) as error:
+        except (OSError, httpx.HTTPError, errors.HFValidationError) as error:
             raise ColiError(self._explain(error)) from error
 
     def _explain(self, error: BaseException) -> str:

@@ -36,12 +36,10 @@ def main() -> None:
     except MemoryError:
         _fail("The system ran out of memory. Close other programs, or lower --ram.")
     except OSError as error:
-        os.dup2(
-            os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
-        )  # or Python flushes it again, and fails again
-        _fail(
-            f"{error.filename or 'Input or output failed'}: {error.strerror or error}. Check the drive, its free space and the permissions."
-        )
+        # If stdout is what failed, Python would flush it on exit and fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        what = error.filename or "Input or output failed"
+        _fail(f"{what}: {error.strerror or error}. Check the drive, its free space and the permissions.")
 
 
 def _fail(message: str) -> NoReturn:

@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 
     from coli.engine import Engine
 
-HELP = ":reset starts anew, :more continues a cut-off answer, :q quits. Ctrl-C ends an answer; Alt-Enter adds a line."
+HELP = (
+    ":reset starts anew, :more continues a cut-off answer, :q quits. "
+    "Ctrl-C ends an answer; Alt-Enter adds a line."
+)
 
 
 @with_generation

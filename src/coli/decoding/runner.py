@@ -105,8 +105,9 @@ class Runner:
         logits = self.model.logits(hidden)
         if not np.isfinite(logits).all():
             raise ColiError(
-                "The model produced a NaN or infinite logit, so its weights or config are damaged, or its values "
-                "overflow. Download it again and convert it into a new folder; if that fails too, try --dense f32."
+                "The model produced a NaN or infinite logit, so its weights or config are damaged, or "
+                "its values overflow. Download it again and convert it into a new folder; "
+                "if that fails too, convert it with --dense f32."
             )
         return logits
 

@@ -7,11 +7,12 @@ and pages start at fixed positions: a query meets the same operations alone as i
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from coli.kernels.blocks import state_product
-from coli.kernels.isa import LANES
+from coli.kernels.isa import LANES, NATIVE, Generic
 from coli.kernels.jit import Bytes, Float32, Floats, IntRows, Ints, Rows, helper, kernel
 from coli.kernels.native import address_of, call, stack, view
 from coli.kernels.rowwise import exponentiate, largest
@@ -56,6 +57,7 @@ class Attention:
     head_dim: int
     scale: float
     value_bytes: int
+    isa: type[Generic] = NATIVE
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads or self.head_dim > MAX_HEAD_DIM or self.value_bytes not in (2, 4):
@@ -72,10 +74,9 @@ class Attention:
 
     @cached_property
     def _fields(self) -> Ints:
-        routine, head_bytes = state_product(self.value_bytes).address, self.layer_bytes // self.kv_heads
-        return np.array(
-            [routine, self.kv_heads, self.head_dim, self._padded_dim, self.value_bytes, head_bytes]
-        )
+        routine = state_product(self.value_bytes, self.isa).address
+        sizes = self.head_dim, self._padded_dim, self.value_bytes, self.layer_bytes // self.kv_heads
+        return np.array([routine, self.kv_heads, *sizes])
 
     def __call__(self, q: Rows, k: Rows, v: Rows, table: PageTable, offset: int) -> Rows:
         """Add the rows' keys and values to the pages, `offset` bytes in, and attend to all so far."""
@@ -100,6 +101,12 @@ def _write(address: int, value_bytes: int, x: Floats, length: int) -> None:
             store(view(address, length, np.float32), i, load(x, i))
 
 
+@helper
+def _set_column(keys: Any, slot: int, key: Any) -> None:
+    for d in range(len(key)):
+        keys[d * PAGE_TOKENS + slot] = key[d]
+
+
 @task
 def _remember(
     index: int, shape: Ints, stretches: IntRows, pages: IntRows, offset: int, k: Rows, v: Rows
@@ -114,15 +121,10 @@ def _remember(
         slot = position % PAGE_TOKENS + i
         _write(values + slot * padded * size, size, v[first_row + i][head * dim : (head + 1) * dim], padded)
         _write(key, size, k[first_row + i][head * dim : (head + 1) * dim], padded)
-        for d in range(dim):
-            if size == 2:
-                view(keys, dim * PAGE_TOKENS, np.uint16)[d * PAGE_TOKENS + slot] = view(key, dim, np.uint16)[
-                    d
-                ]
-            else:
-                view(keys, dim * PAGE_TOKENS, np.uint32)[d * PAGE_TOKENS + slot] = view(key, dim, np.uint32)[
-                    d
-                ]
+        if size == 2:
+            _set_column(view(keys, dim * PAGE_TOKENS, np.uint16), slot, view(key, dim, np.uint16))
+        else:
+            _set_column(view(keys, dim * PAGE_TOKENS, np.uint32), slot, view(key, dim, np.uint32))
 
 
 @helper
@@ -160,11 +162,8 @@ def _attend_some(
     sharing = q.shape[1] // (dim * shape[_KV_HEADS])  # query heads to a key head
     offset += kv_head * shape[_HEAD_BYTES]
     queries, mixes = stack(_QUERY_VALUES, np.float32), stack(_QUERY_VALUES, np.float32)
-    scores, tops, totals = (
-        stack(_SCORES, np.float32),
-        stack(_QUERIES, np.float32),
-        stack(_QUERIES, np.float32),
-    )
+    scores = stack(_SCORES, np.float32)
+    tops, totals = stack(_QUERIES, np.float32), stack(_QUERIES, np.float32)
     query_rows, columns = stack(_QUERIES, np.int64), stack(_QUERIES, np.int64)
 
     for first in range(0, rows * sharing, _QUERIES):
@@ -178,20 +177,16 @@ def _attend_some(
         length = position + query_rows[count - 1] + 1
         last_page = ceil_div(length, PAGE_TOKENS) - 1
         for page in range(last_page + 1):
-            keys, next_keys = (
-                pages[sequence, page] + offset,
-                pages[sequence, min(page + 1, last_page)] + offset,
-            )
+            keys = pages[sequence, page] + offset
+            next_keys = pages[sequence, min(page + 1, last_page)] + offset
             values = keys + dim * PAGE_TOKENS * size
             _clear(scores[: count * PAGE_TOKENS])
             a, b = address_of(queries), address_of(scores)
             call(shape[_ROUTINE], (a, 4 * dim, count, keys, dim, PAGE_TOKENS // LANES, b, values))
             for i in range(count):
                 visible = min(PAGE_TOKENS, position + query_rows[i] + 1 - page * PAGE_TOKENS)
-                own, mix = (
-                    scores[i * PAGE_TOKENS : (i + 1) * PAGE_TOKENS],
-                    mixes[i * padded : (i + 1) * padded],
-                )
+                own = scores[i * PAGE_TOKENS : (i + 1) * PAGE_TOKENS]
+                mix = mixes[i * padded : (i + 1) * padded]
                 tops[i], totals[i] = _weigh(own, visible, tops[i], totals[i], mix)
             depth, c = min(PAGE_TOKENS, length - page * PAGE_TOKENS), address_of(mixes)
             call(shape[_ROUTINE], (b, 4 * PAGE_TOKENS, count, values, depth, padded // LANES, c, next_keys))

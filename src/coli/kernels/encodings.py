@@ -7,7 +7,7 @@ A matrix is cut into tiles of 16 rows, and a tile into blocks of `group` columns
 - 4 bits: a vector for 8 columns, even columns in the low nibbles; then 16 float16 scales.
 - 8 bits: two vectors for 8 columns, even columns in the first; then the scales.
 
-Rows and columns that don't fill a block are padded with zeros.
+Rows and columns that don't fill a block are padding, which the products ignore.
 """
 
 from dataclasses import dataclass

@@ -145,9 +145,8 @@ class Generic:
 class Avx2(Generic):
     name = "avx2"
     needs = frozenset({"avx2", "fma", "f16c"})
-    rows = (4, 2, 1)
+    rows: ClassVar[tuple[int, ...]] = (4, 2, 1)
     attention_vectors = 2
-    attention_queries = (2, 1)
 
     @staticmethod
     def bias(seven_bits: bool) -> int:

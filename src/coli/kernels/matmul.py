@@ -1,7 +1,5 @@
 """Tiled matrices times rows of floats."""
 
-from functools import cache
-
 import numpy as np
 
 from coli.kernels.blocks import tile_product
@@ -28,17 +26,13 @@ FLOAT_INPUTS = -1  # in place of a bias
 ROW_CHUNK = 64  # rows that go through the weights together, while their inputs stay in the cache
 
 
-@cache
-def _encoding_fields(encoding: Encoding, isa: type[Generic]) -> tuple[int, int, int, int]:
-    bias = isa.bias(bool(encoding.levels)) if encoding.quantized else FLOAT_INPUTS
-    return tile_product(encoding, isa).address, encoding.group, encoding.input_bytes, bias
-
-
 def describe(
     encoding: Encoding, rows: int, columns: int, start: int, isa: type[Generic] = NATIVE
 ) -> list[int]:
     tiles, groups, block = encoding.tiled_shape(rows, columns)
-    return [*_encoding_fields(encoding, isa), groups, tiles, groups * block, start]
+    bias = isa.bias(bool(encoding.levels)) if encoding.quantized else FLOAT_INPUTS
+    routine = tile_product(encoding, isa).address
+    return [routine, encoding.group, encoding.input_bytes, bias, groups, tiles, groups * block, start]
 
 
 class Matrix:

@@ -104,10 +104,10 @@ def _begin(
     experts, k = len(wanted), chosen.shape[1]
     for expert in range(experts + 1):
         bounds[expert] = 0
-    for expert in chosen.flat:
-        if not 0 <= expert < experts:
+    for choice in chosen.flat:
+        if not 0 <= choice < experts:
             return -1
-        bounds[expert] += 1
+        bounds[choice] += 1
     count = 0
     for expert in range(experts):
         if bounds[expert]:
@@ -132,7 +132,6 @@ def _begin(
 @task
 def _expand(
     index: int,
-    size: int,
     fields: IntRows,
     width: int,
     activation: int,
@@ -144,25 +143,23 @@ def _expand(
     inputs: int,
     middles: int,
 ) -> None:
-    """Some slabs of an expert's middle, activation(gate·x, up·x), prepared for its down matrix."""
-    job, part = divmod(index, ceil_div(width, size))
+    """A slab of an expert's middle, activation(gate·x, up·x), prepared for its down matrix."""
+    job, slab = divmod(index, ceil_div(width, _SLAB))
     expert, record, down = work[0, job], memory + work[1, job], fields[_DOWN]
     gate, up = stack(_SLAB_VALUES, np.float32), stack(_SLAB_VALUES, np.float32)
-    addresses = stack(ROW_CHUNK, np.int64)
-    for column in range(part * size, min((part + 1) * size, width), _SLAB):
-        columns = min(_SLAB, width - column)
-        tile, tiles = column // TILE, ceil_div(columns, TILE)
-        for first in range(bounds[expert], bounds[expert + 1], ROW_CHUNK):
-            rows = addresses[: min(ROW_CHUNK, bounds[expert + 1] - first)]
-            for i in range(len(rows)):
-                rows[i] = inputs + pairs[first + i] // k * prepared_bytes(fields[_GATE])
-            multiply_tiles(fields[_GATE], record, tile, tiles, rows, address_of(gate), _SLAB)
-            multiply_tiles(fields[_UP], record, tile, tiles, rows, address_of(up), _SLAB)
-            for i in range(len(rows)):
-                middle = gate[i * _SLAB : i * _SLAB + columns]
-                call(activation, (address_of(middle), address_of(up[i * _SLAB :]), columns))
-                place = (first + i) * prepared_bytes(down) + column // down[GROUP] * down[INPUT_BYTES]
-                prepare(down, middle, middles + place)
+    addresses, columns = stack(ROW_CHUNK, np.int64), min(_SLAB, width - slab * _SLAB)
+    tile, tiles = slab * _SLAB_TILES, ceil_div(columns, TILE)
+    middles += slab * _SLAB // down[GROUP] * down[INPUT_BYTES]
+    for first in range(bounds[expert], bounds[expert + 1], ROW_CHUNK):
+        rows = addresses[: min(ROW_CHUNK, bounds[expert + 1] - first)]
+        for i in range(len(rows)):
+            rows[i] = inputs + pairs[first + i] // k * prepared_bytes(fields[_GATE])
+        multiply_tiles(fields[_GATE], record, tile, tiles, rows, address_of(gate), _SLAB)
+        multiply_tiles(fields[_UP], record, tile, tiles, rows, address_of(up), _SLAB)
+        for i in range(len(rows)):
+            middle = gate[i * _SLAB : i * _SLAB + columns]
+            call(activation, (address_of(middle), address_of(up[i * _SLAB :]), columns))
+            prepare(down, middle, middles + (first + i) * prepared_bytes(down))
 
 
 @task
@@ -233,16 +230,12 @@ def _add(
         if not (0 <= work[0, job] < len(bounds) - 1 and 0 <= work[1, job] <= len(memory) - record_bytes):
             return False
     base, x, middle = address_of(memory), address_of(inputs), address_of(middles)
-    size = _SLAB
-    job = _expand(size, fields, width, activation, base, work, bounds, pairs, gates.shape[1], x, middle)
-    spread(board, jobs * ceil_div(width, size), job)
+    expand = _expand(fields, width, activation, base, work, bounds, pairs, gates.shape[1], x, middle)
+    spread(board, jobs * ceil_div(width, _SLAB), expand)
     down = fields[_DOWN]
     size = task_size(board, down[TILES], 2)
-    spread(
-        board,
-        ceil_div(down[TILES], size),
-        _contract(size, down, base, work, bounds, pairs, gates, middle, sums),
-    )
+    contract = _contract(size, down, base, work, bounds, pairs, gates, middle, sums)
+    spread(board, ceil_div(down[TILES], size), contract)
     return True
 
 

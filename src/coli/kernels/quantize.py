@@ -1,9 +1,13 @@
-"""Floats to tiles. Each lane works on one row, so sixteen scales are searched at once."""
+"""Floats to tiles, with a search for each group's scale.
 
-from typing import Annotated, TypeAlias
+The search gives a lane to each candidate scale. Once a group is divided by its largest weight, the level
+that a candidate gives to a weight is the same in every group, so it comes from a table.
+"""
+
+from functools import cache
+from typing import Any
 
 import numpy as np
-from numba import types
 
 from coli.kernels.encodings import TILE, Encoding
 from coli.kernels.isa import LANES
@@ -14,6 +18,8 @@ from coli.kernels.vector import (
     Vector,
     absolute,
     as_half,
+    evens_first,
+    lane_max,
     load,
     maximum,
     minimum,
@@ -23,121 +29,112 @@ from coli.kernels.vector import (
     where,
 )
 
-Sixteen: TypeAlias = Annotated[tuple[float, ...], types.UniTuple(types.float32, 16)]
 LARGEST_WEIGHT = 1e6  # its scale must fit a float16
-_BLOCK_VALUES = 64 * LANES
-_CODES = tuple(np.arange(16, dtype=np.float32))
-# Where the search puts a group's largest weight, as a share of the outermost level at either end.
-_REACHES = (0.84, 0.90, 0.95, 1.0, 1.05, 1.11, 1.18)
+_LARGEST_GROUP = 64
+# Where the candidates put a group's largest weight, as a share of the outermost level at either end.
+_REACHES = np.linspace(0.80, 1.25, LANES)
+_CANDIDATES = 2 * LANES
 
 
 def quantize(weights: Rows, encoding: Encoding) -> Bytes:
     """The tiles of a matrix [rows, columns] of finite floats."""
-    out = np.empty(encoding.size(*weights.shape), np.uint8)
-    levels = np.array(encoding.levels or _CODES, np.float32)
-    edges = (levels + np.roll(levels, 1)) / 2  # a value above edges[i] takes level i or a higher one
-    _quantize.run(team.board(), weights, encoding.bits, encoding.group, tuple(levels), tuple(edges), out)
+    out = np.zeros(encoding.size(*weights.shape), np.uint8)
+    _quantize.run(team.board(), weights, encoding.bits, encoding.group, *_tables(encoding.levels), out)
     return out
 
 
-@helper
-def _choose(x: Vector, edges: Sixteen, choices: Sixteen) -> Vector:
-    chosen = splat(choices[0])
-    for i in range(1, 16):
-        chosen = where(edges[i] < x, choices[i], chosen)
-    return chosen
+@cache
+def _tables(levels: tuple[int, ...]) -> tuple[Floats, Bytes]:
+    """By the byte of a signed step: each candidate's level for step / 127 of the largest weight, and
+    the code for values from step / 2 to (step + 1) / 2, which never hold a midpoint of two levels."""
+    values, steps = np.array(levels or (0,), np.float32), np.arange(256).astype(np.int8)
+    midpoints = (values[:-1] + values[1:]) / 2
+    targets = np.outer(values[[0, -1]], _REACHES)  # a negative scale mirrors the uneven levels
+    tried = values[np.searchsorted(midpoints, np.outer(steps / 127, targets))]
+    return tried.ravel(), np.searchsorted(midpoints, steps / 2 + 0.25).astype(np.uint8)
 
 
 @helper
-def _inverse(x: Vector) -> Vector:
-    return where(absolute(x) < 1e-30, 0, 1 / x)
+def _peak(x: Floats) -> float:
+    """The value of largest magnitude."""
+    high, low = splat(0), splat(0)
+    for i in range(0, len(x), LANES):
+        high, low = maximum(high, load(x, i)), maximum(low, 0 - load(x, i))
+    return lane_max(high) if lane_max(high) > lane_max(low) else -lane_max(low)
 
 
 @helper
-def _peak(block: Floats) -> Vector:
-    """Each row's value of largest magnitude."""
-    peak = splat(0)
-    for i in range(0, len(block), LANES):
-        x = load(block, i)
-        peak = where(absolute(peak) < absolute(x), x, peak)
-    return peak
+def _divide(x: Vector, by: Vector) -> Vector:
+    return x * where(absolute(by) < 1e-30, 0, 1 / by)
 
 
 @helper
-def _refit(block: Floats, factor: Vector, levels: Sixteen, edges: Sixteen) -> tuple[Vector, Vector]:
-    """The least-squares scale for the levels nearest to block * factor, and the energy that it explains."""
-    overlap, energy = splat(0), splat(1e-30)
-    for i in range(0, len(block), LANES):
-        x = load(block, i)
-        level = _choose(x * factor, edges, levels)
-        overlap, energy = overlap + level * x, energy + level * level
-    return overlap / energy, overlap * overlap / energy
+def _search_scale(x: Floats, tried: Floats) -> float:
+    """Of the candidates' least-squares scales, the one that leaves the least error."""
+    peak, steps = splat(_peak(x)), stack(_LARGEST_GROUP, np.int8)
+    for i in range(0, len(x), LANES):
+        store(steps, i, nearest(_divide(load(x, i), peak) * 127))
+    overlap = mirrored_overlap = splat(0)
+    energy = mirrored_energy = splat(1e-30)
+    for i in range(len(x)):
+        levels = view(
+            address_of(tried) + np.int64(np.uint8(steps[i])) * 4 * _CANDIDATES, _CANDIDATES, np.float32
+        )
+        level, mirrored = load(levels, 0), load(levels, LANES)
+        overlap, mirrored_overlap = overlap + level * x[i], mirrored_overlap + mirrored * x[i]
+        energy, mirrored_energy = energy + level * level, mirrored_energy + mirrored * mirrored
+    scale, mirrored_scale = overlap / energy, mirrored_overlap / mirrored_energy
+    explained, mirrored_explained = scale * overlap, mirrored_scale * mirrored_overlap
+    scale = where(explained < mirrored_explained, mirrored_scale, scale)
+    explained = maximum(explained, mirrored_explained)
+    return lane_max(where(explained < lane_max(explained), -np.inf, scale))
 
 
 @helper
-def _search_scale(block: Floats, levels: Sixteen, edges: Sixteen) -> Vector:
-    per_peak = _inverse(_peak(block))
-    best, best_fit = splat(0), splat(0)
-    for outermost in (levels[0], levels[15]):  # a negative scale mirrors the uneven levels
-        for reach in _REACHES:
-            scale, fit = _refit(block, per_peak * (outermost * reach), levels, edges)
-            best, best_fit = where(best_fit < fit, scale, best), maximum(best_fit, fit)
-    return _refit(block, _inverse(best), levels, edges)[0]
-
-
-@helper
-def _encode(block: Floats, bits: int, levels: Sixteen, edges: Sixteen, out: int) -> None:
-    columns = len(block) // LANES
-    scale = as_half(_search_scale(block, levels, edges) if bits == 4 else absolute(_peak(block)) / 127)
-    store(view(out + len(block) * bits // 8, LANES, np.uint16), 0, scale)
-    factor, codes = _inverse(scale), stack(_BLOCK_VALUES, np.int8)
-    for i in range(0, len(block), LANES):
-        x = load(block, i) * factor
-        store(codes, i, _choose(x, edges, _CODES) if bits == 4 else nearest(minimum(maximum(x, -127), 127)))
-    packed = view(out, len(block), np.int8)
-    for eight in range(columns // 8):
-        for lane in range(LANES):
+def _encode(x: Floats, bits: int, tried: Floats, codes: Bytes, lane: int) -> float:
+    """Write a row's codes into its lane of a block, which starts at the address `lane`. Returns the scale."""
+    scale: Any = _search_scale(x, tried) if bits == 4 else abs(_peak(x)) / np.float32(127)
+    stored, steps = as_half(splat(scale)), stack(_LARGEST_GROUP, np.int8)
+    for i in range(0, len(x), LANES):
+        scaled = _divide(load(x, i), stored)
+        scaled = scaled * 2 - 0.5 if bits == 4 else maximum(evens_first(scaled), -127)
+        store(steps, i, nearest(minimum(maximum(scaled, -128), 127)))
+    for eight in range(ceil_div(len(x), 8)):
+        if bits == 4:
+            packed = view(lane + eight * 4 * LANES, 4, np.uint8)
             for pair in range(4):
-                at = (8 * eight + 2 * pair) * LANES + lane
-                even, odd = codes[at], codes[at + LANES]
-                if bits == 4:
-                    packed[64 * eight + 4 * lane + pair] = even | odd << 4
-                else:
-                    packed[128 * eight + 4 * lane + pair] = even
-                    packed[128 * eight + 64 + 4 * lane + pair] = odd
+                even, odd = np.uint8(steps[8 * eight + 2 * pair]), np.uint8(steps[8 * eight + 2 * pair + 1])
+                packed[pair] = codes[even] | codes[odd] << 4
+        else:
+            fours = view(address_of(steps) + 8 * eight, 2, np.uint32)
+            words = view(lane + eight * 8 * LANES, LANES + 1, np.uint32)
+            words[0], words[LANES] = fours[0], fours[1]
+    return scale
 
 
 @task
 def _quantize_tile(
-    tile: int,
-    weights: Rows,
-    bits: int,
-    group: int,
-    levels: Sixteen,
-    edges: Sixteen,
-    out: int,
-    block_bytes: int,
+    tile: int, weights: Rows, bits: int, group: int, tried: Floats, codes: Bytes, out: int, block_bytes: int
 ) -> None:
-    rows, columns = weights.shape
-    groups = ceil_div(columns, group)
-    scratch = stack(_BLOCK_VALUES, np.float32)
+    groups, scales = ceil_div(weights.shape[1], group), stack(LANES, np.float32)
+    store(scales, 0, splat(0))
     for index in range(groups):
-        address = out + (tile * groups + index) * block_bytes
-        block = view(address if bits == 32 else address_of(scratch), group * LANES, np.float32)
-        for i in range(0, len(block), LANES):
-            store(block, i, splat(0))
-        for lane in range(min(TILE, rows - tile * TILE)):
-            row = weights[tile * TILE + lane]
-            for column in range(min(group, columns - index * group)):
-                block[column * LANES + lane] = row[index * group + column]
+        block = out + (tile * groups + index) * block_bytes
+        for lane in range(min(TILE, len(weights) - tile * TILE)):
+            x = weights[tile * TILE + lane][index * group : (index + 1) * group]
+            if bits < 32:
+                scales[lane] = _encode(x, bits, tried, codes, block + 4 * lane)
+            else:
+                for column in range(len(x)):
+                    view(block, group * LANES, np.float32)[column * LANES + lane] = x[column]
         if bits < 32:
-            _encode(block, bits, levels, edges, address)
+            store(view(block + block_bytes - 2 * LANES, LANES, np.uint16), 0, load(scales, 0))
 
 
 @kernel
 def _quantize(
-    board: Ints, weights: Rows, bits: int, group: int, levels: Sixteen, edges: Sixteen, out: Bytes
+    board: Ints, weights: Rows, bits: int, group: int, tried: Floats, codes: Bytes, out: Bytes
 ) -> None:
     tiles = ceil_div(len(weights), TILE)
     block_bytes = len(out) // (tiles * ceil_div(weights.shape[1], group))
-    spread(board, tiles, _quantize_tile(weights, bits, group, levels, edges, address_of(out), block_bytes))
+    spread(board, tiles, _quantize_tile(weights, bits, group, tried, codes, address_of(out), block_bytes))

@@ -104,7 +104,7 @@ def ceil_div(count: int, size: int) -> int:
 
 @helper
 def task_size(board: Ints, items: int, least: int) -> int:
-    """How many items to give a task: a multiple of `least`, with a few tasks a thread to even out the load."""
+    """How many items to give a task: a multiple of `least`, with a few tasks a thread for balance."""
     return least * max(1, items // (least * 4 * board[THREADS]))
 
 
@@ -128,7 +128,7 @@ class Team:
         else:
             give_way = ctypes.CDLL(None).sched_yield
         self._board = np.zeros(64, np.int64)
-        self._board[[THREADS, YIELD]] = 1, ctypes.cast(give_way, ctypes.c_void_p).value
+        self._board[THREADS], self._board[YIELD] = 1, ctypes.cast(give_way, ctypes.c_void_p).value or 0
         self._helpers: list[tuple[threading.Thread, threading.Event]] = []
         self._hiring = threading.Lock()
         self._someone_sleeps = False

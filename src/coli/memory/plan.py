@@ -29,7 +29,8 @@ class BudgetTooSmall(ColiError):
     def __str__(self) -> str:
         megabytes = math.ceil(self.floor / 1e7 + 0.5) * 10  # with a margin: the interpreter's share varies
         return (
-            f"A memory budget of {format_size(self.budget)} is too small: this needs at least {megabytes} MB. "
+            f"A memory budget of {format_size(self.budget)} is too small: "
+            f"this needs at least {megabytes} MB. "
             f"Pass --ram {megabytes}MB or more{', or lower ' * bool(self.fixed)}{' or '.join(self.fixed)}."
         )
 

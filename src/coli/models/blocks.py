@@ -19,7 +19,7 @@ class RotaryAttention:
             config.num_attention_heads, config.num_key_value_heads, dim, scale, state_bytes
         )
         powers = np.float64(config.rope_theta) ** (np.arange(0, dim, 2, dtype=np.float32) / np.float32(dim))
-        self._frequencies = 1 / powers.astype(np.float32)
+        self._frequencies = np.reciprocal(powers.astype(np.float32))
         self.page_bytes = config.num_hidden_layers * self._attend.layer_bytes
 
     def __call__(self, layer: int, q: Rows, k: Rows, v: Rows, batch: Batch) -> Rows:

@@ -1,0 +1,41 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import coli
+from coli.progress import Progress
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def home(tmp_path_factory):
+    """Tests see none of the user's settings, and leave their cache folder alone."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("COLI_")]:
+            patch.delenv(name)
+        patch.setenv("COLI_HOME", str(folder := tmp_path_factory.mktemp("home")))
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """A tiny Granite with a tokenizer. Tests that change it copy it first."""
+    import tiny
+
+    return tiny.save(tiny.model("granite"), tmp_path_factory.mktemp("checkpoint"))
+
+
+@pytest.fixture(scope="session")
+def container(checkpoint, tmp_path_factory):
+    return coli.convert(checkpoint, tmp_path_factory.mktemp("container"), progress=Progress()).folder
+
+
+@pytest.fixture
+def engine(container):
+    with coli.load(container) as loaded:
+        yield loaded

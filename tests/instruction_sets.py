@@ -1,0 +1,13 @@
+"""Each instruction set that this CPU has, and for the others their block shapes on generic operations."""
+
+from coli.kernels.isa import FEATURES, INSTRUCTION_SETS, Generic
+
+_SHAPES = ("tiles", "rows", "attention_vectors", "attention_queries")
+
+
+def _stand_in(isa):
+    shapes = {name: getattr(isa, name) for name in _SHAPES}
+    return type(isa.__name__, (Generic,), {"name": f"{isa.name}-shapes", **shapes})
+
+
+RUNNABLE = [isa if isa.needs <= FEATURES else _stand_in(isa) for isa in INSTRUCTION_SETS]

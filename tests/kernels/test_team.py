@@ -1,0 +1,35 @@
+import multiprocessing
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support import same_bits
+
+from coli.kernels.encodings import Q8
+from coli.kernels.matmul import Matrix
+from coli.kernels.quantize import quantize
+from coli.kernels.team import team
+
+
+def product(threads):
+    x = np.random.default_rng(0).standard_normal((200, 256), np.float32)
+    team.use(threads)
+    return Matrix(quantize(x, Q8), Q8, *x.shape)(x)
+
+
+def test_python_threads_may_call_kernels_at_once():
+    expected = product(1)
+    with ThreadPoolExecutor(4) as pool:
+        assert all(same_bits(result, expected) for result in pool.map(product, [1, 2, 7, 3] * 50))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_gets_a_team_of_its_own():
+    expected = product(2)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: sys.exit(not same_bits(product(2), expected)), daemon=True
+    )
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0

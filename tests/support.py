@@ -1,0 +1,52 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).parent.parent
+COLI = [sys.executable, "-P", "-m", "coli"]
+
+
+def run_coli(*arguments, stdin=b"", status=0, **options):
+    """The command's stdout and stderr, once it has ended with the status."""
+    result = subprocess.run(
+        [*COLI, *map(str, arguments)], input=stdin, capture_output=True, timeout=900, **options
+    )
+    out, err = result.stdout.decode(), result.stderr.decode()
+    assert result.returncode == status and "Traceback" not in err, err
+    return out, err
+
+
+def refusal(*arguments, **options):
+    """The one message with which the command refuses."""
+    out, err = run_coli(*arguments, status=2, **options)
+    (message,) = [line for line in err.splitlines() if line.startswith("coli: ")]
+    assert not out and err.endswith(message + "\n")
+    return message
+
+
+def copy(folder, parent):
+    return Path(shutil.copytree(folder, parent / "copy"))
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if not path.name.endswith(".lock")}
+
+
+def random_tokens(count, vocabulary=280, seed=0):
+    return np.random.default_rng(seed).integers(vocabulary, size=count).tolist()
+
+
+def error_in_range(logits, reference):
+    return abs(logits - reference).max() / np.ptp(reference)
+
+
+def same_bits(a, b):
+    return a.shape == b.shape and a.tobytes() == b.tobytes()

@@ -1,0 +1,61 @@
+"""Numba's target is fixed for a process, so other CPUs get processes of their own."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+from support import ROOT
+
+from coli.kernels.isa import IS_X86, NATIVE, Avx2
+
+AVX2 = "+avx2,+fma,+f16c"
+LESSER_CPUS = [("generic", "")] + [("haswell", AVX2)] * (issubclass(NATIVE, Avx2) and NATIVE is not Avx2)
+PRINT_ASSEMBLY = """
+from coli.kernels.blocks import state_product, tile_product
+from coli.kernels.encodings import ENCODINGS
+from coli.kernels.isa import NATIVE
+print(NATIVE.name)
+for routine in (*map(tile_product, ENCODINGS.values()), state_product(2), state_product(4)):
+    print("=====", routine._library.get_asm_str())
+"""
+
+
+def python_for(cpu, features, *arguments, **variables):
+    environment = {**os.environ, "NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features, **variables}
+    result = subprocess.run(
+        [sys.executable, *arguments], env=environment, cwd=ROOT, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize(("cpu", "features"), LESSER_CPUS)
+def test_the_kernels_pass_their_tests_on_a_lesser_cpu(cpu, features):
+    output = python_for(cpu, features, "-m", "pytest", "tests/kernels", "-k", "not shapes")
+    assert re.search(r"\d+ passed", output)
+
+
+@pytest.mark.skipif(not IS_X86, reason="Numba compiles only for its own architecture")
+@pytest.mark.parametrize(
+    ("name", "cpu", "features", "dot", "register"),
+    [
+        ("avx512-vnni", "cascadelake", f"{AVX2},+avx512f,+avx512bw,+avx512vl,+avx512vnni", "vpdpbusd", "zmm"),
+        ("avx-vnni", "alderlake", f"{AVX2},+avxvnni", "{vex}\tvpdpbusd", "ymm"),
+        ("avx2", "haswell", AVX2, "vpmaddubsw", "ymm"),
+    ],
+    ids=["avx512-vnni", "avx-vnni", "avx2"],
+)
+def test_each_set_compiles_to_its_own_instructions(name, cpu, features, dot, register, tmp_path):
+    output = python_for(cpu, features, "-c", PRINT_ASSEMBLY, NUMBA_CACHE_DIR=str(tmp_path))
+    chosen, q4, q8, f32, half_state, full_state = output.split("=====")
+    assert chosen.strip() == name
+
+    def uses(assembly, instruction):
+        return re.search(rf"{re.escape(instruction)}.*%{register}", assembly)
+
+    assert uses(q4, dot) and uses(q4, "vpshufb") and uses(q8, dot) and uses(f32, "vmulps")
+    assert uses(half_state, "vcvtph2ps") and uses(full_state, "vfmadd")
+    assert "vfmadd" not in q4 + q8 + f32, "a GPU could not give the same bits"
+    assert register == "zmm" or "%zmm" not in output
