@@ -46,7 +46,9 @@ FAMILIES = {
 
 def model(family, seed=0, **changes):
     config_class, own = FAMILIES[family]
-    made = transformers.AutoModelForCausalLM.from_config(config_class(**{**SIZES, **own, **changes})).eval()
+    config = config_class(**{**SIZES, **own, **changes})
+    # Its grouped products refuse odd sizes.
+    made = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").eval()
     generator = torch.Generator().manual_seed(seed)
     for weights in made.parameters():  # the usual start is so small that a wrong formula would hardly show
         noise = torch.randn(weights.shape, generator=generator)

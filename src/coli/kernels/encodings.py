@@ -75,5 +75,5 @@ class Encoding:
 
 F32 = Encoding("f32", 32)
 Q8 = Encoding("q8", 8)
-Q4 = Encoding("q4", 4, levels=(-64, -51, -41, -32, -24, -17, -11, -5, 1, 7, 13, 20, 27, 35, 45, 57))
+Q4 = Encoding("q4", 4, levels=(-64, -47, -36, -28, -21, -15, -9, -4, 1, 7, 13, 19, 26, 34, 44, 57))
 ENCODINGS = {encoding.name: encoding for encoding in (Q4, Q8, F32)}

@@ -1,0 +1,42 @@
+"""What the benchmarks share. Each prints its figures, and exits with 1 if one misses its target."""
+
+import json
+import platform
+import re
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+COLI = [sys.executable, "-P", "-m", "coli"]
+QUESTION = "Why is the sky blue?"
+
+
+def machine() -> str:
+    from coli.kernels.isa import NATIVE, TARGET
+
+    cpuinfo = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    return f"{name[1] if name else platform.processor()} ({TARGET[1]}), {NATIVE.name} kernels"
+
+
+def output_of(*command: object) -> str:
+    result = subprocess.run(list(map(str, command)), stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(result.stderr)
+    return result.stdout
+
+
+def coli_json(*arguments: object) -> dict:
+    return json.loads(output_of(*COLI, *arguments, "--json"))
+
+
+def spread(values: list[float], digits: int = 1) -> str:
+    median, least, most = (f"{pick(values):.{digits}f}" for pick in (statistics.median, min, max))
+    return f"{median} ({least} to {most})"
+
+
+def conclude(targets: dict[str, bool]) -> None:
+    for target, met in targets.items():
+        print(f"{'met' if met else 'MISSED'}: {target}")
+    sys.exit(not all(targets.values()))

@@ -1,0 +1,61 @@
+"""Fit q4's sixteen levels to a model's experts: python benchmarks/fit_levels.py CHECKPOINT_FOLDER
+
+A local search on the converter's own squared error. A move shifts a run of neighbouring levels by one.
+"""
+
+import argparse
+from itertools import combinations, product
+from pathlib import Path
+
+import numpy as np
+
+from coli.checkpoint.published import Checkpoint, read_config
+from coli.checkpoint.table import Role
+from coli.kernels.encodings import Q4, Encoding
+from coli.kernels.matmul import Matrix
+from coli.kernels.quantize import quantize
+from coli.models import family_of
+
+
+def sample(folder: Path, seed: int) -> np.ndarray:
+    """Four rows from each of 500 expert matrices, which all count the same, in groups of 64."""
+    config, checkpoint = read_config(folder), Checkpoint(folder, str(folder))
+    family, random = family_of(config, str(folder)), np.random.default_rng(seed)
+    tensors = [
+        t for t in family.tensors(family.config_class.parse(config)).tensors() if t.role is Role.EXPERT
+    ]
+    parts = []
+    for index in random.choice(len(tensors), 500):
+        first = random.integers(len(tensors[index].rows) - 4)
+        rows = checkpoint.read(tensors[index], tensors[index].rows[first : first + 4])
+        parts.append((rows / rows.std()).reshape(-1, Q4.group))
+    return np.concatenate(parts)
+
+
+def error(weights: np.ndarray, levels: tuple[int, ...]) -> float:
+    try:
+        encoding = Encoding("trial", 4, levels=levels)
+    except ValueError:  # out of order, or past seven bits
+        return np.inf
+    matrix = Matrix(quantize(weights, encoding), encoding, *weights.shape)
+    return float(((matrix.take(np.arange(len(weights))) - weights) ** 2).mean())
+
+
+def fit(weights: np.ndarray, levels: tuple[int, ...]) -> tuple[int, ...]:
+    least, start = error(weights, levels), None
+    while levels != start:
+        start = levels
+        for (first, stop), step in product(combinations(range(17), 2), (-1, 1)):
+            moved = tuple(level + step * (first <= i < stop) for i, level in enumerate(levels))
+            if (trial := error(weights, moved)) < least:
+                least, levels = trial, moved
+    return levels
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkpoint", type=Path)
+    folder = parser.parse_args().checkpoint
+    even, held_out = tuple(range(-64, 64, 8)), sample(folder, 1)
+    for name, levels in (("even", even), ("q4", Q4.levels), ("fitted", fit(sample(folder, 0), even))):
+        print(f"{name:7} squared error {error(held_out, levels):.5f} of the variance: {levels}")

@@ -1,0 +1,63 @@
+"""`coli score`, `coli bench` and `coli convert`."""
+
+import json
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from support import refusal, run_coli
+
+import coli
+
+TEXT = "the user asks why the sky is blue.\n\nIt's <|end|> scattering, the assistant answers.\n" * 4
+
+
+@pytest.fixture(scope="module")
+def exact(checkpoint, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("exact")
+    result = json.loads(run_coli("convert", checkpoint, folder, "--experts=f32", "--dense=f32", "--json")[0])
+    assert (result["folder"], result["experts"], result["dense"]) == (str(folder), "f32", "f32")
+    return folder
+
+
+def test_score_matches_torch(container, exact, tmp_path):
+    (tmp_path / "text").write_text(TEXT, "utf-8-sig", newline="\r\n")
+    arguments = "score", tmp_path / "text", "-m", container, "--against", exact, "--window=50"
+    result, model = json.loads(run_coli(*arguments, "--json")[0]), tiny.model("granite")
+    windows = torch.tensor(tiny.tokenizer().encode(TEXT, split_special_tokens=True)).split(50)
+    with coli.load(container) as engine:
+        ours = torch.tensor(np.concatenate([engine.logits(w.tolist())[:-1] for w in windows])).log_softmax(-1)
+    theirs = torch.tensor(np.concatenate([tiny.logits(model, w)[:-1] for w in windows])).log_softmax(-1)
+    targets, functional = torch.cat([window[1:] for window in windows]), torch.nn.functional
+    expected = {
+        "tokens": len(targets),
+        "perplexity": functional.nll_loss(ours, targets).exp().item(),
+        "reference_perplexity": functional.nll_loss(theirs, targets).exp().item(),
+        "kl": functional.kl_div(ours, theirs, log_target=True, reduction="batchmean").item(),
+        "same_top_token": (ours.argmax(-1) == theirs.argmax(-1)).float().mean().item(),
+    }
+    assert {name: result[name] for name in expected} == pytest.approx(expected, rel=1e-4)
+    assert f"KL {result['kl']:.4f}" in run_coli(*arguments)[0]
+
+
+def test_what_cannot_be_scored(container, tmp_path):
+    assert "fewer than two tokens" in refusal("score", "-", "-m", container, stdin=b"a")
+    other = tiny.save(tiny.model("granite", vocab_size=290), tmp_path)
+    assert "another vocabulary" in refusal("score", "-", "-m", container, "--against", other, stdin=b"a b")
+
+
+@pytest.mark.parametrize(("cache", "hit_rate"), [("0", 0), ("1GB", 1)])
+def test_bench(container, engine, cache, hit_rate):
+    arguments = "bench", "-m", container, "-p", 200, "-n", 10, "--json", "--expert-cache", cache
+    stats, expert = json.loads(run_coli(*arguments)[0]), engine.plan.expert_cache_bytes // 14
+    assert stats["prefill_tok_s"] > 0 and stats["decode_tok_s"] > 0 and stats["peak_rss_bytes"] > 10**7
+    assert (stats["hit_rate"], stats["cached_tokens"], stats["tokens_per_forward"]) == (hit_rate, 0, 1)
+    assert stats["experts_by_tier"] == {"cpu": 14 + 10 * 6, "cuda": 0, "wgpu": 0, "cluster": 0}
+    assert stats["decode_bytes_per_token"] == (0 if hit_rate else 6 * expert)
+    assert stats["bytes_read"] == engine.plan.dense_bytes + expert * (14 if hit_rate else 2 * 14 + 14 * 6)
+
+
+def test_convert_says_when_there_is_nothing_to_do_or_no_such_encoding(checkpoint, container):
+    assert "already complete" in run_coli("convert", checkpoint, container)[1]
+    assert "Choose one of q4, q8, f32" in refusal("convert", checkpoint, container, "--experts=q5")

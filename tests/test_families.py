@@ -1,0 +1,71 @@
+"""Tiny random models against transformers."""
+
+import json
+
+import pytest
+import tiny
+import torch
+from support import edit_json, error_in_range, random_tokens
+
+import coli
+
+TOKENS = random_tokens(150)
+WHOLE_TILES = {"hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 320}
+
+
+def coli_logits(source, folder, experts="f32", dense="f32"):
+    with coli.load(coli.convert(source, folder, experts=experts, dense=dense).folder) as engine:
+        return engine.logits(TOKENS)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("granite", {}),
+        ("granite", WHOLE_TILES),
+        ("granite", {"tie_word_embeddings": False, "num_key_value_heads": 6, "num_experts_per_tok": 7}),
+        ("granite", {"hidden_size": 6, "num_attention_heads": 1, "num_key_value_heads": 1}),
+        ("olmoe", {}),
+        ("olmoe", WHOLE_TILES),
+        ("olmoe", {"norm_topk_prob": True, "clip_qkv": 0.8, "rms_norm_eps": 0.01}),
+        ("olmoe", {"tie_word_embeddings": True, "intermediate_size": 3, "num_experts_per_tok": 1}),
+    ],
+    ids=str,
+)
+def test_f32_matches_transformers(family, changes, tmp_path):
+    model = tiny.model(family, **changes)
+    logits = coli_logits(tiny.save(model, tmp_path / "source"), tmp_path / "container")
+    assert logits.dtype == "float32" and logits.shape == (len(TOKENS), model.config.vocab_size)
+    assert error_in_range(logits, tiny.logits(model, TOKENS)) < 1e-4
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_sixteen_bit_shards(family, dtype, tmp_path):
+    model, reference = tiny.model(family).to(dtype), tiny.model(family)
+    reference.load_state_dict(model.state_dict())
+    source = tiny.save(model, tmp_path / "source", max_shard_size="200KB")
+    assert len(list(source.glob("*.safetensors"))) > 2
+    assert error_in_range(coli_logits(source, tmp_path / "out"), tiny.logits(reference, TOKENS)) < 1e-4
+
+
+@pytest.mark.parametrize("spelling", ["rope_parameters", "rope_theta"])
+def test_both_spellings_of_the_rope_base(spelling, tmp_path):
+    model = tiny.model("olmoe", rope_parameters={"rope_type": "default", "rope_theta": 50.0})
+    source = tiny.save(model, tmp_path / "source")
+    assert "rope_parameters" in json.loads((source / "config.json").read_text())
+    if spelling == "rope_theta":
+        edit_json(source / "config.json", rope_parameters=None, rope_scaling=None, rope_theta=50)
+    assert error_in_range(coli_logits(source, tmp_path / "out"), tiny.logits(model, TOKENS)) < 1e-4
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_each_step_down_in_precision_costs_a_bounded_error(family, tmp_path):
+    model = tiny.model(family, num_experts_per_tok=7)  # so that rounding can't change a choice of experts
+    source, reference = tiny.save(model, tmp_path / "source"), tiny.logits(model, TOKENS)
+    q8, mixed, q4 = (
+        (coli_logits(source, tmp_path / (experts + dense), experts, dense) - reference).std()
+        / reference.std()
+        for experts, dense in (("q8", "q8"), ("q4", "q8"), ("q4", "q4"))
+    )
+    assert q8 < 0.05 and q8 < mixed < q4 < 0.4

@@ -1,0 +1,76 @@
+"""The real Granite 3.1 1B-A400M: a 2.7 GB download, and 7 GB of temporary files."""
+
+import json
+import shutil
+
+import huggingface_hub
+import pytest
+import tiny
+import torch
+import transformers
+from support import error_in_range, run_coli, same_bits
+
+import coli
+from coli.settings import DEFAULT_MODEL
+
+pytestmark = pytest.mark.granite
+QUESTION = "Why is the sky blue?"
+MESSAGES = [
+    {"role": "system", "content": "Answer in one line."},
+    {"role": "user", "content": "Écris `def f(x):\n\treturn x ** 2` en 日本語 🙂"},
+    {"role": "assistant", "content": "  Voilà.\n"},
+    {"role": "user", "content": QUESTION},
+]
+
+
+@pytest.fixture(scope="module")
+def source():
+    return huggingface_hub.snapshot_download(DEFAULT_MODEL, allow_patterns=["*.json", "*.safetensors"])
+
+
+@pytest.fixture(scope="module")
+def tokens(source):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    return tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _remove_the_container(home):
+    yield
+    shutil.rmtree(home / "models" / DEFAULT_MODEL.replace("/", "--"), ignore_errors=True)
+
+
+def test_the_default_command_answers_sensibly():
+    result = json.loads(run_coli("run", QUESTION, "--json", "--max-tokens=100")[0])
+    assert "scatter" in result["text"].lower()
+
+
+def test_the_answer_ends_by_itself():
+    with coli.load() as engine:
+        *_, done = engine.chat(
+            [{"role": "user", "content": "What is the capital of France?"}], max_tokens=200
+        )
+    assert done.reason == "stop" and "Paris" in done.answer and "<|" not in done.answer
+
+
+def test_streamed_a_token_at_a_time_it_gives_the_same_bits(tokens):
+    with coli.load() as engine:
+        assert list(engine.tokenizer.encode_chat(MESSAGES)) == tokens
+        expected = engine.logits(tokens)
+    with coli.load(expert_cache="160MB", threads=1) as engine, engine.runner.sequence([]) as sequence:
+        for token, row in zip(tokens, expected, strict=True):
+            assert same_bits(engine.runner.next_logits(sequence, [token]), row)
+
+
+def test_f32_matches_transformers(source, tokens, tmp_path):
+    try:
+        with coli.load(
+            coli.convert(source, tmp_path, experts="f32", dense="f32").folder, expert_cache=0
+        ) as engine:
+            logits = engine.logits(tokens)
+    finally:
+        shutil.rmtree(tmp_path)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    error = error_in_range(logits, tiny.logits(reference, tokens))
+    print(f"error: {error:.2g} of the logit range")
+    assert error < 1e-4

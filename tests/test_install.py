@@ -1,0 +1,54 @@
+"""Each way of getting coli, from a copy of the source and into an empty environment."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from support import ROOT, run_coli
+
+pytestmark = pytest.mark.install
+
+
+def call(*command, **options):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    result = subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, env=environment, **options
+    )
+    assert result.returncode == 0, result.stderr.decode()
+    return result.stdout.decode(), result.stderr.decode()
+
+
+@pytest.fixture(scope="module")
+def clone(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("install") / "a clone"
+    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "dist"))
+    shutil.copy(ROOT / ".gitignore", folder)
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module")
+def question(container):
+    return "run", "sky", "-m", container, "--max-tokens=9"
+
+
+def test_the_launcher_sets_itself_up_once_and_keeps_stdout_clean(clone, question, tmp_path):
+    (tmp_path / "link").symlink_to(clone / "coli")
+    (tmp_path / "typer.py").write_text("raise SystemExit('the current folder must not be on the path')")
+    first, second = (call("./link", *question, cwd=tmp_path) for _ in range(2))
+    assert first[0] == second[0] == run_coli(*question)[0]
+    assert "Installing" in first[1] and "Installing" not in second[1]
+
+
+def test_the_wheel_is_pure_python_and_runs_outside_the_checkout(clone, question, tmp_path):
+    call(sys.executable, "-m", "build", "--outdir", tmp_path, clone)
+    (wheel,) = tmp_path.glob("*-py3-none-any.whl")
+    packaged = {name for name in zipfile.ZipFile(wheel).namelist() if name.startswith("coli/")}
+    assert packaged == {str(path.relative_to(ROOT / "src")) for path in (ROOT / "src").rglob("*.py")}
+    call(sys.executable, "-m", "venv", venv := tmp_path / "venv")
+    call(venv / "bin" / "pip", "install", wheel)
+    assert call(venv / "bin" / "coli", *question, cwd=tmp_path)[0] == run_coli(*question)[0]
+    shutil.rmtree(venv)
