@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
@@ -24,7 +23,15 @@ COMPANIONS = (
     "chat_template.jinja",
     "chat_template.json",
 )
-_DTYPES: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
+
+def _numpy_type(dtype: str) -> Any:
+    if hasattr(np, name := _DTYPES[dtype]):
+        return getattr(np, name)
+    import ml_dtypes  # takes up to a second, which only a conversion should wait for
+
+    return getattr(ml_dtypes, name)
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -109,7 +116,7 @@ class Checkpoint:
     def read(self, tensor: Tensor, rows: range) -> NDArray[np.float32]:
         """Some of a tensor's rows as float32 [rows, columns]."""
         path, start, entry = self._places[tensor.name]
-        stored = np.empty((rows[-1] + 1 - rows.start, tensor.shape[-1]), _DTYPES[entry.dtype])
+        stored = np.empty((rows[-1] + 1 - rows.start, tensor.shape[-1]), _numpy_type(entry.dtype))
         try:
             with path.open("rb") as file:
                 file.seek(start + rows.start * stored[0].nbytes)

@@ -1,5 +1,6 @@
 """The `coli` command. Each command imports the engine only when it runs, so that help is instant."""
 
+import gc
 import os
 import sys
 from typing import NoReturn
@@ -27,6 +28,7 @@ for command in (run, chat, score, bench, convert):
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # collecting during the imports would delay the first token by a tenth
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
