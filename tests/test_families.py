@@ -25,6 +25,13 @@ def coli_logits(source, folder, experts="f32", dense="f32"):
         ("granite", WHOLE_TILES),
         ("granite", {"tie_word_embeddings": False, "num_key_value_heads": 6, "num_experts_per_tok": 7}),
         ("granite", {"hidden_size": 6, "num_attention_heads": 1, "num_key_value_heads": 1}),
+        ("glm", {}),
+        (
+            "glm",
+            {"first_k_dense_replace": 0, "norm_topk_prob": False, "n_shared_experts": 2, "index_topk": 64},
+        ),
+        ("glm", {"index_topk_pattern": "FSFFS", "num_attention_heads": 18, "num_key_value_heads": 18}),
+        ("glm", {"kv_lora_rank": 64, "qk_nope_head_dim": 64, "v_head_dim": 32, "index_topk": 2048}),
         ("olmoe", {}),
         ("olmoe", WHOLE_TILES),
         ("olmoe", {"norm_topk_prob": True, "clip_qkv": 0.8, "rms_norm_eps": 0.01}),
@@ -61,7 +68,8 @@ def test_both_spellings_of_the_rope_base(spelling, tmp_path):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_each_step_down_in_precision_costs_a_bounded_error(family, tmp_path):
-    model = tiny.model(family, num_experts_per_tok=7)  # so that rounding can't change a choice of experts
+    # All experts and all keys, so that rounding can't change a choice.
+    model = tiny.model(family, num_experts_per_tok=7, num_hidden_layers=2, index_topk=len(TOKENS))
     source, reference = tiny.save(model, tmp_path / "source"), tiny.logits(model, TOKENS)
     q8, mixed, q4 = (
         (coli_logits(source, tmp_path / (experts + dense), experts, dense) - reference).std()

@@ -41,6 +41,27 @@ FAMILIES = {
         },
     ),
     "olmoe": (transformers.OlmoeConfig, {"num_experts": 7}),
+    "glm": (
+        transformers.GlmMoeDsaConfig,
+        {
+            "num_hidden_layers": 5,  # with an indexer in layers 0, 1 and 4
+            "index_topk_freq": 3,
+            "index_skip_topk_offset": 2,
+            "first_k_dense_replace": 1,
+            "num_key_value_heads": 6,
+            "n_routed_experts": 7,
+            "moe_intermediate_size": 44,
+            "q_lora_rank": 40,
+            "kv_lora_rank": 36,
+            "qk_nope_head_dim": 20,
+            "qk_rope_head_dim": 8,
+            "v_head_dim": 28,
+            "index_n_heads": 24,  # with few, relu leaves ties at 0
+            "index_head_dim": 12,
+            "index_topk": 20,
+            "rope_parameters": {"rope_type": "default", "rope_theta": 8_000_000},
+        },
+    ),
 }
 
 
@@ -53,6 +74,9 @@ def model(family, seed=0, **changes):
     for weights in made.parameters():  # the usual start is so small that a wrong formula would hardly show
         noise = torch.randn(weights.shape, generator=generator)
         weights.data = 1 + 0.3 * noise if weights.ndim == 1 else 1.5 * noise / weights.shape[-1] ** 0.5
+    for name, buffer in made.named_buffers():
+        if name.endswith("correction_bias"):
+            buffer.normal_(0, 0.1, generator=generator)
     return made
 
 

@@ -14,22 +14,21 @@ from numpy.typing import NDArray
 
 from coli.chat.stream import TextStream
 from coli.chat.tokenizer import TOKENIZER, Tokenizer
-from coli.checkpoint.container import Container
 from coli.checkpoint.files import read_json
-from coli.checkpoint.layout import Precision
+from coli.checkpoint.precision import Precision
 from coli.checkpoint.published import CONFIG
 from coli.decoding.events import Done, Event, Text
 from coli.decoding.generation import Generation
 from coli.decoding.runner import Runner
 from coli.decoding.sampler import Sampler, Sampling
 from coli.errors import ColiError, ContextOverflow, check_number
-from coli.kernels.selfcheck import check_kernels
 from coli.kernels.team import team
-from coli.library import convert_model, open_model
+from coli.library import open_model
 from coli.memory import machine
-from coli.memory.plan import Needs, make_plan
+from coli.memory.plan import make_plan
 from coli.progress import Progress, StderrProgress
 from coli.settings import Settings
+from coli.sources import convert_model
 
 INTERPRETER_BYTES = 150_000_000  # Python with coli's libraries imported, and room for small objects
 
@@ -77,32 +76,26 @@ class Engine:
         self, settings: Settings, progress: Progress, announce: Callable[["Engine"], None] | None = None
     ) -> None:
         """`announce` is called once the plan is made, before any weights are loaded."""
-        rss_before, budget = (
-            machine.rss_bytes(),
-            machine.default_budget() if settings.ram is None else settings.ram,
-        )
+        rss_before = machine.rss_bytes()
+        budget = machine.default_budget() if settings.ram is None else settings.ram
         self.name, self.threads = settings.model, settings.threads or machine.default_threads()
         team.use(self.threads)
-        container, model = open_model(settings.model, settings.home_folder, progress)
-        config = model.config
-        self.folder, self.precision = container.folder, container.manifest.precision
+        opened = open_model(settings, progress)
+        store, config = opened.store, opened.model.config
+        self.folder, self.precision = store.folder, store.layout.precision
         self.vocab_size: int = config.vocab_size
         self._longest: int = config.max_position_embeddings
-        check_kernels(self.precision.encodings, self.precision.state_bytes, progress)
-        self._read_text_settings(container)
+        self._read_text_settings()
 
         # A tokenizer takes tens of megabytes, and so does a first start's compiling: both are measured.
         runtime = INTERPRETER_BYTES + max(0, machine.rss_bytes() - rss_before)
-        needs = Needs.of(
-            container.layout, model.page_bytes, self._longest, config.num_experts_per_tok, runtime
-        )
-        self.plan = make_plan(needs, budget, settings.expert_cache, settings.ctx)
+        self.plan = make_plan(opened.needs(runtime), budget, settings.expert_cache, settings.ctx)
         if announce:
             announce(self)
-        self._runner: Runner | None = Runner(container, model, self.plan, self.threads, progress)
+        self._runner: Runner | None = Runner(store, opened.model, self.plan, self.threads, progress)
 
-    def _read_text_settings(self, container: Container) -> None:
-        folder = container.folder
+    def _read_text_settings(self) -> None:
+        folder = self.folder
         self._tokenizer = Tokenizer(folder, self.vocab_size) if (folder / TOKENIZER).exists() else None
         generation = read_json(folder / "generation_config.json", optional=True)
         self.sampling = Sampling.recommended(generation)

@@ -1,124 +1,38 @@
-"""From a model's name to a container: found where it lies, or fetched and converted."""
+"""From a model's name to its weights on disk and its family, ready to be planned and loaded."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
-from coli.checkpoint.container import MANIFEST, Container, is_container, read_manifest
-from coli.checkpoint.conversion import Conversion, require_vacant
+from coli.checkpoint.container import Container, read_manifest
 from coli.checkpoint.files import read_json
-from coli.checkpoint.layout import Layout, Precision, encoding_named
-from coli.checkpoint.published import CONFIG, Checkpoint, read_config
-from coli.checkpoint.table import Table
-from coli.errors import ColiError
+from coli.checkpoint.published import CONFIG
 from coli.kernels.selfcheck import check_kernels
-from coli.models import family_of
+from coli.memory.plan import Needs
+from coli.models import Family
 from coli.models.base import Model
 from coli.progress import Progress
+from coli.settings import Settings
+from coli.sources import runnable_folder
 
-_HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
+
+@dataclass(frozen=True)
+class Opened:
+    store: Container
+    model: Model[Any]
+    template: Path | None = None  # a chat template to use if the model's folder has none
+
+    def needs(self, runtime_bytes: int) -> Needs:
+        model, config = self.model, self.model.config
+        longest, chosen = config.max_position_embeddings, config.num_experts_per_tok
+        return Needs.of(self.store.layout, model.page_bytes, longest, chosen, runtime_bytes)
 
 
-def open_model(name: str, home: Path, progress: Progress) -> tuple[Container, Model[Any]]:
-    """A model's container, and its family, ready to be sized and attached."""
-    folder = _container_folder(name, home, progress)
+def open_model(settings: Settings, progress: Progress) -> Opened:
+    folder = runnable_folder(settings.model, settings.home_folder, progress)
     manifest = read_manifest(folder)
-    family = _Family.of(read_json(folder / CONFIG, manifest.remedy(folder)), name)
+    family = Family.of(read_json(folder / CONFIG, manifest.remedy(folder)), settings.model)
     model = family.model_class(family.config, manifest.precision.state_bytes)
-    return Container(folder, manifest, family.table), model
-
-
-def convert_model(
-    name: str, destination: Path, experts: str | None, dense: str | None, progress: Progress
-) -> tuple[Container, int]:
-    """The container, and how many of its files had to be written."""
-    for encoding in (experts, dense):  # mistakes are cheaper before a download
-        encoding_named(encoding)
-    require_vacant(destination, locked=False)
-    source = _Source.find(name, progress)
-    if is_container(source.folder):
-        raise ColiError(
-            f"{name} is already a container. Convert from the original model, for the least error."
-        )
-    written = source.convert(destination, experts, dense, progress)
-    return Container(destination, read_manifest(destination), source.family.table), written
-
-
-def _container_folder(name: str, home: Path, progress: Progress) -> Path:
-    path = Path(name)
-    if path.is_dir() and is_container(path):
-        return path
-    if path.exists():
-        cached = home / "models" / f"{path.resolve().name}-{xxhash.xxh32_hexdigest(bytes(path.resolve()))}"
-    else:
-        cached = home / "models" / name.replace("/", "--")
-        if _HUB_ID.fullmatch(name) and (cached / MANIFEST).exists():
-            return cached  # without asking the hub, so that starts are quick and work offline
-    source = _Source.find(name, progress)
-    if is_container(source.folder):
-        return source.folder
-    if not ((cached / MANIFEST).exists() and read_manifest(cached).revision == source.checkpoint().revision):
-        source.convert(cached, None, None, progress, replace=True)
-    return cached
-
-
-@dataclass(frozen=True)
-class _Family:
-    model_class: type[Model[Any]]
-    config: Any
-    table: Table
-
-    @classmethod
-    def of(cls, content: dict[str, Any], name: str) -> "_Family":
-        model_class = family_of(content, name)
-        try:
-            config = model_class.config_class.parse(content)
-        except ColiError as error:
-            raise ColiError(f"{name}: {error}") from None
-        return cls(model_class, config, model_class.tensors(config))
-
-
-@dataclass(frozen=True)
-class _Source:
-    name: str
-    folder: Path
-    revision: str | None
-    family: _Family
-
-    @classmethod
-    def find(cls, name: str, progress: Progress) -> "_Source":
-        path = Path(name)
-        if path.exists():
-            if path.is_dir() and is_container(path):
-                read_manifest(path)
-            return cls(str(path.resolve()), path, None, _Family.of(read_config(path), name))
-        if not _HUB_ID.fullmatch(name):
-            raise ColiError(
-                f"There is no folder {name}. Give a model's folder, or a hub id such as owner/name."
-            )
-        from coli.checkpoint.hub import Repository  # slow to import, and seldom needed
-
-        repository = Repository(name)
-        family = _Family.of(read_json(repository.folder / CONFIG), name)  # refuse before the download
-        repository.fetch_weights(progress)
-        return cls(name, repository.folder, repository.revision, family)
-
-    def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self.folder, self.name, self.revision)
-
-    def convert(
-        self,
-        destination: Path,
-        experts: str | None,
-        dense: str | None,
-        progress: Progress,
-        replace: bool = False,
-    ) -> int:
-        checkpoint, table = self.checkpoint(), self.family.table
-        checkpoint.check(table)
-        precision = Precision.choose(table, experts, dense)
-        check_kernels(precision.encodings, precision.state_bytes, progress)
-        return Conversion(checkpoint, Layout(table, precision), destination, progress).run(replace)
+    container = Container(folder, manifest, family.table)
+    check_kernels(manifest.precision.encodings, model.kernel_checks(), progress)
+    return Opened(container, model)

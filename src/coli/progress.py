@@ -21,9 +21,15 @@ class Progress:
         """Yield a function to call with each amount of the total that gets done. 0 is an unknown total."""
         yield lambda _amount: None
 
+    def notice(self, message: str) -> None:
+        """Something that the user should know, and that stops nothing."""
+
 
 class StderrProgress(Progress):
     """A bar on a terminal, and a line now and then in a log."""
+
+    def notice(self, message: str) -> None:
+        note(message)
 
     @contextmanager
     def task(self, label: str, total: float) -> Iterator[Advance]:

@@ -33,6 +33,13 @@ def _count(most: int) -> Callable[[str, Any], int]:
     return parse
 
 
+def _switch(name: str, value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("1", "on", "true", "0", "off", "false"):
+        raise ColiError(f"{name} is {value!r}. Give 1 or 0.")
+    return word in ("1", "on", "true")
+
+
 def _name(name: str, value: Any) -> str:
     if not isinstance(value, str | os.PathLike) or not str(value).strip() or "\0" in str(value):
         raise ColiError(f"{name} is {value!r}. Give a path or a name.")
@@ -71,6 +78,14 @@ class Settings:
     )
     home: str | None = _setting(
         _name, "FOLDER", "Where converted models are kept. Default: your cache folder."
+    )
+
+    float_inputs: bool = _setting(
+        _switch, "1|0", "Don't round inputs to 8 bits: slower, and changes the output.", default=False
+    )
+    dsa: bool = _setting(_switch, "1|0", "Sparse attention; off changes the output.", default=True)
+    dsa_topk: int | None = _setting(
+        _count(2**31), "KEYS", "Keys that sparse attention keeps; changes the output. Default: the model's."
     )
 
     @classmethod

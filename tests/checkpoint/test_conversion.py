@@ -17,7 +17,7 @@ from support import COLI, contents, copy, edit_json, run_coli, same_bits
 
 import coli
 from coli import ColiError
-from coli.checkpoint import conversion
+from coli.checkpoint import published
 
 EXPERTS = "experts-001.safetensors"
 # Each fork converts, and kills itself before the nth step that touches the folder.
@@ -64,7 +64,7 @@ def test_the_vocabulary_stays_at_eight_bits_or_more(checkpoint, tmp_path, dense,
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_threads_and_piece_size_do_not_change_a_byte(checkpoint, container, tmp_path, monkeypatch, threads):
-    monkeypatch.setattr(conversion, "PIECE_WEIGHTS", 2000)
+    monkeypatch.setattr(published, "PIECE_WEIGHTS", 2000)
     assert contents(coli.convert(checkpoint, tmp_path, threads=threads).folder) == contents(container)
 
 

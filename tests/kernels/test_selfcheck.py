@@ -16,4 +16,4 @@ def test_a_kernel_with_one_wrong_output_is_refused(monkeypatch):
 
     monkeypatch.setattr(selfcheck, "Matrix", Faulty)
     with pytest.raises(ColiError, match=r"wrong results on this CPU.*NUMBA_CPU_NAME=generic"):
-        selfcheck.check_kernels([Encoding("unchecked", 8)], 2, Progress())
+        selfcheck.check_kernels([Encoding("unchecked", 8)], (), Progress())

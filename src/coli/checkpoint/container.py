@@ -4,19 +4,21 @@ import json
 import shlex
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from coli.checkpoint.files import read_json
-from coli.checkpoint.layout import Layout, Precision, Record
+from coli.checkpoint.layout import Layout, Record
+from coli.checkpoint.precision import Precision
 from coli.checkpoint.safetensors import read_header
 from coli.checkpoint.table import Table
 from coli.errors import ColiError
-from coli.kernels.encodings import Encoding
+from coli.kernels.encodings import ENCODINGS, Encoding
 
 FORMAT_VERSION = 1
 MANIFEST = "coli.json"
 JOURNAL = "coli.unfinished.json"  # the manifest, until every file is in it
 LOCK = ".coli.lock"
+SYNTHETIC = "coli synth"  # in place of a source
 
 
 @dataclass
@@ -25,6 +27,12 @@ class Manifest:
     revision: str
     precision: Precision
     checksums: dict[str, list[str]] = field(default_factory=dict)  # by file, an XXH3-64 for each record
+    omitted: tuple[str, ...] = ()  # optional parts of the model that the source lacked
+    stored_experts: int | None = None
+
+    @classmethod
+    def of(cls, source: str, revision: str, layout: Layout) -> "Manifest":
+        return cls(source, revision, layout.precision, {}, layout.table.omitted, layout.stored_experts)
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
@@ -39,29 +47,60 @@ class Manifest:
         try:
             if version != FORMAT_VERSION:
                 raise ValueError("no format version")
-            encodings = {
-                use: Encoding(**{**fields, "levels": tuple(fields["levels"])})
-                for use, fields in content["encodings"].items()
+            encodings = {use: _encoding(fields) for use, fields in content["encodings"].items()}
+            exceptions = {
+                tensor: _encoding(exception["encoding"])
+                for exception in content.get("exceptions", [])
+                for tensor in exception["tensors"]
             }
-            checksums = {file: list(sums) for file, sums in content["checksums"].items()}
-            return cls(str(content["source"]), str(content["revision"]), Precision(**encodings), checksums)
+            if (stored := content.get("stored_experts")) is not None and (
+                type(stored) is not int or stored < 1
+            ):
+                raise ValueError("stored_experts is no count")
+            return cls(
+                source=str(content["source"]),
+                revision=str(content["revision"]),
+                precision=Precision(**encodings, exceptions=exceptions),
+                checksums={file: list(sums) for file, sums in content["checksums"].items()},
+                omitted=tuple(map(str, content.get("omitted", ()))),
+                stored_experts=stored,
+            )
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise ColiError(f"{path} is damaged ({error!r}). {remedy}") from error
 
     def encode(self) -> bytes:
+        precision, exceptions = self.precision, dict[Encoding, list[str]]()
+        for tensor, encoding in sorted(precision.exceptions.items()):
+            exceptions.setdefault(encoding, []).append(tensor)
         content = {
             "format_version": FORMAT_VERSION,
             "source": self.source,
             "revision": self.revision,
-            "encodings": asdict(self.precision),
+            "encodings": {
+                use: _fields(getattr(precision, use)) for use in ("experts", "dense", "vocabulary")
+            },
+            "exceptions": [{"encoding": _fields(e), "tensors": names} for e, names in exceptions.items()],
+            "omitted": self.omitted,
+            "stored_experts": self.stored_experts,
             "checksums": self.checksums,
         }
         return json.dumps(content, indent=1, sort_keys=True).encode() + b"\n"
 
     def remedy(self, folder: Path) -> str:
-        encodings = ["--experts", self.precision.experts.name, "--dense", self.precision.dense.name]
-        command = shlex.join(["coli", "convert", self.source, str(folder), *encodings])
-        return f"Run `{command}`: it redoes only what is missing or damaged."
+        if self.source == SYNTHETIC:
+            return "Run the `coli synth` command that made it again."
+        command, precision = ["coli", "convert", self.source, str(folder)], self.precision
+        if precision.experts.name in ENCODINGS:  # otherwise the source's own encodings were kept
+            command += ["--experts", precision.experts.name, "--dense", precision.dense.name]
+        return f"Run `{shlex.join(command)}`: it redoes only what is missing or damaged."
+
+
+def _encoding(fields: dict[str, Any]) -> Encoding:
+    return Encoding(**{**fields, "levels": tuple(fields["levels"]), "float_inputs": False})
+
+
+def _fields(encoding: Encoding) -> dict[str, Any]:
+    return {name: value for name, value in asdict(encoding).items() if name != "float_inputs"}
 
 
 class Extent(NamedTuple):
@@ -90,7 +129,7 @@ def read_manifest(folder: Path) -> Manifest:
 class Container:
     def __init__(self, folder: Path, manifest: Manifest, table: Table) -> None:
         self.folder, self.manifest = folder, manifest
-        self.layout = Layout(table, manifest.precision)
+        self.layout = Layout(table.without(manifest.omitted), manifest.precision, manifest.stored_experts)
         self.remedy = manifest.remedy(folder)
         self._extents: dict[str, Extent] = {}
         if manifest.checksums.keys() != self.layout.files.keys():

@@ -5,24 +5,30 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Protocol
 
-import numpy as np
 import xxhash
 from filelock import FileLock, Timeout
 
 from coli.checkpoint.container import JOURNAL, LOCK, MANIFEST, Manifest
-from coli.checkpoint.files import FETCH_AGAIN, require_space, scratch_name, write_atomically
+from coli.checkpoint.files import require_space, scratch_name, write_atomically
 from coli.checkpoint.layout import ALIGNMENT, Layout, Part
-from coli.checkpoint.published import Checkpoint
 from coli.checkpoint.safetensors import encode_header
 from coli.errors import ColiError
-from coli.kernels.encodings import TILE
 from coli.kernels.jit import Bytes
-from coli.kernels.quantize import LARGEST_WEIGHT, quantize
 from coli.progress import Advance, Progress
 
-PIECE_WEIGHTS = 1 << 20  # converted at once, which bounds the memory
+_READ_BYTES = 1 << 20
 _NOT_WORK = {LOCK, scratch_name(JOURNAL), ".DS_Store", "lost+found"}
+
+
+class Source(Protocol):
+    name: str  # a hub id or a path
+    revision: str  # changes when the weights do
+    companions: list[Path]  # config, tokenizer and template
+
+    def encode(self, part: Part) -> Iterator[Bytes]:
+        """The part's bytes in the container, in pieces."""
 
 
 def require_vacant(folder: Path, locked: bool) -> None:
@@ -37,7 +43,7 @@ def require_vacant(folder: Path, locked: bool) -> None:
 
 
 class Conversion:
-    def __init__(self, source: Checkpoint, layout: Layout, folder: Path, progress: Progress) -> None:
+    def __init__(self, source: Source, layout: Layout, folder: Path, progress: Progress) -> None:
         self._source, self._layout, self._folder, self._progress = source, layout, folder, progress
 
     def run(self, replace: bool = False) -> int:
@@ -72,7 +78,7 @@ class Conversion:
                     advance(0)
 
     def _resume(self, replace: bool) -> Manifest:
-        wanted = Manifest(self._source.name, self._source.revision, self._layout.precision)
+        wanted = Manifest.of(self._source.name, self._source.revision, self._layout)
         path = next((p for p in (self._folder / MANIFEST, self._folder / JOURNAL) if p.exists()), None)
         found = Manifest.read(path) if path else wanted
         if (found.revision, found.precision) == (wanted.revision, wanted.precision):
@@ -142,8 +148,8 @@ class Conversion:
                 return None
             for record in self._layout.files[file]:
                 digest = xxhash.xxh3_64()
-                for start in range(0, record.size, PIECE_WEIGHTS):
-                    digest.update(stored.read(min(PIECE_WEIGHTS, record.size - start)))
+                for start in range(0, record.size, _READ_BYTES):
+                    digest.update(stored.read(min(_READ_BYTES, record.size - start)))
                 checksums.append(digest.hexdigest())
                 advance(record.size)
         return checksums
@@ -155,7 +161,7 @@ class Conversion:
             for record in self._layout.files[file]:
                 digest = xxhash.xxh3_64()
                 for part in record.parts:
-                    for piece in self._pieces(part):
+                    for piece in self._source.encode(part):
                         digest.update(piece.data)
                         advance(out.write(piece.data))
                 padding = bytes(record.size - record.parts[-1].stop)
@@ -165,15 +171,3 @@ class Conversion:
             out.flush()
             os.fsync(out.fileno())
         return checksums
-
-    def _pieces(self, part: Part) -> Iterator[Bytes]:
-        tensor = part.tensor
-        step = max(1, PIECE_WEIGHTS // (tensor.shape[-1] * TILE)) * TILE
-        for first in range(0, len(tensor.rows), step):
-            values = self._source.read(tensor, tensor.rows[first : first + step])
-            if not (values.min() >= -LARGEST_WEIGHT and values.max() <= LARGEST_WEIGHT):
-                raise ColiError(
-                    f"{tensor.name} in {self._source.name} holds a NaN, an infinity or a value over "
-                    f"{LARGEST_WEIGHT:,.0f}, so the checkpoint is damaged. {FETCH_AGAIN}"
-                )
-            yield quantize(values, part.encoding) if part.tiled else values.view(np.uint8).ravel()

@@ -7,53 +7,16 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from coli.checkpoint.precision import Precision
 from coli.checkpoint.safetensors import Entry
-from coli.checkpoint.table import Role, Table, Tensor
-from coli.errors import ColiError
-from coli.kernels.encodings import ENCODINGS, F32, Q4, Q8, Encoding
+from coli.checkpoint.table import Expert, Role, Table, Tensor
+from coli.kernels.encodings import Encoding
 
 ALIGNMENT = 4096  # what direct reads need on any drive
-LARGEST_Q8_DENSE_BYTES = 8e9
 
 
 def aligned(size: int) -> int:
     return size + -size % ALIGNMENT
-
-
-@dataclass(frozen=True)
-class Precision:
-    experts: Encoding
-    dense: Encoding
-    vocabulary: Encoding
-
-    @classmethod
-    def choose(cls, table: Table, experts: str | None = None, dense: str | None = None) -> "Precision":
-        """The encodings of those names. The defaults depend on the model, never on the machine."""
-        small = sum(Q8.size(*t.matrix_shape) for t in table.dense_tensors() if t.role is not Role.VECTOR)
-        for_dense = encoding_named(dense) or (Q8 if small < LARGEST_Q8_DENSE_BYTES else Q4)
-        return cls(encoding_named(experts) or Q4, for_dense, Q8 if for_dense.quantized else F32)
-
-    def of(self, role: Role) -> Encoding:
-        by_role = {Role.EXPERT: self.experts, Role.DENSE: self.dense, Role.VOCABULARY: self.vocabulary}
-        return by_role.get(role, F32)
-
-    @property
-    def encodings(self) -> set[Encoding]:
-        return {self.of(role) for role in Role}
-
-    @property
-    def state_bytes(self) -> int:
-        """The size of one value of attention state."""
-        return 2 if self.dense.quantized else 4
-
-    def __str__(self) -> str:
-        return f"experts {self.experts.name}, dense {self.dense.name}"
-
-
-def encoding_named(name: str | None) -> Encoding | None:
-    if name is not None and name not in ENCODINGS:
-        raise ColiError(f"There is no encoding {name!r}. Choose one of {', '.join(ENCODINGS)}.")
-    return ENCODINGS[name] if name else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,8 +64,9 @@ class Record:
 
 
 class Layout:
-    def __init__(self, table: Table, precision: Precision) -> None:
-        self.precision = precision
+    def __init__(self, table: Table, precision: Precision, stored_experts: int | None = None) -> None:
+        """A synthetic model may store only its first `stored_experts`: the rest take their bytes in turn."""
+        self.table, self.precision, self.stored_experts = table, precision, stored_experts
         self.files: dict[str, list[Record]] = {}
         self.outer = self._add("outer", "outer", table.outer)
         self.embedding = (
@@ -110,20 +74,34 @@ class Layout:
         )
         self.dense: list[Record] = []
         self.experts: list[list[Record]] = []
+        earlier: list[Record] = []
         for index, layer in enumerate(table.layers):
-            self.dense.append(self._add(f"dense-{index:03}", f"layers.{index}", layer.dense))
+            name = f"layers.{index}"
+            self.dense.append(self._add(f"dense-{index:03}", name, layer.dense | layer.indexer))
             self.experts.append(
-                [
-                    self._add(f"experts-{index:03}", f"layers.{index}.experts.{number}", expert._asdict())
-                    for number, expert in enumerate(layer.experts)
-                ]
+                self._add_experts(f"experts-{index:03}", name, layer.experts, earlier, stored_experts)
             )
+        self.draft_dense, self.draft_experts = None, []
+        if draft := table.draft:
+            self.draft_dense = self._add("draft-dense", "draft", draft.dense | draft.indexer)
+            share = stored_experts and -(-stored_experts // len(table.layers))
+            self.draft_experts = self._add_experts("draft-experts", "draft", draft.experts, [], share)
+
+    def _add_experts(
+        self, stem: str, layer: str, experts: list[Expert], earlier: list[Record], stored: int | None
+    ) -> list[Record]:
+        for number, expert in enumerate(experts):
+            if stored and len(earlier) >= stored:
+                earlier.append(earlier[-stored])
+            else:
+                earlier.append(self._add(stem, f"{layer}.experts.{number}", expert._asdict()))
+        return earlier[len(earlier) - len(experts) :]
 
     def _add(self, stem: str, name: str, tensors: Mapping[str, Tensor]) -> Record:
         parts: list[Part] = []
         # Vectors go last, where their odd lengths can't misalign a matrix.
         for key, tensor in sorted(tensors.items(), key=lambda item: (item[1].role is Role.VECTOR, item[0])):
-            parts.append(Part(key, tensor, self.precision.of(tensor.role), parts[-1].stop if parts else 0))
+            parts.append(Part(key, tensor, self.precision.of(tensor), parts[-1].stop if parts else 0))
         file = f"{stem}.safetensors"
         records = self.files.setdefault(file, [])
         start = records[-1].start + records[-1].size if records else 0

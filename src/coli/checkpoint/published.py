@@ -1,5 +1,6 @@
 """A checkpoint as its makers publish it: config.json and safetensors, in one file or in shards."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,13 @@ import xxhash
 from numpy.typing import NDArray
 
 from coli.checkpoint.files import FETCH_AGAIN, USE_SAFETENSORS, read_json, refuse_foreign, unreadable
+from coli.checkpoint.layout import Part
 from coli.checkpoint.safetensors import Entry, read_header
 from coli.checkpoint.table import Table, Tensor
 from coli.errors import ColiError
+from coli.kernels.encodings import TILE
+from coli.kernels.jit import Bytes
+from coli.kernels.quantize import LARGEST_WEIGHT, quantize
 
 CONFIG, INDEX, SINGLE_FILE = "config.json", "model.safetensors.index.json", "model.safetensors"
 # What a container keeps of its source besides the weights. None of it is code.
@@ -23,6 +28,7 @@ COMPANIONS = (
     "chat_template.jinja",
     "chat_template.json",
 )
+PIECE_WEIGHTS = 1 << 20  # converted at once, which bounds the memory
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
@@ -90,8 +96,9 @@ class Checkpoint:
         ]
         self.revision = revision or xxhash.xxh3_128_hexdigest(repr(stamps).encode())
 
-    def check(self, table: Table) -> None:
-        """Refuse weights that aren't the ones which the config describes."""
+    def check(self, table: Table) -> Table:
+        """Refuse weights that aren't the config's. Returns the table of those that are here."""
+        table = table.held_in(self._places)
         remedy = f"Check that the weights and {CONFIG} are whole and come from the same model."
         wanted = {tensor.name: tensor.shape for tensor in table.tensors()}
         for name, shape in wanted.items():
@@ -112,6 +119,7 @@ class Checkpoint:
             raise ColiError(
                 f"{self.name} has a tensor that its config doesn't account for: {extra[0]}. {remedy}"
             )
+        return table
 
     def read(self, tensor: Tensor, rows: range) -> NDArray[np.float32]:
         """Some of a tensor's rows as float32 [rows, columns]."""
@@ -125,3 +133,15 @@ class Checkpoint:
         except OSError as error:
             raise unreadable(path, error, FETCH_AGAIN) from error
         return np.ascontiguousarray(stored[:: rows.step], np.float32)
+
+    def encode(self, part: Part) -> Iterator[Bytes]:
+        tensor = part.tensor
+        step = len(tensor.rows) if tensor.heads else max(1, PIECE_WEIGHTS // (tensor.shape[-1] * TILE)) * TILE
+        for first in range(0, len(tensor.rows), step):
+            values = tensor.arrange(self.read(tensor, tensor.rows[first : first + step]))
+            if not (values.min() >= -LARGEST_WEIGHT and values.max() <= LARGEST_WEIGHT):
+                raise ColiError(
+                    f"{tensor.name} in {self.name} holds a NaN, an infinity or a value over "
+                    f"{LARGEST_WEIGHT:,.0f}, so the checkpoint is damaged. {FETCH_AGAIN}"
+                )
+            yield quantize(values, part.encoding) if part.tiled else values.view(np.uint8).ravel()

@@ -1,9 +1,17 @@
 """A family's tensor table: what a checkpoint must hold, and what each tensor is for."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coli.kernels.encodings import TILE
+
+DRAFT, INDEXER = "draft", "indexer"  # what a model can run without
 
 
 class Role(Enum):
@@ -12,8 +20,17 @@ class Role(Enum):
     VECTOR = auto()  # float32, not tiled
     ROUTER = auto()
     DENSE = auto()
-    VOCABULARY = auto()  # embedding and head, which stay at 8 bits or more
+    FRAGILE = auto()  # embedding, head, indexer and draft layer, which stay at 8 bits or more
     EXPERT = auto()
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Cuts a matrix's rows into `count` equal shares, and makes a matrix of the same part of each."""
+
+    count: int
+    part: range
+    transposed: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,14 +41,44 @@ class Tensor:
     shape: tuple[int, ...]
     role: Role
     part: range | None = None
+    heads: Heads | None = None
+    published: str = "BF16"  # its type in a release with FP8 matrices
 
     @property
     def rows(self) -> range:
         return range(math.prod(self.shape[:-1])) if self.part is None else self.part
 
     @property
+    def identity(self) -> str:
+        """Differs between the parts of one published tensor."""
+        part = self.heads.part if self.heads else self.part
+        return self.name if part is None else f"{self.name}[{part.start}:{part.stop}]"
+
+    @property
+    def head_shape(self) -> tuple[int, int, int]:
+        """The number of heads, and the rows and columns of each one's matrix."""
+        if not self.heads:
+            return 1, len(self.rows), self.shape[-1]
+        rows, columns = len(self.heads.part), self.shape[-1]
+        return (
+            (self.heads.count, columns, rows) if self.heads.transposed else (self.heads.count, rows, columns)
+        )
+
+    @property
     def matrix_shape(self) -> tuple[int, int]:
-        return len(self.rows), self.shape[-1]
+        """As stored: heads follow each other, and each starts a tile."""
+        heads, rows, columns = self.head_shape
+        return heads * (rows + -rows % TILE) if self.heads else rows, columns
+
+    def arrange(self, values: NDArray[Any]) -> NDArray[Any]:
+        """From all of `rows`, the matrix that is stored."""
+        if not self.heads:
+            return values
+        count, part = self.heads.count, self.heads.part
+        heads = values.reshape(count, -1, values.shape[-1])[:, part.start : part.stop]
+        heads = heads.swapaxes(1, 2) if self.heads.transposed else heads
+        padded = np.pad(heads, ((0, 0), (0, -heads.shape[1] % TILE), (0, 0)))
+        return np.ascontiguousarray(padded.reshape(-1, heads.shape[2]))
 
 
 class Expert(NamedTuple):
@@ -44,6 +91,11 @@ class Expert(NamedTuple):
 class LayerTable:
     dense: dict[str, Tensor]  # by the names that the family's forward pass uses
     experts: list[Expert]
+    indexer: dict[str, Tensor] = field(default_factory=dict)  # more dense weights
+
+    def tensors(self) -> list[Tensor]:
+        experts = [tensor for expert in self.experts for tensor in expert]
+        return [*self.dense.values(), *self.indexer.values(), *experts]
 
 
 @dataclass(frozen=True)
@@ -51,15 +103,42 @@ class Table:
     embedding: Tensor
     outer: dict[str, Tensor]  # dense weights outside the layers; "head" is among them
     layers: list[LayerTable]
+    draft: LayerTable | None = None  # a layer that guesses the token after the next
+    omitted: tuple[str, ...] = ()
 
     @property
     def tied(self) -> bool:
         return self.outer["head"] == self.embedding
 
+    @property
+    def all_layers(self) -> list[LayerTable]:
+        return [*self.layers, self.draft] if self.draft else self.layers
+
     def dense_tensors(self) -> list[Tensor]:
-        inner = [tensor for layer in self.layers for tensor in layer.dense.values()]
-        return [*([] if self.tied else [self.embedding]), *self.outer.values(), *inner]
+        """Those of the model proper, without the draft layer's."""
+        inner = [tensor for layer in self.layers for tensor in (layer.dense | layer.indexer).values()]
+        return self._outer_tensors() + inner
 
     def tensors(self) -> list[Tensor]:
-        experts = [tensor for layer in self.layers for expert in layer.experts for tensor in expert]
-        return self.dense_tensors() + experts
+        return self._outer_tensors() + [tensor for layer in self.all_layers for tensor in layer.tensors()]
+
+    def _outer_tensors(self) -> list[Tensor]:
+        return [*([] if self.tied else [self.embedding]), *self.outer.values()]
+
+    def optional(self, part: str) -> list[Tensor]:
+        if part == DRAFT:
+            return self.draft.tensors() if self.draft else []
+        return [tensor for layer in self.all_layers for tensor in layer.indexer.values()]
+
+    def without(self, parts: Collection[str]) -> "Table":
+        def kept(layer: LayerTable) -> LayerTable:
+            return replace(layer, indexer={}) if INDEXER in parts else layer
+
+        draft = kept(self.draft) if self.draft and DRAFT not in parts else None
+        omitted = tuple(sorted({*self.omitted, *parts}))
+        return Table(self.embedding, self.outer, list(map(kept, self.layers)), draft, omitted)
+
+    def held_in(self, names: Collection[str], optional: Collection[str] = (DRAFT,)) -> "Table":
+        """Without each of the `optional` parts of which `names` has no tensor at all."""
+        found = {part: [tensor.name in names for tensor in self.optional(part)] for part in optional}
+        return self.without([part for part, held in found.items() if held and not any(held)])

@@ -46,6 +46,21 @@ class PageTable:
                 stretches.append((sequence, self.rows + first - start, first, stop - first))
             self.rows += count
         self.stretches = np.array(stretches[::-1], np.int64)  # the longest walks start first
+        self._spans = spans
+
+    @cached_property
+    def places(self) -> IntRows:
+        """Each row's sequence and position."""
+        rows = [(n, start + i) for n, (start, count, _) in enumerate(self._spans) for i in range(count)]
+        return np.array(rows, np.int64)
+
+
+class Places:
+    """Some rows of a batch."""
+
+    def __init__(self, table: PageTable, rows: slice) -> None:
+        self.table, self.rows = table, table.places[rows]
+        self.longest = int(self.rows[:, 1].max()) + 1
 
 
 @dataclass(frozen=True)
@@ -93,7 +108,7 @@ class Attention:
 
 
 @helper
-def _write(address: int, value_bytes: int, x: Floats, length: int) -> None:
+def write_row(address: int, value_bytes: int, x: Floats, length: int) -> None:
     for i in range(0, length, LANES):
         if value_bytes == 2:
             store(view(address, length, np.uint16), i, load(x, i))
@@ -119,8 +134,10 @@ def _remember(
     key = address_of(stack(MAX_HEAD_DIM, np.float32))
     for i in range(rows):
         slot = position % PAGE_TOKENS + i
-        _write(values + slot * padded * size, size, v[first_row + i][head * dim : (head + 1) * dim], padded)
-        _write(key, size, k[first_row + i][head * dim : (head + 1) * dim], padded)
+        write_row(
+            values + slot * padded * size, size, v[first_row + i][head * dim : (head + 1) * dim], padded
+        )
+        write_row(key, size, k[first_row + i][head * dim : (head + 1) * dim], padded)
         if size == 2:
             _set_column(view(keys, dim * PAGE_TOKENS, np.uint16), slot, view(key, dim, np.uint16))
         else:
@@ -128,7 +145,7 @@ def _remember(
 
 
 @helper
-def _clear(x: Floats) -> None:
+def clear(x: Floats) -> None:
     for i in range(0, len(x), LANES):
         store(x, i, splat(0))
 
@@ -148,7 +165,7 @@ def _weigh(scores: Floats, visible: int, top: float, total: float, mix: Floats) 
         fade = lane_max(exp(splat(top - new_top)))
         _scale(mix, fade, mix)
         total *= fade
-    _clear(scores[visible:])
+    clear(scores[visible:])
     return new_top, total + exponentiate(seen, new_top, seen)
 
 
@@ -173,14 +190,14 @@ def _attend_some(
             query_rows[i], columns[i] = row, (kv_head * sharing + head) * dim
             _scale(q[first_row + row][columns[i] :], scale, queries[i * dim : (i + 1) * dim])
             tops[i], totals[i] = -np.inf, 0
-        _clear(mixes[: count * padded])
+        clear(mixes[: count * padded])
         length = position + query_rows[count - 1] + 1
         last_page = ceil_div(length, PAGE_TOKENS) - 1
         for page in range(last_page + 1):
             keys = pages[sequence, page] + offset
             next_keys = pages[sequence, min(page + 1, last_page)] + offset
             values = keys + dim * PAGE_TOKENS * size
-            _clear(scores[: count * PAGE_TOKENS])
+            clear(scores[: count * PAGE_TOKENS])
             a, b = address_of(queries), address_of(scores)
             call(shape[_ROUTINE], (a, 4 * dim, count, keys, dim, PAGE_TOKENS // LANES, b, values))
             for i in range(count):

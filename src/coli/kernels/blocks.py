@@ -4,11 +4,13 @@ A block's shape decides only how many outputs are worked on at once. Each output
 operations in the same order in all of them.
 """
 
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from llvmlite import ir
 
-from coli.kernels.encodings import Encoding
+from coli.kernels.encodings import QUADS, Encoding, Field
 from coli.kernels.isa import BYTES, FLOATS, HALF_BITS, INTS, LANES, NATIVE, Generic, f32, filled, i32, i64
 from coli.kernels.jit import routine
 
@@ -22,6 +24,8 @@ class _TileProduct:
     def __init__(self, isa: Generic, encoding: Encoding, groups: ir.Value) -> None:
         self.isa, self.b, self.encoding, self.groups = isa, isa.b, encoding, groups
         self.seven_bits = bool(encoding.levels)
+        of_floats = self._mixed_group if encoding.quantized else self._float_group
+        self._group = self._integer_group if encoding.integer_inputs else of_floats
 
     def block(self, tiles: list[ir.Value], inputs: list[ir.Value], ahead: ir.Value) -> list[list[ir.Value]]:
         """The products [row][tile]. Meanwhile as many bytes are fetched from `ahead`."""
@@ -31,7 +35,7 @@ class _TileProduct:
             w = [isa.at(tile, group, encoding.block_bytes) for tile in tiles]
             x = [isa.at(row, group, encoding.input_bytes) for row in inputs]
             upcoming = isa.at(ahead, group, len(tiles) * encoding.block_bytes)
-            sums = (self._integer_group if encoding.quantized else self._float_group)(w, x, upcoming)
+            sums = self._group(w, x, upcoming)
             for row_totals, row_sums in zip(totals, sums, strict=True):
                 for total, value in zip(row_totals, row_sums, strict=True):
                     b.store(b.fadd(b.load(total), value), total)
@@ -47,32 +51,64 @@ class _TileProduct:
         with isa.loop(0, self.encoding.group) as column:
             self._fetch(upcoming, column, len(w) * CACHE_LINE)
             weights = [isa.load(isa.at(tile, column, 4 * LANES), FLOATS) for tile in w]
-            for row, row_sums in zip(x, sums, strict=True):
-                value = isa.splat(isa.load(isa.at(row, column, 4), f32))
-                for weight, total in zip(weights, row_sums, strict=True):
-                    b.store(b.fadd(b.load(total), b.fmul(weight, value)), total)  # unfused, as on a GPU
+            self._add_column(sums, weights, [isa.at(row, column, 4) for row in x])
         return [[b.load(total) for total in row] for row in sums]
+
+    def _add_column(
+        self, sums: list[list[ir.Value]], weights: list[ir.Value], inputs: list[ir.Value]
+    ) -> None:
+        for address, row_sums in zip(inputs, sums, strict=True):
+            value = self.isa.splat(self.isa.load(address, f32))
+            for weight, total in zip(weights, row_sums, strict=True):  # unfused, as on a GPU
+                self.b.store(self.b.fadd(self.b.load(total), self.b.fmul(weight, value)), total)
+
+    def _quads(
+        self, w: list[ir.Value], upcoming: ir.Value, bias: int
+    ) -> Iterator[tuple[Any, list[ir.Value]]]:
+        """Emits the loop over a group. Yields each quad's number, and each tile's weights plus `bias`."""
+        isa, encoding = self.isa, self.encoding
+        run = QUADS[encoding.bits]
+        steps = encoding.group // (4 * len(run))
+        with isa.loop(0, steps) as step:
+            self._fetch(upcoming, step, len(w) * encoding.block_bytes // steps)
+            starts = [isa.at(tile, step, encoding.code_bytes // steps) for tile in w]
+            for quad, fields in enumerate(run):
+                yield (
+                    isa.at(i64(quad), step, len(run)),
+                    [self._unpack(start, fields, bias) for start in starts],
+                )
+
+    def _unpack(self, start: ir.Value, fields: list[Field], bias: int) -> ir.Value:
+        isa, b = self.isa, self.b
+        if not self.encoding.levels:
+            return b.add(isa.load(isa.at(start, fields[0].vector, 4 * LANES), BYTES), filled(BYTES, bias))
+        codes = BYTES(None)
+        for vector, shift, width, low in fields:
+            moved = b.lshr(isa.load(isa.at(start, vector, 4 * LANES), INTS), filled(INTS, shift - low))
+            codes = b.or_(codes, b.and_(b.bitcast(moved, BYTES), filled(BYTES, 2**width - 1 << low)))
+        return isa.lookup([level + bias for level in self.encoding.levels], codes)
+
+    def _weight_scales(self, w: list[ir.Value]) -> list[ir.Value]:
+        isa, starts = self.isa, [self.isa.at(tile, self.encoding.code_bytes) for tile in w]
+        if self.encoding.scale_bytes == 4:
+            return [isa.load(start, FLOATS) for start in starts]
+        return [isa.from_halves(isa.load(start, HALF_BITS)) for start in starts]
 
     def _integer_group(
         self, w: list[ir.Value], x: list[ir.Value], upcoming: ir.Value
     ) -> list[list[ir.Value]]:
-        isa, b, encoding = self.isa, self.b, self.encoding
-        steps = encoding.group // 8
-        corrections = [isa.splat(isa.load(isa.at(row, encoding.group + 4), i32)) for row in x]
+        isa, b, group = self.isa, self.b, self.encoding.group
+        corrections = [isa.splat(isa.load(isa.at(row, group + 4), i32)) for row in x]
         sums = [[isa.variable(correction) for _ in w] for correction in corrections]
-        with isa.loop(0, steps) as step:
-            self._fetch(upcoming, step, len(w) * encoding.block_bytes // steps)
-            for parity in (0, 1):
-                weights = [
-                    self._unpack(isa.at(tile, step, encoding.code_bytes // steps), parity) for tile in w
-                ]
-                for row, row_sums in zip(x, sums, strict=True):
-                    four = isa.load(isa.at(isa.at(row, step, 8), 4 * parity), i32)
-                    inputs = b.bitcast(isa.splat(four), BYTES)
-                    for weight, total in zip(weights, row_sums, strict=True):
-                        b.store(isa.dot(b.load(total), weight, inputs, self.seven_bits), total)
-        weight_scales = [isa.from_halves(isa.load(isa.at(t, encoding.code_bytes), HALF_BITS)) for t in w]
-        input_scales = [isa.splat(isa.load(isa.at(row, encoding.group), f32)) for row in x]
+        for quad, weights in self._quads(w, upcoming, isa.bias(self.seven_bits)):
+            for row, row_sums in zip(x, sums, strict=True):
+                inputs = b.bitcast(isa.splat(isa.load(isa.at(row, quad, 4), i32)), BYTES)
+                for weight, total in zip(weights, row_sums, strict=True):
+                    b.store(isa.dot(b.load(total), weight, inputs, self.seven_bits), total)
+        weight_scales, input_scales = (
+            self._weight_scales(w),
+            [isa.splat(isa.load(isa.at(row, group), f32)) for row in x],
+        )
         return [
             [
                 b.fmul(b.sitofp(b.load(total), FLOATS), b.fmul(weight_scale, input_scale))
@@ -81,15 +117,20 @@ class _TileProduct:
             for row_sums, input_scale in zip(sums, input_scales, strict=True)
         ]
 
-    def _unpack(self, address: ir.Value, parity: int) -> ir.Value:
-        """The four even or odd columns of eight, for 16 rows, as bytes with the bias added."""
-        isa, b, bias = self.isa, self.b, self.isa.bias(self.seven_bits)
-        if not self.encoding.levels:
-            return b.add(isa.load(isa.at(address, parity, 4 * LANES), BYTES), filled(BYTES, bias))
-        nibbles = b.bitcast(b.lshr(isa.load(address, INTS), filled(INTS, 4 * parity)), BYTES)
-        return isa.lookup(
-            [level + bias for level in self.encoding.levels], b.and_(nibbles, filled(BYTES, 15))
-        )
+    def _mixed_group(self, w: list[ir.Value], x: list[ir.Value], upcoming: ir.Value) -> list[list[ir.Value]]:
+        """Integer weights times float inputs, in the order of the quads."""
+        isa, b = self.isa, self.b
+        sums = [[isa.variable(FLOATS(None)) for _ in w] for _ in x]
+        for quad, quads in self._quads(w, upcoming, 0):
+            first = isa.at(b.and_(quad, i64(1)), b.lshr(quad, i64(1)), 8)
+            for byte in range(4):
+                on_top = (b.shl(b.bitcast(codes, INTS), filled(INTS, 24 - 8 * byte)) for codes in quads)
+                weights = [b.sitofp(b.ashr(codes, filled(INTS, 24)), FLOATS) for codes in on_top]
+                self._add_column(sums, weights, [isa.at(row, isa.at(first, 2 * byte), 4) for row in x])
+        scales = self._weight_scales(w)
+        return [
+            [b.fmul(b.load(total), scale) for total, scale in zip(row, scales, strict=True)] for row in sums
+        ]
 
 
 def tile_product(encoding: Encoding, instructions: type[Generic] = NATIVE) -> Any:
@@ -127,7 +168,7 @@ def tile_product(encoding: Encoding, instructions: type[Generic] = NATIVE) -> An
                 next_block = b.mul(tile_bytes, i64(isa.tiles))
                 isa.cover(rows, isa.rows, lambda row, count: block(indices, row, count, next_block))
 
-    return routine(f"tiles {encoding} {instructions.name}", emit)
+    return routine(f"tiles {replace(encoding, name='')} {instructions.name}", emit)
 
 
 def state_product(value_bytes: int, instructions: type[Generic] = NATIVE) -> Any:
@@ -178,3 +219,34 @@ def state_product(value_bytes: int, instructions: type[Generic] = NATIVE) -> Any
         isa.cover(vectors, sorted({isa.attention_vectors, 1}, reverse=True), strip)
 
     return routine(f"state {value_bytes} {instructions.name}", emit)
+
+
+def lane_product(instructions: type[Generic] = NATIVE) -> Any:
+    """The routine for out[row] += Σ factors[row, k] * vectors[k], where `factors` has any byte strides."""
+
+    def emit(
+        b: ir.IRBuilder,
+        factors: ir.Value,
+        by_row: ir.Value,
+        by_k: ir.Value,
+        rows: ir.Value,
+        vectors: ir.Value,
+        depth: ir.Value,
+        out: ir.Value,
+    ) -> None:
+        isa = instructions(b)
+
+        def block(first: ir.Value, height: int) -> None:
+            indices = [isa.at(first, row) for row in range(height)]
+            totals = [isa.variable(isa.load(isa.at(out, row, 4 * LANES), FLOATS)) for row in indices]
+            with isa.loop(0, depth) as k:
+                vector = isa.load(isa.at(vectors, k, 4 * LANES), FLOATS)
+                for row, total in zip(indices, totals, strict=True):
+                    factor = isa.splat(isa.load(isa.at(isa.at(factors, row, by_row), k, by_k), f32))
+                    b.store(isa.multiply_add(factor, vector, b.load(total)), total)
+            for row, total in zip(indices, totals, strict=True):
+                isa.store(isa.at(out, row, 4 * LANES), b.load(total))
+
+        isa.cover(rows, isa.lane_rows, block)
+
+    return routine(f"lanes {instructions.name}", emit)

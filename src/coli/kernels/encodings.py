@@ -1,16 +1,15 @@
 """How weights are stored.
 
 A matrix is cut into tiles of 16 rows, and a tile into blocks of `group` columns. A block is a run of
-64-byte vectors in which each row has a 32-bit lane to itself, so that no sum crosses lanes:
-
-- f32: a vector a column.
-- 4 bits: a vector for 8 columns, even columns in the low nibbles; then 16 float16 scales.
-- 8 bits: two vectors for 8 columns, even columns in the first; then the scales.
+64-byte vectors in which each row has a 32-bit lane to itself, so that no sum crosses lanes. Floats take a
+vector a column. Codes come in quads, the four even or the four odd columns of eight, with a byte of the lane
+for each column; `QUADS` says which bits of those bytes. After the codes come the rows' 16 scales.
 
 Rows and columns that don't fill a block are padding, which the products ignore.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,22 +17,51 @@ from numpy.typing import NDArray
 TILE = 16
 
 
+class Field(NamedTuple):
+    """Part of a quad: `width` bits from bit `low` of each code lie at `shift` in a vector's byte."""
+
+    vector: int
+    shift: int
+    width: int
+    low: int = 0
+
+
+# By bits a weight, the shortest run of quads that fills whole vectors.
+QUADS: dict[int, list[list[Field]]] = {
+    8: [[Field(0, 0, 8)], [Field(1, 0, 8)]],
+    4: [[Field(0, 0, 4)], [Field(0, 4, 4)]],
+    3: [
+        *([Field(vector, shift, 3)] for vector in range(3) for shift in (0, 3)),
+        *([Field(vector, 6, 2), Field(2, 6 + vector, 1, low=2)] for vector in range(2)),
+    ],
+    2: [[Field(0, shift, 2)] for shift in (0, 2, 4, 6)],
+}
+
+
 @dataclass(frozen=True)
 class Encoding:
     name: str
     bits: int
     group: int = 64
-    levels: tuple[int, ...] = ()  # what each 4-bit code stands for, ascending, within 7 bits
+    levels: tuple[int, ...] = ()  # what each code of under 8 bits stands for, ascending, within 7 bits
+    scale_bytes: int = 2
+    float_inputs: bool = False  # a choice at run time, not stored: inputs skip their rounding to int8
 
     def __post_init__(self) -> None:
         ascending = list(self.levels) == sorted(set(self.levels) & set(range(-64, 64)))
-        known = (self.bits, len(self.levels)) in ((4, 16), (8, 0), (32, 0)) and self.group in (16, 32, 64)
-        if not (known and ascending):
+        known = self.bits in (*QUADS, 32) and self.group in (16, 32, 64) and self.scale_bytes in (2, 4)
+        if not (known and ascending and len(self.levels) == (2**self.bits if self.bits < 8 else 0)):
             raise ValueError(f"no kernel reads {self}")
+        if self.quantized and self.group % (4 * len(QUADS[self.bits])):
+            raise ValueError(f"the codes of {self} don't fill whole vectors")
 
     @property
     def quantized(self) -> bool:
         return self.bits < 32
+
+    @property
+    def integer_inputs(self) -> bool:
+        return self.quantized and not self.float_inputs
 
     @property
     def code_bytes(self) -> int:
@@ -41,12 +69,12 @@ class Encoding:
 
     @property
     def block_bytes(self) -> int:
-        return self.code_bytes + (2 * TILE if self.quantized else 0)
+        return self.code_bytes + (self.scale_bytes * TILE if self.quantized else 0)
 
     @property
     def input_bytes(self) -> int:
         """The size of a group of inputs: floats, or int8 values, their scale, and -bias times their sum."""
-        return self.group + 8 if self.quantized else 4 * self.group
+        return self.group + 8 if self.integer_inputs else 4 * self.group
 
     def prepared_bytes(self, columns: int) -> int:
         return -(-columns // self.group) * self.input_bytes
@@ -58,22 +86,33 @@ class Encoding:
         tiles, groups, block = self.tiled_shape(rows, columns)
         return tiles * groups * block
 
+    def scales(self, tiles: NDArray[np.uint8]) -> NDArray[np.floating]:
+        """A view of the scales of `tiles` [tiles, groups, block]: [tiles, groups, 16]."""
+        return tiles[..., self.code_bytes :].view(f"f{self.scale_bytes}")
+
     def decode_rows(self, tiles: NDArray[np.uint8], rows: NDArray[np.int64]) -> NDArray[np.float32]:
         """The values of some rows of `tiles` [tiles, groups, block], padding columns included."""
         tile, lane = np.divmod(rows, TILE)
         words = tiles[..., : self.code_bytes].view(np.uint32).reshape(*tiles.shape[:2], -1, TILE)
-        codes = np.ascontiguousarray(words[tile, :, :, lane]).view(np.uint8)  # [rows, groups, bytes]
+        own = np.ascontiguousarray(words[tile, :, :, lane])  # [rows, groups, vectors]
         if not self.quantized:
-            return codes.view(np.float32).reshape(len(rows), -1)
-        if self.levels:
-            values = np.array(self.levels, np.int8)[np.stack([codes & 15, codes >> 4], axis=-1)]
-        else:
-            values = codes.view(np.int8).reshape(*codes.shape[:2], -1, 2, 4).swapaxes(-1, -2)
-        scales = tiles[..., self.code_bytes :].view(np.float16)[tile, :, lane].astype(np.float32)
-        return (values.reshape(*scales.shape, -1) * scales[..., None]).reshape(len(rows), -1)
+            return own.view(np.float32).reshape(len(rows), -1)
+        quads = QUADS[self.bits]
+        runs = own.view(np.uint8).reshape(-1, len(quads) * self.bits // 8, 4)
+        codes = np.zeros((len(runs), len(quads), 4), np.uint8)
+        for quad, fields in enumerate(quads):
+            for vector, shift, width, low in fields:
+                codes[:, quad] |= (runs[:, vector] >> shift & 2**width - 1) << low
+        values = np.array(self.levels, np.int8)[codes] if self.levels else codes.view(np.int8)
+        scales = self.scales(tiles)[tile, :, lane].astype(np.float32)
+        in_order = values.reshape(-1, 2, 4).swapaxes(1, 2).reshape(*scales.shape, -1)
+        return (in_order * scales[..., None]).reshape(len(rows), -1)
 
 
 F32 = Encoding("f32", 32)
 Q8 = Encoding("q8", 8)
+# The levels are fitted to Granite's experts by benchmarks/fit_levels.py.
 Q4 = Encoding("q4", 4, levels=(-64, -47, -36, -28, -21, -15, -9, -4, 1, 7, 13, 19, 26, 34, 44, 57))
-ENCODINGS = {encoding.name: encoding for encoding in (Q4, Q8, F32)}
+Q3 = Encoding("q3", 3, levels=(-64, -39, -23, -9, 3, 16, 31, 50))
+Q2 = Encoding("q2", 2, levels=(-64, -23, 11, 49))
+ENCODINGS = {encoding.name: encoding for encoding in (Q4, Q8, F32, Q3, Q2)}

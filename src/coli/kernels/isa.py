@@ -36,6 +36,7 @@ class Generic:
     rows: ClassVar[tuple[int, ...]] = (2, 1)
     attention_vectors: ClassVar[int] = 1
     attention_queries: ClassVar[tuple[int, ...]] = (2, 1)
+    lane_rows: ClassVar[tuple[int, ...]] = (3, 1)
 
     def __init__(self, builder: ir.IRBuilder) -> None:
         self.b = builder
@@ -48,7 +49,7 @@ class Generic:
     def lookup(self, table: Sequence[int], codes: ir.Value) -> ir.Value:
         """table[code] for each byte."""
         choices = [filled(BYTES, entry) for entry in table]
-        for bit in range(4):
+        for bit in range(len(table).bit_length() - 1):
             is_set = self.b.icmp_unsigned("!=", self.b.and_(codes, filled(BYTES, 1 << bit)), BYTES(None))
             choices = [self.b.select(is_set, choices[i + 1], choices[i]) for i in range(0, len(choices), 2)]
         return choices[0]
@@ -147,6 +148,7 @@ class Avx2(Generic):
     needs = frozenset({"avx2", "fma", "f16c"})
     rows: ClassVar[tuple[int, ...]] = (4, 2, 1)
     attention_vectors = 2
+    lane_rows: ClassVar[tuple[int, ...]] = (6, 2, 1)
 
     @staticmethod
     def bias(seven_bits: bool) -> int:
@@ -154,7 +156,7 @@ class Avx2(Generic):
         return 64 if seven_bits else 0
 
     def lookup(self, table: Sequence[int], codes: ir.Value) -> ir.Value:
-        return self.by_halves("llvm.x86.avx2.pshuf.b", BYTES, BYTES(list(table) * 4), codes)
+        return self.by_halves("llvm.x86.avx2.pshuf.b", BYTES, BYTES(list(table) * (64 // len(table))), codes)
 
     def dot(self, total: ir.Value, weights: ir.Value, inputs: ir.Value, seven_bits: bool) -> ir.Value:
         if not seven_bits:  # move each weight's sign onto its input
@@ -192,9 +194,10 @@ class Avx512Vnni(AvxVnni):
     rows = (8, 4, 2, 1)
     attention_vectors = 4
     attention_queries = (4, 2, 1)
+    lane_rows = (12, 4, 1)
 
     def lookup(self, table: Sequence[int], codes: ir.Value) -> ir.Value:
-        return self.call("llvm.x86.avx512.pshuf.b.512", BYTES, BYTES(list(table) * 4), codes)
+        return self.call("llvm.x86.avx512.pshuf.b.512", BYTES, BYTES(list(table) * (64 // len(table))), codes)
 
     def dot(self, total: ir.Value, weights: ir.Value, inputs: ir.Value, seven_bits: bool) -> ir.Value:
         return self.call("llvm.x86.avx512.vpdpbusd.512", INTS, total, weights, inputs)

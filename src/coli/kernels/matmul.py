@@ -5,7 +5,7 @@ import numpy as np
 from coli.kernels.blocks import tile_product
 from coli.kernels.encodings import TILE, Encoding
 from coli.kernels.isa import LANES, NATIVE, Generic
-from coli.kernels.jit import Bytes, Floats, IntRows, Ints, Rows, helper, kernel
+from coli.kernels.jit import Bytes, Floats, Ints, Rows, helper, kernel
 from coli.kernels.native import address_of, call, stack, view
 from coli.kernels.team import ceil_div, spread, task, task_size, team
 from coli.kernels.vector import (
@@ -30,33 +30,50 @@ def describe(
     encoding: Encoding, rows: int, columns: int, start: int, isa: type[Generic] = NATIVE
 ) -> list[int]:
     tiles, groups, block = encoding.tiled_shape(rows, columns)
-    bias = isa.bias(bool(encoding.levels)) if encoding.quantized else FLOAT_INPUTS
+    bias = isa.bias(bool(encoding.levels)) if encoding.integer_inputs else FLOAT_INPUTS
     routine = tile_product(encoding, isa).address
     return [routine, encoding.group, encoding.input_bytes, bias, groups, tiles, groups * block, start]
 
 
 class Matrix:
-    """Weights [rows, columns], as tiles in memory that someone else filled."""
+    """Weights [rows, columns], as tiles in memory that someone else filled.
+
+    With several `heads` there is such a matrix for each, which takes its own share of a row.
+    """
 
     def __init__(
-        self, data: Bytes, encoding: Encoding, rows: int, columns: int, isa: type[Generic] = NATIVE
+        self,
+        data: Bytes,
+        encoding: Encoding,
+        rows: int,
+        columns: int,
+        isa: type[Generic] = NATIVE,
+        heads: int = 1,
     ) -> None:
-        if data.dtype != np.uint8 or not data.flags.c_contiguous or data.size != encoding.size(rows, columns):
+        size = heads * encoding.size(rows, columns)
+        if data.dtype != np.uint8 or not data.flags.c_contiguous or data.size != size:
             raise ValueError(f"{data.nbytes} bytes are not a {rows} by {columns} matrix in {encoding.name}")
-        self.tiles = data.reshape(encoding.tiled_shape(rows, columns))
-        self.encoding, self.rows, self.columns = encoding, rows, columns
-        self._fields = np.array([describe(encoding, rows, columns, data.ctypes.data, isa)], np.int64)
-        self._prepared_bytes = encoding.prepared_bytes(columns)
-        self._padded_rows = len(self.tiles) * TILE
+        self.tiles = data.reshape(-1, *encoding.tiled_shape(rows, columns)[1:])
+        self.encoding, self.rows, self.columns, self.heads = encoding, rows, columns, heads
+        self._fields = np.array(describe(encoding, rows, columns, data.ctypes.data, isa))
+        self._prepared_bytes = heads * encoding.prepared_bytes(columns)
 
     def __call__(self, x: Rows) -> Rows:
-        """x [n, columns] times the transpose of the weights: [n, rows]."""
+        """x [n, heads * columns] times the transpose of the weights: [n, heads * rows]."""
         count, columns = x.shape
-        if columns != self.columns:
-            raise ValueError(f"rows of {columns} values don't fit a matrix of {self.columns} columns")
-        out = np.empty((count, self._padded_rows), np.float32)
-        _multiply.run(team.board(), self._fields, x, np.empty(count * self._prepared_bytes, np.uint8), out)
-        return out if self._padded_rows == self.rows else np.ascontiguousarray(out[:, : self.rows])
+        if columns != self.heads * self.columns:
+            raise ValueError(
+                f"rows of {columns} values don't fit {self.heads} matrices of {self.columns} columns"
+            )
+        out = np.empty((count, len(self.tiles) * TILE), np.float32)
+        _multiply.run(
+            team.board(), self._fields, self.heads, x, np.empty(count * self._prepared_bytes, np.uint8), out
+        )
+        if self.rows % TILE:
+            return np.ascontiguousarray(out.reshape(count, self.heads, -1)[..., : self.rows]).reshape(
+                count, -1
+            )
+        return out
 
     def take(self, rows: Ints) -> Rows:
         """Some rows of the weights, as floats."""
@@ -104,32 +121,34 @@ def multiply_tiles(
 
 
 @task
-def _prepare_some(index: int, size: int, matrix: Ints, x: Rows, out: int) -> None:
-    for row in range(index * size, min((index + 1) * size, len(x))):
-        prepare(matrix, x[row], out + row * prepared_bytes(matrix))
+def _prepare_some(index: int, size: int, matrix: Ints, heads: int, x: Rows, out: int) -> None:
+    columns = x.shape[1] // heads
+    for share in range(index * size * heads, min((index + 1) * size, len(x)) * heads):
+        row, head = divmod(share, heads)
+        prepare(matrix, x[row][head * columns : (head + 1) * columns], out + share * prepared_bytes(matrix))
 
 
 @helper
-def prepare_rows(board: Ints, matrix: Ints, x: Rows, out: Bytes) -> None:
+def prepare_rows(board: Ints, matrix: Ints, heads: int, x: Rows, out: Bytes) -> None:
     size = task_size(board, len(x), 8)
-    spread(board, ceil_div(len(x), size), _prepare_some(size, matrix, x, address_of(out)))
+    spread(board, ceil_div(len(x), size), _prepare_some(size, matrix, heads, x, address_of(out)))
 
 
 @task
-def _multiply_some(index: int, size: int, matrix: Ints, prepared: int, out: Rows) -> None:
-    chunk, part = divmod(index, ceil_div(matrix[TILES], size))
-    row, tile = chunk * ROW_CHUNK, part * size
+def _multiply_some(index: int, size: int, matrix: Ints, heads: int, prepared: int, out: Rows) -> None:
+    share, part = divmod(index, ceil_div(matrix[TILES], size))
+    chunk, head = divmod(share, heads)
+    row, tiles = chunk * ROW_CHUNK, min(size, matrix[TILES] - part * size)
     inputs = stack(ROW_CHUNK, np.int64)[: min(ROW_CHUNK, len(out) - row)]
     for i in range(len(inputs)):
-        inputs[i] = prepared + (row + i) * prepared_bytes(matrix)
-    corner = address_of(out[row]) + 4 * TILE * tile
-    multiply_tiles(matrix, 0, tile, min(size, matrix[TILES] - tile), inputs, corner, out.shape[1])
+        inputs[i] = prepared + ((row + i) * heads + head) * prepared_bytes(matrix)
+    tile = head * matrix[TILES] + part * size
+    multiply_tiles(matrix, 0, tile, tiles, inputs, address_of(out[row]) + 4 * TILE * tile, out.shape[1])
 
 
 @kernel
-def _multiply(board: Ints, fields: IntRows, x: Rows, prepared: Bytes, out: Rows) -> None:
-    matrix = fields[0]
-    prepare_rows(board, matrix, x, prepared)
-    size = task_size(board, matrix[TILES], 2)
-    tasks = ceil_div(len(x), ROW_CHUNK) * ceil_div(matrix[TILES], size)
-    spread(board, tasks, _multiply_some(size, matrix, address_of(prepared), out))
+def _multiply(board: Ints, matrix: Ints, heads: int, x: Rows, prepared: Bytes, out: Rows) -> None:
+    prepare_rows(board, matrix, heads, x, prepared)
+    size = task_size(board, heads * matrix[TILES], 2)
+    tasks = ceil_div(len(x), ROW_CHUNK) * heads * ceil_div(matrix[TILES], size)
+    spread(board, tasks, _multiply_some(size, matrix, heads, address_of(prepared), out))

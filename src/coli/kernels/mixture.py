@@ -123,7 +123,7 @@ def _begin(
         expert = chosen[pair // k, pair % k]
         bounds[expert] -= 1
         pairs[bounds[expert]] = pair
-    prepare_rows(board, fields[_GATE], x, inputs)
+    prepare_rows(board, fields[_GATE], 1, x, inputs)
     size = task_size(board, len(x), 16)
     spread(board, ceil_div(len(x), size), _clear_some(size, sums))
     return count

@@ -26,9 +26,8 @@ def stack(_typing: Any, length: Any, dtype: Any) -> Any:
     kind = dtype.instance_type[::1]
 
     def generate(context: Any, builder: ir.IRBuilder, _signature: Any, values: Any) -> Any:
-        room = cgutils.alloca_once(
-            builder, ir.ArrayType(context.get_data_type(kind.dtype), length.literal_value)
-        )
+        with builder.goto_entry_block():  # Numba's alloca_once would fill it, which LLVM is slow to compile
+            room = builder.alloca(context.get_data_type(kind.dtype), length.literal_value)
         room.align = 64
         return _array(context, builder, kind, room, values[0])
 

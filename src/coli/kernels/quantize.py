@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from coli.kernels.encodings import TILE, Encoding
+from coli.kernels.encodings import QUADS, TILE, Encoding
 from coli.kernels.isa import LANES
-from coli.kernels.jit import Bytes, Floats, Ints, Rows, helper, kernel
+from coli.kernels.jit import Bytes, Floats, IntRows, Ints, Rows, helper, kernel
 from coli.kernels.native import address_of, stack, view
 from coli.kernels.team import ceil_div, spread, task, team
 from coli.kernels.vector import (
@@ -32,15 +32,43 @@ from coli.kernels.vector import (
 LARGEST_WEIGHT = 1e6  # its scale must fit a float16
 _LARGEST_GROUP = 64
 # Where the candidates put a group's largest weight, as a share of the outermost level at either end.
-_REACHES = np.linspace(0.80, 1.25, LANES)
+_REACHES = {16: (0.80, 1.25), 8: (0.80, 1.55), 4: (0.90, 2.20), 0: (1, 1)}  # by the number of levels
 _CANDIDATES = 2 * LANES
 
 
 def quantize(weights: Rows, encoding: Encoding) -> Bytes:
     """The tiles of a matrix [rows, columns] of finite floats."""
     out = np.zeros(encoding.size(*weights.shape), np.uint8)
-    _quantize.run(team.board(), weights, encoding.bits, encoding.group, *_tables(encoding.levels), out)
+    if encoding.quantized and encoding.scale_bytes != 2:
+        raise ValueError(f"{encoding.name} is only read, never written")
+    tables = *_tables(encoding.levels), packing(encoding)
+    _quantize.run(team.board(), weights, encoding.bits, encoding.group, *tables, out)
     return out
+
+
+@cache
+def packing(encoding: Encoding) -> IntRows:
+    """Each field of a block: its quad, its vector, a mask of its bits in four codes, and their shift."""
+    run = QUADS.get(encoding.bits, [[]])
+    rows = [
+        (
+            quad,
+            quad // len(run) * len(run) * encoding.bits // 8 + vector,
+            (2**width - 1 << low) * 0x01010101,
+            shift - low,
+        )
+        for quad in range(encoding.group // 4)
+        for vector, shift, width, low in run[quad % len(run)]
+    ]
+    return np.array(rows, np.int64).reshape(-1, 4)
+
+
+@helper
+def pack(codes: int, fields: IntRows, lane: int) -> None:
+    """Add a row's codes, a byte each and in quads at the address `codes`, to its lane of a zeroed block."""
+    quads, words = view(codes, _LARGEST_GROUP // 4, np.uint32), view(lane, _LARGEST_GROUP * LANES, np.uint32)
+    for i in range(len(fields)):
+        words[fields[i, 1] * LANES] |= (quads[fields[i, 0]] & fields[i, 2]) << fields[i, 3]
 
 
 @cache
@@ -49,7 +77,9 @@ def _tables(levels: tuple[int, ...]) -> tuple[Floats, Bytes]:
     the code for values from step / 2 to (step + 1) / 2, which never hold a midpoint of two levels."""
     values, steps = np.array(levels or (0,), np.float32), np.arange(256).astype(np.int8)
     midpoints = (values[:-1] + values[1:]) / 2
-    targets = np.outer(values[[0, -1]], _REACHES)  # a negative scale mirrors the uneven levels
+    targets = np.outer(
+        values[[0, -1]], np.linspace(*_REACHES[len(levels)], LANES)
+    )  # a negative scale mirrors the uneven levels
     tried = values[np.searchsorted(midpoints, np.outer(steps / 127, targets))]
     return tried.ravel(), np.searchsorted(midpoints, steps / 2 + 0.25).astype(np.uint8)
 
@@ -91,30 +121,32 @@ def _search_scale(x: Floats, tried: Floats) -> float:
 
 
 @helper
-def _encode(x: Floats, bits: int, tried: Floats, codes: Bytes, lane: int) -> float:
+def _encode(x: Floats, bits: int, tried: Floats, codes: Bytes, fields: IntRows, lane: int) -> float:
     """Write a row's codes into its lane of a block, which starts at the address `lane`. Returns the scale."""
-    scale: Any = _search_scale(x, tried) if bits == 4 else abs(_peak(x)) / np.float32(127)
+    scale: Any = _search_scale(x, tried) if bits < 8 else abs(_peak(x)) / np.float32(127)
     stored, steps = as_half(splat(scale)), stack(_LARGEST_GROUP, np.int8)
-    for i in range(0, len(x), LANES):
-        scaled = _divide(load(x, i), stored)
-        scaled = scaled * 2 - 0.5 if bits == 4 else maximum(evens_first(scaled), -127)
+    for i in range(0, _LARGEST_GROUP, LANES):
+        scaled = evens_first(_divide(load(x, i), stored))
+        scaled = scaled * 2 - 0.5 if bits < 8 else maximum(scaled, -127)
         store(steps, i, nearest(minimum(maximum(scaled, -128), 127)))
-    for eight in range(ceil_div(len(x), 8)):
-        if bits == 4:
-            packed = view(lane + eight * 4 * LANES, 4, np.uint8)
-            for pair in range(4):
-                even, odd = np.uint8(steps[8 * eight + 2 * pair]), np.uint8(steps[8 * eight + 2 * pair + 1])
-                packed[pair] = codes[even] | codes[odd] << 4
-        else:
-            fours = view(address_of(steps) + 8 * eight, 2, np.uint32)
-            words = view(lane + eight * 8 * LANES, LANES + 1, np.uint32)
-            words[0], words[LANES] = fours[0], fours[1]
+    if bits < 8:
+        for i in range(_LARGEST_GROUP):
+            steps[i] = codes[np.uint8(steps[i])]
+    pack(address_of(steps), fields, lane)
     return scale
 
 
 @task
 def _quantize_tile(
-    tile: int, weights: Rows, bits: int, group: int, tried: Floats, codes: Bytes, out: int, block_bytes: int
+    tile: int,
+    weights: Rows,
+    bits: int,
+    group: int,
+    tried: Floats,
+    codes: Bytes,
+    fields: IntRows,
+    out: int,
+    block_bytes: int,
 ) -> None:
     groups, scales = ceil_div(weights.shape[1], group), stack(LANES, np.float32)
     store(scales, 0, splat(0))
@@ -123,7 +155,7 @@ def _quantize_tile(
         for lane in range(min(TILE, len(weights) - tile * TILE)):
             x = weights[tile * TILE + lane][index * group : (index + 1) * group]
             if bits < 32:
-                scales[lane] = _encode(x, bits, tried, codes, block + 4 * lane)
+                scales[lane] = _encode(x, bits, tried, codes, fields, block + 4 * lane)
             else:
                 for column in range(len(x)):
                     view(block, group * LANES, np.float32)[column * LANES + lane] = x[column]
@@ -133,8 +165,17 @@ def _quantize_tile(
 
 @kernel
 def _quantize(
-    board: Ints, weights: Rows, bits: int, group: int, tried: Floats, codes: Bytes, out: Bytes
+    board: Ints,
+    weights: Rows,
+    bits: int,
+    group: int,
+    tried: Floats,
+    codes: Bytes,
+    fields: IntRows,
+    out: Bytes,
 ) -> None:
     tiles = ceil_div(len(weights), TILE)
     block_bytes = len(out) // (tiles * ceil_div(weights.shape[1], group))
-    spread(board, tiles, _quantize_tile(weights, bits, group, tried, codes, address_of(out), block_bytes))
+    spread(
+        board, tiles, _quantize_tile(weights, bits, group, tried, codes, fields, address_of(out), block_bytes)
+    )

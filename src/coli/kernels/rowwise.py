@@ -47,6 +47,22 @@ def _rms_norm(board: Ints, x: Rows, weight: Floats, eps: Float32, out: Rows) -> 
     spread(board, ceil_div(len(x), size), _norm_some(size, x, weight, eps, out))
 
 
+def layer_norm(x: Rows, weight: Floats, bias: Floats, eps: float) -> Rows:
+    centred = np.empty(x.shape, np.float32)
+    _centre.run(x, centred)
+    return rms_norm(centred, weight, eps) + bias
+
+
+@kernel
+def _centre(x: Rows, out: Rows) -> None:
+    for row in range(len(x)):
+        total = splat(0)
+        for i in range(0, x.shape[1], LANES):
+            total += load(x[row], i)
+        for i in range(0, x.shape[1], LANES):
+            store(out[row], i, load(x[row], i) - lane_sum(total) / np.float32(x.shape[1]))
+
+
 def accumulate(x: Rows, update: Rows, scale: float = 1.0) -> None:
     """x += update * scale."""
     if x.shape != update.shape:

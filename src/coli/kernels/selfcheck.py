@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 
 from coli.errors import ColiError
-from coli.kernels import rowwise
+from coli.kernels import gates, rowwise
 from coli.kernels.activations import swiglu
-from coli.kernels.attention import Attention, PageTable
+from coli.kernels.attention import Attention, PageTable, Places
 from coli.kernels.encodings import F32, Encoding
+from coli.kernels.indexer import select_keys
 from coli.kernels.isa import NATIVE
 from coli.kernels.jit import TARGET, Rows
+from coli.kernels.latent import TokenRows, latent_attention
 from coli.kernels.matmul import Matrix
 from coli.kernels.mixture import ExpertLayout, Mixture
 from coli.kernels.quantize import quantize
@@ -25,9 +27,11 @@ _ROWS = 2 * NATIVE.rows[0] - 1  # reaches every block size
 _EXACT = 1e-4
 
 
-def check_kernels(encodings: Iterable[Encoding], state_bytes: int, progress: Progress) -> None:
-    checks: list[Callable[[], None]] = [partial(_check_matrix, encoding) for encoding in encodings]
-    checks += [_check_rowwise, _check_mixture, partial(_check_attention, state_bytes)]
+Check = Callable[[], None]
+
+
+def check_kernels(encodings: Iterable[Encoding], others: Iterable[Check], progress: Progress) -> None:
+    checks: list[Check] = [*(partial(_check_matrix, encoding) for encoding in encodings), *others]
     with progress.task("Compiling kernels for this CPU", len(checks)) as advance:
         for check in checks:
             check()
@@ -64,7 +68,7 @@ def _check_matrix(encoding: Encoding) -> None:
 
 
 @cache
-def _check_rowwise() -> None:
+def check_rowwise() -> None:
     x, weight = _random(3, 40), _random(40)
     _expect(
         "norms", rowwise.rms_norm(x, weight, 0.5), weight * x / np.sqrt((x * x).mean(1, keepdims=True) + 0.5)
@@ -81,19 +85,19 @@ def _check_rowwise() -> None:
 
 
 @cache
-def _check_mixture() -> None:
+def check_mixture() -> None:
     gate, up, down = _random(3, 40, 40)
-    x, gates = _random(_ROWS, 40), _random(_ROWS, 1)
+    x, shares = _random(_ROWS, 40), _random(_ROWS, 1)
     record = np.concatenate([quantize(matrix, F32) for matrix in (gate, up, down)])
     layout = ExpertLayout(F32, 40, 40, tuple(range(0, len(record), len(record) // 3)), swiglu())
-    mixture = Mixture(layout, 1, x, np.zeros((_ROWS, 1), np.int64), gates)
+    mixture = Mixture(layout, 1, x, np.zeros((_ROWS, 1), np.int64), shares)
     mixture.add(record, [0], [0])
     a, b = np.einsum("nc,mrc->mnr", x, np.stack([gate, up]))
-    _expect("experts", mixture.result(), gates * np.einsum("nc,rc->nr", a / (1 + np.exp(-a)) * b, down))
+    _expect("experts", mixture.result(), shares * np.einsum("nc,rc->nr", a / (1 + np.exp(-a)) * b, down))
 
 
 @cache
-def _check_attention(state_bytes: int) -> None:
+def check_attention(state_bytes: int) -> None:
     rows, dim = 71, 72
     attention = Attention(1, 1, dim, 0.125, state_bytes)
     q, k, v = _random(3, rows, dim).astype(np.float16).astype(np.float32)
@@ -102,3 +106,40 @@ def _check_attention(state_bytes: int) -> None:
     )
     scores = np.where(np.tri(rows), 0.125 * np.einsum("qd,kd->qk", q, k), -np.inf)
     _expect("attention", attention(q, k, v, table, 0), np.einsum("qk,kd->qd", _softmax(scores), v))
+
+
+@cache
+def check_gates() -> None:
+    x, other = _random(2, 3, 40)
+    chances = 1 / (1 + np.exp(-x))
+    _expect("sigmoid", shares := gates.sigmoid(x), chances)
+    gates.share_out(shares, 2.5)
+    _expect("gates", shares, 2.5 * chances / chances.sum(1, keepdims=True))
+    _expect("SwiGLU", gates.gated(x.copy(), other), x * chances * other)
+
+
+@cache
+def check_latent_attention(state_bytes: int) -> None:
+    rows, heads, width, values, k = 71, 18, 40, 29, 53
+    keys, weights, q = (
+        np.rint(_random(rows, width)),
+        np.rint(_random(rows, heads)),
+        _random(rows, heads, width),
+    )
+    norm = rowwise.layer_norm(keys, q[0, 0], q[0, 1], 0)
+    _expect(
+        "layer norms",
+        norm,
+        (keys - keys.mean(1, keepdims=True)) / keys.std(1, keepdims=True) * q[0, 0] + q[0, 1],
+    )
+    state, q = TokenRows(width, state_bytes, 0), np.rint(q)  # whole numbers, so that ties are exact
+    table = PageTable(np.zeros(2 * state.page_bytes, np.uint8), state.page_bytes, [(0, rows, [1, 0])])
+    state.write(places := Places(table, slice(None)), keys)
+    scores = np.einsum("qhd,kd->qhk", q, keys)
+    rated = np.where(np.tri(rows), np.einsum("qh,qhk->qk", weights, scores.clip(0)), -np.inf)
+    seen = (np.argsort(-rated, kind="stable").argsort() < k) & np.tri(rows, dtype=bool)
+    expected = np.einsum(
+        "qhk,kd->qhd", _softmax(np.where(seen[:, None], scores / 8, -np.inf)), keys[:, :values]
+    )
+    result = latent_attention(q, state, places, select_keys(q, weights, state, places, k), values, 1 / 8)
+    _expect("latent attention", result, expected.reshape(rows, -1))

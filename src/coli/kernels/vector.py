@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.core.imputils import lower_builtin
 from numba.extending import intrinsic, models, register_model, type_callable
 
-from coli.kernels.isa import FLOATS, INTS, LANES, NATIVE, Generic, filled, i8, i32, i64
+from coli.kernels.isa import FLOATS, HALF_BITS, INTS, LANES, NATIVE, Generic, filled, i8, i32, i64
 from coli.kernels.jit import helper
 
 Vector: TypeAlias = Any
@@ -168,22 +168,25 @@ def _is_row(array: Any) -> bool:
 
 @intrinsic
 def load(_typing: Any, array: Any, index: Any) -> Any:
-    """array[index : index + 16] of a float32 row, with zeros past its end."""
+    """array[index : index + 16], with zeros past the row's end. A uint16 row holds float16."""
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
+        isa, (kind, suffix) = (
+            NATIVE(builder),
+            (FLOATS, "f32") if array.dtype == types.float32 else (HALF_BITS, "i16"),
+        )
         pointer, whole, inside = _span(context, builder, signature, values)
-        pointer, result = builder.bitcast(pointer, FLOATS.as_pointer()), cgutils.alloca_once(builder, FLOATS)
+        pointer, result = builder.bitcast(pointer, kind.as_pointer()), cgutils.alloca_once(builder, kind)
         with builder.if_else(whole, likely=True) as (body, tail):
             with body:
-                builder.store(builder.load(pointer, align=4), result)
+                builder.store(builder.load(pointer, align=1), result)
             with tail:
-                name = "llvm.masked.load.v16f32.p0"
-                builder.store(
-                    NATIVE(builder).call(name, FLOATS, pointer, i32(4), inside, FLOATS(None)), result
-                )
-        return builder.load(result)
+                name = f"llvm.masked.load.v16{suffix}.p0"
+                builder.store(isa.call(name, kind, pointer, i32(1), inside, kind(None)), result)
+        return builder.load(result) if kind is FLOATS else isa.from_halves(builder.load(result))
 
-    return (VECTOR(array, types.int64), generate) if _is_row(array) and array.dtype == types.float32 else None
+    known = _is_row(array) and array.dtype in (types.float32, types.uint16)
+    return (VECTOR(array, types.int64), generate) if known else None
 
 
 @intrinsic

@@ -47,7 +47,8 @@ def _tensors(record: Record, buffer: Bytes) -> SimpleNamespace:
     def tensor(part: Part) -> Matrix | Floats:
         data = buffer[part.start : part.stop]
         if part.tiled:
-            return Matrix(data, part.encoding, *part.tensor.matrix_shape)
+            heads, rows, columns = part.tensor.head_shape
+            return Matrix(data, part.encoding, rows, columns, heads=heads)
         return data.view(np.float32).reshape(part.shape)
 
     return SimpleNamespace(**{part.key: tensor(part) for part in record.parts})

@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from coli.checkpoint.table import Table
 from coli.experts import Experts
+from coli.kernels import selfcheck
 from coli.kernels.activations import swiglu
 from coli.kernels.jit import Rows
 from coli.memory.weights import Weights
@@ -21,11 +23,17 @@ class Model(ABC, Generic[C]):
 
     config_class: type[C]
     activation = staticmethod(swiglu)
+    dense_rows = 0  # if not 0, the most rows that go through a layer's dense weights together
     weights: Weights
     experts: Experts
 
     def __init__(self, config: C, state_bytes: int) -> None:
-        self.config = config
+        self.config, self.state_bytes = config, state_bytes
+
+    def kernel_checks(self) -> list[selfcheck.Check]:
+        """Those of the kernels that the family uses, besides the matrices."""
+        attention = partial(selfcheck.check_attention, self.state_bytes)
+        return [selfcheck.check_rowwise, selfcheck.check_mixture, attention]
 
     def attach(self, weights: Weights, experts: Experts) -> None:
         """Until now the model could only be sized."""
@@ -49,6 +57,11 @@ class Model(ABC, Generic[C]):
     @abstractmethod
     def page_bytes(self) -> int:
         """The size of a page of attention state, for all layers."""
+
+    @property
+    def extra_row_bytes(self) -> int:
+        """What a row keeps between layers, besides the residual."""
+        return 0
 
     @abstractmethod
     def embed(self, batch: Batch) -> Residual: ...

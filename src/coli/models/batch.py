@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from coli.kernels.attention import PageTable
+from coli.kernels.attention import PageTable, Places
 from coli.memory.pages import PagePool, pages_for
 
 Carried = dict[str, NDArray[Any]]
@@ -73,6 +73,9 @@ class Batch:
         self.tokens = np.array([token for _, tokens in parts for token in tokens], np.int64)
         self.positions = np.concatenate([np.arange(start, start + count) for start, count, _ in spans])
         self.shared: dict[Any, Any] = {}  # what one layer works out for the later ones
+
+    def places(self, rows: slice) -> Places:
+        return Places(self.pages, rows)
 
     def commit(self) -> None:
         for sequence, tokens in self.parts:

@@ -3,12 +3,14 @@
 import math
 import reprlib
 from dataclasses import MISSING, dataclass, fields
-from typing import Any, ClassVar, Self, get_args
+from types import UnionType
+from typing import Annotated, Any, ClassVar, Self, get_args, get_origin
 
 from coli.errors import ColiError
 from coli.kernels.attention import MAX_HEAD_DIM
 
 MAX_SIZE, MAX_LAYERS, MAX_EXPERTS = 2**31, 1024, 500_000
+Count = Annotated[int, "may be 0"]
 
 
 def bad_config(problem: str) -> ColiError:
@@ -36,9 +38,8 @@ class Config:
                     f"for this family. Use a model in which it is {values[0]!r}."
                 )
         for field in fields(cls):
-            kind = (get_args(field.type) or (field.type,))[0]
             if field.name in content:
-                _check_value(field.name, content[field.name], kind)
+                _check_value(field.name, content[field.name], field.type)
             elif field.default is MISSING:
                 raise bad_config(f"lacks {field.name}")
         config = cls(**{field.name: content[field.name] for field in fields(cls) if field.name in content})
@@ -63,7 +64,14 @@ class Config:
 
 
 def _check_value(key: str, value: Any, kind: Any) -> None:
-    if kind is bool:
+    kind = get_args(kind)[0] if isinstance(kind, UnionType) else kind
+    if get_origin(kind) is list:
+        choices = get_args(get_args(kind)[0])
+        valid = type(value) is list and all(item in choices for item in value)
+        wanted = f"a list of {' and '.join(choices)}"
+    elif kind is Count:
+        valid, wanted = type(value) is int and 0 <= value < MAX_SIZE, "a whole number"
+    elif kind is bool:
         valid, wanted = type(value) is bool, "true or false"
     elif kind is int:
         valid, wanted = type(value) is int and 0 < value < MAX_SIZE, "a positive whole number"
@@ -74,12 +82,10 @@ def _check_value(key: str, value: Any, kind: Any) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GroupedQueryConfig(Config):
-    """What families with ordinary attention, plain rope and SwiGLU experts have in common."""
+class DecoderConfig(Config):
+    """What families with RMS norms, plain rope and SwiGLU have in common."""
 
     num_attention_heads: int
-    num_key_value_heads: int
-    head_dim: int
     intermediate_size: int
     rms_norm_eps: float
     rope_theta: float = 10000.0
@@ -91,7 +97,7 @@ class GroupedQueryConfig(Config):
         "rope_type": ("default",),
         "partial_rotary_factor": (1.0,),
         "sliding_window": (None,),
-        "quantization_config": (None,),
+        "quant_method": ("fp8",),
     }
 
     @classmethod
@@ -99,7 +105,21 @@ class GroupedQueryConfig(Config):
         rope = content.get("rope_scaling") or content.get("rope_parameters") or {}
         if not isinstance(rope, dict):
             raise bad_config("has rope settings that are not an object")
-        content = {**content, "rope_type": rope.get("type"), **rope}
+        quantization = content.get("quantization_config")
+        if quantization:
+            named = isinstance(quantization, dict) and quantization.get("quant_method")
+            content = {**content, "quant_method": named or quantization}
+        return {**content, "rope_type": rope.get("type"), **rope}
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupedQueryConfig(DecoderConfig):
+    num_key_value_heads: int
+    head_dim: int
+
+    @classmethod
+    def normalise(cls, content: dict[str, Any]) -> dict[str, Any]:
+        content = super().normalise(content)
         hidden, heads = content.get("hidden_size"), content.get("num_attention_heads")
         if isinstance(hidden, int) and isinstance(heads, int) and heads:
             content["head_dim"] = content.get("head_dim") or hidden // heads

@@ -1,0 +1,50 @@
+"""Gates: the sigmoid router's, and the one between the projections of a dense feed-forward block."""
+
+import numpy as np
+
+from coli.kernels.activations import swiglu
+from coli.kernels.isa import LANES
+from coli.kernels.jit import Float32, Rows, kernel
+from coli.kernels.native import address_of, call
+from coli.kernels.vector import exp, load, store
+
+
+def sigmoid(x: Rows) -> Rows:
+    out = np.empty(x.shape, np.float32)
+    _sigmoid.run(x, out)
+    return out
+
+
+@kernel
+def _sigmoid(x: Rows, out: Rows) -> None:
+    for row in range(len(x)):
+        for i in range(0, x.shape[1], LANES):
+            store(out[row], i, 1 / (1 + exp(0 - load(x[row], i))))
+
+
+def share_out(gates: Rows, total: float) -> None:
+    """Scale each row, in place, so that it sums to `total`."""
+    _share_out.run(gates, total)
+
+
+@kernel
+def _share_out(gates: Rows, total: Float32) -> None:
+    for row in range(len(gates)):
+        found = np.float32(1e-20)
+        for i in range(gates.shape[1]):
+            found += gates[row, i]
+        for i in range(gates.shape[1]):
+            gates[row, i] = gates[row, i] / found * total
+
+
+def gated(gate: Rows, up: Rows) -> Rows:
+    """silu(gate) * up, in the place of `gate`."""
+    if gate.shape != up.shape:
+        raise ValueError(f"a gate {gate.shape} doesn't fit {up.shape}")
+    _gated.run(swiglu().address, gate, up)
+    return gate
+
+
+@kernel
+def _gated(activation: int, gate: Rows, up: Rows) -> None:
+    call(activation, (address_of(gate), address_of(up), gate.size))

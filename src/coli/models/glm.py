@@ -1,0 +1,256 @@
+"""GLM-5.2 (Z.ai): latent attention over the keys that an indexer picks, and experts beside a shared one."""
+
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from coli.checkpoint.table import Expert, Heads, LayerTable, Role, Table, Tensor
+from coli.kernels import selfcheck
+from coli.kernels.indexer import select_keys
+from coli.kernels.jit import Rows
+from coli.kernels.latent import MAX_WIDTH, Selection, TokenRows, latent_attention
+from coli.kernels.rowwise import accumulate, layer_norm, rms_norm
+from coli.models.base import Model
+from coli.models.batch import Batch
+from coli.models.blocks import Rope, decoder_table, mlp, sigmoid_router
+from coli.models.config import Count, DecoderConfig, bad_config
+
+INNER_EPS = 1e-6  # of the norms inside attention, as in transformers; vLLM takes rms_norm_eps
+FP8 = "F8_E4M3"
+
+
+@dataclass(frozen=True, kw_only=True)
+class GlmConfig(DecoderConfig):
+    q_lora_rank: int
+    kv_lora_rank: int
+    qk_nope_head_dim: int
+    qk_rope_head_dim: int
+    v_head_dim: int
+    index_n_heads: int
+    index_head_dim: int
+    index_topk: int
+    index_topk_freq: int = 1
+    index_skip_topk_offset: Count = 2
+    indexer_types: list[Literal["full", "shared"]] | None = None
+    first_k_dense_replace: Count = 3
+    mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
+    moe_intermediate_size: int
+    n_routed_experts: int
+    n_shared_experts: int = 1
+    norm_topk_prob: bool = True
+    routed_scaling_factor: float = 2.5
+    num_nextn_predict_layers: Count = 0
+    rms_norm_eps: float = 1e-5
+
+    implemented: ClassVar[dict[str, tuple[Any, ...]]] = DecoderConfig.implemented | {
+        "scoring_func": ("sigmoid",),
+        "topk_method": ("noaux_tc",),
+        "n_group": (1,),
+        "topk_group": (1,),
+        "moe_layer_freq": (1,),
+        "mlp_bias": (False,),
+        "rope_interleave": (True,),
+        "indexer_rope_interleave": (True,),
+        "num_nextn_predict_layers": (1, 0),
+    }
+
+    @classmethod
+    def normalise(cls, content: dict[str, Any]) -> dict[str, Any]:
+        content, pattern = super().normalise(content), content.get("index_topk_pattern")
+        if isinstance(pattern, str):
+            pattern = [{"F": "full", "S": "shared"}.get(letter, letter) for letter in pattern]
+        return content | {"indexer_types": content.get("indexer_types") or pattern}
+
+    def indexes(self, layer: int) -> bool:
+        """Whether the layer selects its own keys. The others take the latest selection."""
+        if self.indexer_types:
+            return self.indexer_types[layer] == "full"
+        return max(layer - self.index_skip_topk_offset + 1, 0) % self.index_topk_freq == 0
+
+    def routes(self, layer: int) -> bool:
+        if self.mlp_layer_types:
+            return self.mlp_layer_types[layer] == "sparse"
+        return layer >= self.first_k_dense_replace
+
+    def check(self) -> None:
+        super().check()
+        self.check_routing(self.n_routed_experts)
+        for key in ("indexer_types", "mlp_layer_types"):
+            if (kinds := getattr(self, key)) and len(kinds) < self.num_hidden_layers:
+                raise bad_config(f"has {len(kinds)} {key} for {self.num_hidden_layers} layers")
+        if not self.indexes(0):
+            raise bad_config("has the first layer share a selection of keys that no layer has made")
+        if not any(map(self.routes, range(self.num_hidden_layers))):
+            raise bad_config("has no layer with experts")
+        if self.qk_rope_head_dim % 2 or self.qk_rope_head_dim > self.index_head_dim:
+            raise bad_config("has a qk_rope_head_dim that is odd, or larger than index_head_dim")
+        if max(self.kv_lora_rank + self.qk_rope_head_dim, self.index_head_dim) > MAX_WIDTH:
+            raise bad_config(f"has keys of more than {MAX_WIDTH} values, which is the limit")
+
+
+class Glm(Model[GlmConfig]):
+    config_class = GlmConfig
+    dense_rows = 128  # a row's queries, once absorbed, are five times as wide as the row
+
+    def __init__(self, config: GlmConfig, state_bytes: int) -> None:
+        super().__init__(config, state_bytes)
+        self.rope = Rope(config.qk_rope_head_dim, config.rope_theta)
+        self.latents: list[TokenRows] = []
+        self.index_keys: dict[int, TokenRows] = {}
+        self._page_bytes = 0
+        for index in range(config.num_hidden_layers):
+            self.latents.append(self._state(config.kv_lora_rank + config.qk_rope_head_dim))
+            if config.indexes(index):
+                self.index_keys[index] = self._state(config.index_head_dim)
+
+    def _state(self, width: int) -> TokenRows:
+        state = TokenRows(width, self.state_bytes, self._page_bytes)
+        self._page_bytes += state.page_bytes
+        return state
+
+    @property
+    def page_bytes(self) -> int:
+        return self._page_bytes
+
+    @property
+    def extra_row_bytes(self) -> int:
+        return 4 * self.config.index_topk * (self.config.index_topk < self.config.max_position_embeddings)
+
+    def kernel_checks(self) -> list[selfcheck.Check]:
+        latent = partial(selfcheck.check_latent_attention, self.state_bytes)
+        return [selfcheck.check_rowwise, selfcheck.check_gates, selfcheck.check_mixture, latent]
+
+    @staticmethod
+    def tensors(config: GlmConfig) -> Table:
+        count = config.num_hidden_layers
+        layers = [_layer_table(config, n, config.indexes(n), config.routes(n)) for n in range(count)]
+        draft = _layer_table(config, count, True, True) if config.num_nextn_predict_layers else None
+        return decoder_table(config, layers, draft)
+
+    def embed(self, batch: Batch) -> Rows:
+        return self.weights.embed(batch.tokens)
+
+    def layer(self, index: int, x: Rows, batch: Batch) -> Rows:  # x: [rows, hidden]
+        config, w = self.config, self.weights.layer(index)
+        parts = [slice(first, first + self.dense_rows) for first in range(0, len(x), self.dense_rows)]
+        for rows in parts:
+            h = rms_norm(x[rows], w.input_norm, config.rms_norm_eps)
+            accumulate(x[rows], self.attention(index, w, h, batch, rows))
+
+        h, routed = rms_norm(x, w.post_attention_norm, config.rms_norm_eps), None
+        if config.routes(index):
+            k, scale = config.num_experts_per_tok, config.routed_scaling_factor
+            chosen, gates = sigmoid_router(w.router(h), w.router_bias, k, config.norm_topk_prob, scale)
+            routed = self.experts.start(index, h, chosen, gates)  # reads begin here
+        for rows in parts:
+            accumulate(x[rows], mlp(h[rows], w.gate, w.up, w.down))
+        if routed:
+            accumulate(x, routed.result())
+        return x
+
+    def attention(self, index: int, w: SimpleNamespace, h: Rows, batch: Batch, rows: slice) -> Rows:
+        """Absorbed: a head's key matrix is applied to its query, and its value matrix to its result."""
+        config, places = self.config, batch.places(rows)
+        rank, plain = config.kv_lora_rank, config.qk_nope_head_dim
+        rope = partial(self.rope.adjacent, batch=batch, rows=rows)
+        q_latent = rms_norm(w.q_a(h), w.q_norm, INNER_EPS)
+        q = w.q_b(q_latent).reshape(len(h), config.num_attention_heads, -1)
+        kv = w.kv_a(h)
+        latent = rms_norm(kv[:, :rank].copy(), w.kv_norm, INNER_EPS)
+        self.latents[index].write(places, np.hstack([latent, rope(kv[:, rank:])]))
+
+        if index in self.index_keys:
+            batch.shared["selection", rows.start] = self.select(index, w, h, q_latent, batch, rows)
+        absorbed = w.k_up(q[..., :plain].reshape(len(h), -1).copy()).reshape(*q.shape[:2], rank)
+        queries = np.concatenate([absorbed, rope(q[..., plain:])], axis=-1)
+        selection, scale = batch.shared["selection", rows.start], q.shape[-1] ** -0.5
+        attended = latent_attention(queries, self.latents[index], places, selection, rank, scale)
+        out: Rows = w.o(w.v_up(attended))
+        return out
+
+    def select(
+        self, index: int, w: SimpleNamespace, h: Rows, q_latent: Rows, batch: Batch, rows: slice
+    ) -> Selection:
+        """Each row's best `index_topk` keys, or None for all."""
+        config, places, turned = self.config, batch.places(rows), self.config.qk_rope_head_dim
+        if config.index_topk >= config.max_position_embeddings:
+            return None
+        k = layer_norm(w.index_k(h), w.index_norm, w.index_bias, INNER_EPS)
+        k[:, :turned] = self.rope.adjacent(k[:, :turned], batch, rows)
+        self.index_keys[index].write(places, k)
+        if places.longest <= config.index_topk:
+            return None
+        q = w.index_q(q_latent).reshape(len(h), config.index_n_heads, -1)
+        q[..., :turned] = self.rope.adjacent(q[..., :turned], batch, rows)
+        return select_keys(q, w.index_weights(h), self.index_keys[index], places, config.index_topk)
+
+    def finish(self, x: Rows) -> Rows:
+        return rms_norm(x, self.weights.outer.norm, self.config.rms_norm_eps)
+
+    def logits(self, hidden: Rows) -> Rows:
+        logits: Rows = self.weights.outer.head(hidden)
+        return logits
+
+
+def _layer_table(config: GlmConfig, index: int, indexes: bool, routes: bool) -> LayerTable:
+    prefix, is_draft = f"model.layers.{index}", index == config.num_hidden_layers
+    hidden, heads, width = config.hidden_size, config.num_attention_heads, config.moe_intermediate_size
+    plain, rope, values = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
+    q_rank, kv_rank, index_dim = config.q_lora_rank, config.kv_lora_rank, config.index_head_dim
+
+    def matrix(
+        name: str, *shape: int, role: Role = Role.DENSE, by: Heads | None = None, kind: str = FP8
+    ) -> Tensor:
+        return Tensor(f"{prefix}.{name}.weight", shape, Role.FRAGILE if is_draft else role, None, by, kind)
+
+    def vector(name: str, length: int, kind: str = "BF16") -> Tensor:
+        return Tensor(f"{prefix}.{name}", (length,), Role.VECTOR, published=kind)
+
+    def feed_forward(name: str, width: int, role: Role) -> Expert:
+        return Expert(
+            gate=matrix(f"{name}.gate_proj", width, hidden, role=role),
+            up=matrix(f"{name}.up_proj", width, hidden, role=role),
+            down=matrix(f"{name}.down_proj", hidden, width, role=role),
+        )
+
+    kv_b = partial(matrix, "self_attn.kv_b_proj", heads * (plain + values), kv_rank)
+    dense = {
+        "input_norm": vector("input_layernorm.weight", hidden),
+        "q_a": matrix("self_attn.q_a_proj", q_rank, hidden),
+        "q_norm": vector("self_attn.q_a_layernorm.weight", q_rank),
+        "q_b": matrix("self_attn.q_b_proj", heads * (plain + rope), q_rank),
+        "kv_a": matrix("self_attn.kv_a_proj_with_mqa", kv_rank + rope, hidden),
+        "kv_norm": vector("self_attn.kv_a_layernorm.weight", kv_rank),
+        "k_up": kv_b(by=Heads(heads, range(plain), transposed=True)),
+        "v_up": kv_b(by=Heads(heads, range(plain, plain + values))),
+        "o": matrix("self_attn.o_proj", hidden, heads * values),
+        "post_attention_norm": vector("post_attention_layernorm.weight", hidden),
+    }
+    of_indexer = partial(matrix, role=Role.FRAGILE)
+    indexer = {
+        "index_q": of_indexer("self_attn.indexer.wq_b", config.index_n_heads * index_dim, q_rank),
+        "index_k": of_indexer("self_attn.indexer.wk", index_dim, hidden),
+        "index_norm": vector("self_attn.indexer.k_norm.weight", index_dim),
+        "index_bias": vector("self_attn.indexer.k_norm.bias", index_dim),
+        "index_weights": of_indexer(
+            "self_attn.indexer.weights_proj", config.index_n_heads, hidden, kind="BF16"
+        ),
+    }
+    experts = []
+    if routes:
+        count = config.n_routed_experts
+        dense["router"] = Tensor(f"{prefix}.mlp.gate.weight", (count, hidden), Role.ROUTER)
+        dense["router_bias"] = vector("mlp.gate.e_score_correction_bias", count, "F32")
+        dense |= feed_forward("mlp.shared_experts", width * config.n_shared_experts, Role.DENSE)._asdict()
+        experts = [feed_forward(f"mlp.experts.{number}", width, Role.EXPERT) for number in range(count)]
+    else:
+        dense |= feed_forward("mlp", config.intermediate_size, Role.DENSE)._asdict()
+    if is_draft:
+        dense["join"] = matrix("eh_proj", hidden, 2 * hidden, kind="BF16")
+        dense["embedding_norm"] = vector("enorm.weight", hidden)
+        dense["hidden_norm"] = vector("hnorm.weight", hidden)
+        dense["final_norm"] = vector("shared_head.norm.weight", hidden)
+    return LayerTable(dense, experts, indexer if indexes else {})
