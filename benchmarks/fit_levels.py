@@ -1,4 +1,4 @@
-"""Fit q4's sixteen levels to a model's experts: python benchmarks/fit_levels.py CHECKPOINT_FOLDER
+"""Fit an encoding's levels to a model's experts, starting from those that it has.
 
 A local search on the converter's own squared error. A move shifts a run of neighbouring levels by one.
 """
@@ -11,14 +11,14 @@ import numpy as np
 
 from coli.checkpoint.published import Checkpoint, read_config
 from coli.checkpoint.table import Role
-from coli.kernels.encodings import Q4, Encoding
+from coli.kernels.encodings import ENCODINGS, Q4, Encoding
 from coli.kernels.matmul import Matrix
 from coli.kernels.quantize import quantize
 from coli.models import family_of
 
 
 def sample(folder: Path, seed: int) -> np.ndarray:
-    """Four rows from each of 500 expert matrices, which all count the same, in groups of 64."""
+    """Two rows from each of 500 expert matrices, which all count the same, in groups of 64."""
     config, checkpoint = read_config(folder), Checkpoint(folder, str(folder))
     family, random = family_of(config, str(folder)), np.random.default_rng(seed)
     tensors = [
@@ -26,15 +26,15 @@ def sample(folder: Path, seed: int) -> np.ndarray:
     ]
     parts = []
     for index in random.choice(len(tensors), 500):
-        first = random.integers(len(tensors[index].rows) - 4)
-        rows = checkpoint.read(tensors[index], tensors[index].rows[first : first + 4])
+        first = random.integers(len(tensors[index].rows) - 2)
+        rows = checkpoint.read(tensors[index], tensors[index].rows[first : first + 2])
         parts.append((rows / rows.std()).reshape(-1, Q4.group))
     return np.concatenate(parts)
 
 
 def error(weights: np.ndarray, levels: tuple[int, ...]) -> float:
     try:
-        encoding = Encoding("trial", 4, levels=levels)
+        encoding = Encoding("trial", len(levels).bit_length() - 1, levels=levels)
     except ValueError:  # out of order, or past seven bits
         return np.inf
     matrix = Matrix(quantize(weights, encoding), encoding, *weights.shape)
@@ -45,7 +45,7 @@ def fit(weights: np.ndarray, levels: tuple[int, ...]) -> tuple[int, ...]:
     least, start = error(weights, levels), None
     while levels != start:
         start = levels
-        for (first, stop), step in product(combinations(range(17), 2), (-1, 1)):
+        for (first, stop), step in product(combinations(range(len(levels) + 1), 2), (-1, 1)):
             moved = tuple(level + step * (first <= i < stop) for i, level in enumerate(levels))
             if (trial := error(weights, moved)) < least:
                 least, levels = trial, moved
@@ -55,7 +55,9 @@ def fit(weights: np.ndarray, levels: tuple[int, ...]) -> tuple[int, ...]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkpoint", type=Path)
-    folder = parser.parse_args().checkpoint
-    even, held_out = tuple(range(-64, 64, 8)), sample(folder, 1)
-    for name, levels in (("even", even), ("q4", Q4.levels), ("fitted", fit(sample(folder, 0), even))):
+    parser.add_argument("encoding", choices=[name for name, encoding in ENCODINGS.items() if encoding.levels])
+    folder, encoding = vars(parser.parse_args()).values()
+    own, held_out = ENCODINGS[encoding].levels, sample(folder, 1)
+    even = tuple(range(-64, 64, 128 // len(own)))
+    for name, levels in (("even", even), (encoding, own), ("fitted", fit(sample(folder, 0), own))):
         print(f"{name:7} squared error {error(held_out, levels):.5f} of the variance: {levels}")

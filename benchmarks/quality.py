@@ -67,7 +67,7 @@ def main(source: str, text: Path | None) -> None:
     reference = predictions(in_torch, chunks)
     simulate_gs64(model)
     gs64, kls = measure("gs64 (simulated)", in_torch), {}
-    for experts, dense in (("q4", "q4"), ("q4", "q8"), ("q8", "q8")):
+    for experts, dense in (("q4", "q4"), ("q4", "q8"), ("q8", "q8"), ("q3", "q8"), ("q2", "q8")):
         with tempfile.TemporaryDirectory() as folder:
             coli.convert(source, folder, experts=experts, dense=dense)
             with coli.load(folder) as engine:

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from coli.progress import Progress
+
 ROOT = Path(__file__).parent.parent
 COLI = [sys.executable, "-P", "-m", "coli"]
 
@@ -50,3 +52,14 @@ def error_in_range(logits, reference):
 
 def same_bits(a, b):
     return a.shape == b.shape and a.tobytes() == b.tobytes()
+
+
+class Notices(Progress):
+    def __init__(self):
+        self.said = []
+
+    def notice(self, message):
+        self.said.append(message)
+
+    def __contains__(self, words):
+        return any(words in message for message in self.said)

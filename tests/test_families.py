@@ -67,9 +67,20 @@ def test_both_spellings_of_the_rope_base(spelling, tmp_path):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_each_step_down_in_precision_costs_a_bounded_error(family, tmp_path):
-    # All experts and all keys, so that rounding can't change a choice.
+def test_q8_loses_little_more_than_rounding_the_weights_in_torch(family, tmp_path):
     model = tiny.model(family, num_experts_per_tok=7, num_hidden_layers=2, index_topk=len(TOKENS))
+    source, reference = tiny.save(model, tmp_path / "source"), tiny.logits(model, TOKENS)
+    for weights in model.parameters():
+        for group in weights.data.split(64, -1) if weights.ndim > 1 else ():
+            step = group.abs().amax(-1, keepdim=True) / 127
+            group.div_(step).round_().mul_(step)
+    own, simulated = coli_logits(source, tmp_path / "out", "q8", "q8"), tiny.logits(model, TOKENS)
+    assert (own - reference).std() < 1.6 * (simulated - reference).std()  # the inputs' rounding makes it √2
+
+
+@pytest.mark.parametrize("family", ["granite", "olmoe"])
+def test_each_step_down_in_precision_costs_a_bounded_error(family, tmp_path):
+    model = tiny.model(family, num_experts_per_tok=7)  # so that rounding can't change a choice of experts
     source, reference = tiny.save(model, tmp_path / "source"), tiny.logits(model, TOKENS)
     q8, mixed, q4 = (
         (coli_logits(source, tmp_path / (experts + dense), experts, dense) - reference).std()

@@ -43,12 +43,17 @@ def test_the_launcher_sets_itself_up_once_and_keeps_stdout_clean(clone, question
     assert "Installing" in first[1] and "Installing" not in second[1]
 
 
-def test_the_wheel_is_pure_python_and_runs_outside_the_checkout(clone, question, tmp_path):
+def test_the_wheel_and_a_git_url_run_outside_the_checkout(clone, question, tmp_path):
     call(sys.executable, "-m", "build", "--outdir", tmp_path, clone)
     (wheel,) = tmp_path.glob("*-py3-none-any.whl")
     packaged = {name for name in zipfile.ZipFile(wheel).namelist() if name.startswith("coli/")}
     assert packaged == {str(path.relative_to(ROOT / "src")) for path in (ROOT / "src").rglob("*.py")}
     call(sys.executable, "-m", "venv", venv := tmp_path / "venv")
-    call(venv / "bin" / "pip", "install", wheel)
-    assert call(venv / "bin" / "coli", *question, cwd=tmp_path)[0] == run_coli(*question)[0]
+    author = "-c", "user.name=coli", "-c", "user.email=coli@localhost", "-c", "commit.gpgsign=false"
+    for step in (["init"], ["add", "."], ["commit", "-m", "Test"]):
+        call("git", *author, *step, cwd=clone)
+    for origin in (wheel, f"git+{clone.as_uri()}"):
+        call(venv / "bin" / "pip", "install", origin)
+        assert call(venv / "bin" / "coli", *question, cwd=tmp_path)[0] == run_coli(*question)[0]
+        call(venv / "bin" / "pip", "uninstall", "--yes", "coli")
     shutil.rmtree(venv)

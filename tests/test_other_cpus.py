@@ -13,11 +13,11 @@ from coli.kernels.isa import IS_X86, NATIVE, Avx2
 AVX2 = "+avx2,+fma,+f16c"
 LESSER_CPUS = [("generic", "")] + [("haswell", AVX2)] * (issubclass(NATIVE, Avx2) and NATIVE is not Avx2)
 PRINT_ASSEMBLY = """
-from coli.kernels.blocks import state_product, tile_product
+from coli.kernels.blocks import lane_product, state_product, tile_product
 from coli.kernels.encodings import ENCODINGS
 from coli.kernels.isa import NATIVE
 print(NATIVE.name)
-for routine in (*map(tile_product, ENCODINGS.values()), state_product(2), state_product(4)):
+for routine in (*map(tile_product, ENCODINGS.values()), state_product(2), state_product(4), lane_product()):
     print("=====", routine._library.get_asm_str())
 """
 
@@ -49,13 +49,14 @@ def test_the_kernels_pass_their_tests_on_a_lesser_cpu(cpu, features):
 )
 def test_each_set_compiles_to_its_own_instructions(name, cpu, features, dot, register, tmp_path):
     output = python_for(cpu, features, "-c", PRINT_ASSEMBLY, NUMBA_CACHE_DIR=str(tmp_path))
-    chosen, q4, q8, f32, half_state, full_state = output.split("=====")
+    chosen, q4, q8, f32, q3, q2, half_state, full_state, lanes = output.split("=====")
     assert chosen.strip() == name
 
     def uses(assembly, instruction):
         return re.search(rf"{re.escape(instruction)}.*%{register}", assembly)
 
-    assert uses(q4, dot) and uses(q4, "vpshufb") and uses(q8, dot) and uses(f32, "vmulps")
+    assert all(uses(narrow, dot) and uses(narrow, "vpshufb") for narrow in (q4, q3, q2))
+    assert uses(q8, dot) and uses(f32, "vmulps") and uses(lanes, "vfmadd")
     assert uses(half_state, "vcvtph2ps") and uses(full_state, "vfmadd")
-    assert "vfmadd" not in q4 + q8 + f32, "a GPU could not give the same bits"
+    assert "vfmadd" not in q4 + q8 + f32 + q3 + q2, "a GPU could not give the same bits"
     assert register == "zmm" or "%zmm" not in output

@@ -1,6 +1,8 @@
 """Placement changes speed, never output."""
 
+import multiprocessing
 import random
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,12 +20,22 @@ TOKENS = random_tokens(140)
 
 @pytest.fixture(
     scope="module",
-    params=[("granite", "q4", "q8"), ("olmoe", "q4", "q4"), ("olmoe", "q8", "q8"), ("granite", "f32", "f32")],
+    params=[
+        ("granite", "q4", "q8"),
+        ("olmoe", "q4", "q4"),
+        ("olmoe", "q8", "q8"),
+        ("granite", "f32", "f32"),
+        ("glm", "q4", "q4"),
+        ("glm", "q3", "q8"),
+        ("glm", "f32", "f32"),
+    ],
     ids="-".join,
 )
 def folder(request, tmp_path_factory):
     family, experts, dense = request.param
-    source = tiny.save(tiny.model(family, num_hidden_layers=3), tmp_path_factory.mktemp("source"))
+    source = tiny.save(
+        tiny.model(family, num_hidden_layers=3 + (family == "glm")), tmp_path_factory.mktemp("source")
+    )
     return coli.convert(source, tmp_path_factory.mktemp("out"), experts=experts, dense=dense).folder
 
 
@@ -88,6 +100,18 @@ def test_a_restored_snapshot(folder, expected):
         engine.runner.next_logits(sequence, TOKENS[::-1])
         sequence.restore(snapshot)
         assert same_bits(engine.runner.next_logits(sequence, TOKENS[50:]), expected[-1])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_can_go_on(folder, expected):
+    with coli.load(folder, expert_cache=0) as engine:
+        engine.logits(TOKENS[:9])
+        child = multiprocessing.get_context("fork").Process(
+            target=lambda: sys.exit(not same_bits(engine.logits(TOKENS), expected)), daemon=True
+        )
+        child.start()
+        child.join(60)
+    assert child.exitcode == 0
 
 
 def test_threads_that_share_an_engine(folder, expected):

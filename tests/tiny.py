@@ -103,3 +103,13 @@ def save(made, folder, **options):
 def logits(made, tokens):
     with torch.no_grad():
         return made(torch.as_tensor(tokens)[None]).logits[0].numpy()
+
+
+def draft_layer(tensors, index):
+    """GLM's draft layer, which transformers lacks: experts and attention like its others', and a joint."""
+    hidden, generator = len(tensors["model.norm.weight"]), torch.Generator().manual_seed(index)
+    layer = {n.split(".", 3)[3]: t.flip(0) for n, t in tensors.items() if n.startswith("model.layers.1.")}
+    layer["eh_proj.weight"] = torch.randn(hidden, 2 * hidden, generator=generator) / (2 * hidden) ** 0.5
+    for norm in ("enorm", "hnorm", "shared_head.norm"):
+        layer[f"{norm}.weight"] = 1 + 0.3 * torch.randn(hidden, generator=generator)
+    return {f"model.layers.{index}.{name}": tensor for name, tensor in layer.items()}

@@ -1,14 +1,20 @@
 """From a model's name to its weights on disk and its family, ready to be planned and loaded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from coli.checkpoint.container import Container, read_manifest
+from coli.checkpoint.colibri import is_colibri
+from coli.checkpoint.container import Container, is_container, read_manifest
 from coli.checkpoint.files import read_json
+from coli.checkpoint.layout import Layout
 from coli.checkpoint.published import CONFIG
+from coli.checkpoint.store import Store
+from coli.checkpoint.table import INDEXER, Role
+from coli.foreign import open_colibri
 from coli.kernels.selfcheck import check_kernels
 from coli.memory.plan import Needs
+from coli.memory.reader import READ_THREADS
 from coli.models import Family
 from coli.models.base import Model
 from coli.progress import Progress
@@ -18,21 +24,75 @@ from coli.sources import runnable_folder
 
 @dataclass(frozen=True)
 class Opened:
-    store: Container
+    store: Store
     model: Model[Any]
     template: Path | None = None  # a chat template to use if the model's folder has none
 
     def needs(self, runtime_bytes: int) -> Needs:
-        model, config = self.model, self.model.config
-        longest, chosen = config.max_position_embeddings, config.num_experts_per_tok
-        return Needs.of(self.store.layout, model.page_bytes, longest, chosen, runtime_bytes)
+        return _needs(self.model, self.store.layout, runtime_bytes + READ_THREADS * self.store.scratch_bytes)
+
+
+def _needs(model: Model[Any], layout: Layout, runtime: int) -> Needs:
+    longest, chosen = model.config.max_position_embeddings, model.config.num_experts_per_tok
+    return Needs.of(
+        layout, model.page_bytes, longest, chosen, runtime, model.dense_rows, model.extra_row_bytes
+    )
 
 
 def open_model(settings: Settings, progress: Progress) -> Opened:
-    folder = runnable_folder(settings.model, settings.home_folder, progress)
-    manifest = read_manifest(folder)
-    family = Family.of(read_json(folder / CONFIG, manifest.remedy(folder)), settings.model)
-    model = family.model_class(family.config, manifest.precision.state_bytes)
-    container = Container(folder, manifest, family.table)
-    check_kernels(manifest.precision.encodings, model.kernel_checks(), progress)
-    return Opened(container, model)
+    folder, template = Path(settings.model).resolve(), None
+    if not (folder.is_dir() and not is_container(folder) and is_colibri(folder)):
+        folder = runnable_folder(settings.model, settings.home_folder, progress)
+    store: Store
+    if is_container(folder):
+        manifest = read_manifest(folder)
+        family = Family.of(read_json(folder / CONFIG, manifest.remedy(folder)), settings.model)
+        store = Container(folder, manifest, family.table)
+    else:
+        family = Family.of(read_json(folder / CONFIG), settings.model)
+        store, template = open_colibri(folder, settings.model, family, settings.home_folder, progress)
+    _warn_of_coarse_weights(store.layout, progress)
+    if settings.float_inputs:
+        store.layout = store.layout.with_float_inputs()
+    precision = store.layout.precision
+    model = family.model_class(
+        _with_kept_keys(family.config, store.layout, settings, progress), precision.state_bytes
+    )
+    check_kernels(precision.encodings, model.kernel_checks(), progress)
+    return Opened(store, model, template)
+
+
+def _with_kept_keys(config: Any, layout: Layout, settings: Settings, progress: Progress) -> Any:
+    """The config, with as many keys for each query as the user wants and the weights allow."""
+    own, everything = getattr(config, "index_topk", None), config.max_position_embeddings
+    if own is None:
+        if not settings.dsa or settings.dsa_topk:
+            progress.notice("This model has no sparse attention, so the settings for it have no effect.")
+        return config
+    kept = min(settings.dsa_topk or own, everything) if settings.dsa else everything
+    if INDEXER in layout.table.omitted and own < everything:
+        kept = everything
+        progress.notice(
+            f"These weights lack the indexer, so attention is dense: beyond {own:,} tokens that is not "
+            "the real model. coli fetches the indexer when it opens or converts colibri's container online."
+        )
+    elif kept != min(own, everything):
+        keys = "all keys" if kept == everything else f"{kept:,} keys"
+        progress.notice(
+            f"Attention keeps {keys}, not the model's {own:,}: "
+            f"beyond {min(kept, own):,} tokens this changes the output."
+        )
+    return replace(config, index_topk=kept)
+
+
+def _warn_of_coarse_weights(layout: Layout, progress: Progress) -> None:
+    precision, draft = layout.precision, layout.table.draft
+    if "int4-row" in (precision.experts.name, precision.dense.name):
+        progress.notice(
+            "These weights are int4 with one scale for a whole row, which loses much more than groups of 64. "
+            "For better answers, use a g64 container or convert the original model."
+        )
+    if draft and any(precision.of(t).bits < 8 for t in draft.tensors() if t.role is not Role.VECTOR):
+        progress.notice(
+            "The draft layer has 4 bits or fewer, so its guesses are useless. Answers are unaffected."
+        )

@@ -1,5 +1,7 @@
 """Matrices against NumPy, bit for bit: every instruction set must do exactly this arithmetic."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -7,14 +9,16 @@ from hypothesis import strategies as st
 from instruction_sets import RUNNABLE
 from support import same_bits
 
-from coli.kernels.encodings import F32, Q4, Q8, TILE, Encoding
+from coli.kernels.encodings import F32, Q2, Q3, Q4, Q8, TILE, Encoding
+from coli.kernels.isa import NATIVE
 from coli.kernels.matmul import Matrix
 from coli.kernels.quantize import quantize
+from coli.kernels.retile import retile
 from coli.kernels.team import team
 
 WIDEST = Encoding("widest", 4, 32, (-64, *range(-7, 7), 63))
 every_isa = pytest.mark.parametrize("isa", RUNNABLE, ids=lambda isa: isa.name)
-every_encoding = pytest.mark.parametrize("encoding", [Q4, Q8, F32, WIDEST], ids=lambda e: e.name)
+every_encoding = pytest.mark.parametrize("encoding", [Q4, Q8, F32, Q3, Q2, WIDEST], ids=lambda e: e.name)
 
 
 def grouped(x, group):
@@ -26,7 +30,7 @@ def reference(matrix, x):
     x = grouped(x, encoding.group)
     if encoding.quantized:
         unit = matrix.tiles.copy()
-        scales = unit[..., encoding.code_bytes :].view(np.float16)
+        scales = encoding.scales(unit)
         weight_scales = scales[rows // TILE, :, rows % TILE].astype(np.float32)
         scales[:] = 1
         levels = grouped(encoding.decode_rows(unit, rows), encoding.group)
@@ -76,6 +80,44 @@ def test_an_input_that_is_not_finite_spoils_its_row_alone(isa, encoding, poison)
     x[1, 70] = poison
     out = matrix_of(np.ones((5, 100), np.float32), encoding, isa)(x)
     assert np.isfinite(out).tolist() == [[True] * 5, [False] * 5, [True] * 5]
+
+
+@every_isa
+@pytest.mark.parametrize("encoding", [Q4, Q8, Q3], ids=lambda e: e.name)
+def test_float_inputs_are_not_rounded(isa, encoding):
+    weights, x = np.random.default_rng(0).standard_normal((2, 31, 150), np.float32)
+    matrix = matrix_of(weights, replace(encoding, float_inputs=True), isa)
+    assert abs(matrix(x) - x.astype(float) @ matrix.take(np.arange(31)).T).max() < 2e-5
+    assert same_bits(matrix(x[-1:]), matrix(x)[-1:])
+
+
+@settings(max_examples=30)
+@given(st.integers(2, 5), st.integers(1, 50), st.integers(1, 100), st.integers(1, 70))
+def test_each_head_takes_its_own_matrix(heads, rows, columns, count):
+    random = np.random.default_rng(count)
+    parts = [matrix_of(w, Q4, NATIVE) for w in random.standard_normal((heads, rows, columns), np.float32)]
+    x = random.standard_normal((heads, count, columns), np.float32)
+    joint = Matrix(np.concatenate([part.tiles.ravel() for part in parts]), Q4, rows, columns, heads=heads)
+    assert same_bits(joint(np.hstack(x)), np.hstack([part(own) for part, own in zip(parts, x, strict=True)]))
+
+
+@every_isa
+@pytest.mark.parametrize(("bits", "group"), [(8, 64), (4, 64), (4, 16), (2, 32)])
+@settings(max_examples=20)
+@given(st.integers(1, 40), st.integers(1, 4), st.integers(1, 3), st.booleans())
+def test_published_codes_become_tiles_without_loss(isa, bits, group, rows, spans, repeats, per_row):
+    random, levels = np.random.default_rng(rows), range(-(2**bits) // 2, 2**bits // 2)
+    columns, spans = (spans * 28, 1) if per_row else (spans * repeats * group, spans)
+    values, scales = random.choice(levels, (rows, columns)), random.random((rows, spans), np.float32)
+    digits = (values % 256 if bits == 8 else values - levels[0]).reshape(rows, -1, 8 // bits)
+    codes = (digits << np.arange(0, 8, bits)).sum(-1).astype(np.uint8)
+    encoding = Encoding("published", bits, group, tuple(levels) if bits < 8 else (), scale_bytes=4)
+    matrix = Matrix(retile(codes, scales, columns, encoding), encoding, rows, columns, isa)
+    assert np.array_equal(
+        matrix.take(np.arange(rows)), np.float32(values) * scales.repeat(columns // spans, 1)
+    )
+    x = random.standard_normal((15, columns), np.float32)
+    assert same_bits(matrix(x), reference(matrix, x))
 
 
 def test_sizes_are_checked():

@@ -22,13 +22,15 @@ class Layer:
         self.matrices = [Matrix(quantize(w, encoding), encoding, *w.shape) for w in weights]
         self.memory = np.concatenate([matrix.tiles.ravel() for matrix in self.matrices])
         size = encoding.size(width, hidden)
-        self.layout = ExpertLayout(encoding, hidden, width, (0, size, 2 * size), swiglu())
+        self.layout = ExpertLayout(
+            [tuple((encoding, n * size) for n in range(3))] * EXPERTS, hidden, width, swiglu()
+        )
         self.x = random.standard_normal((rows, hidden), np.float32)
         self.chosen = random.random((rows, EXPERTS)).argsort()[:, :CHOSEN].copy()
         self.gates = random.random((rows, CHOSEN), np.float32)
 
     def run(self, waves=None, rows=slice(None)):
-        mixture = Mixture(self.layout, EXPERTS, self.x[rows], self.chosen[rows], self.gates[rows])
+        mixture = Mixture(self.layout, self.x[rows], self.chosen[rows], self.gates[rows])
         for wave in waves or [mixture.experts]:
             mixture.add(self.memory, wave, [expert * self.layout.size for expert in wave])
         return mixture.result()
@@ -60,7 +62,7 @@ def test_the_sum_is_right_and_has_the_same_bits_in_any_order(encoding, hidden, w
 def test_experts_are_listed_once_with_the_most_chosen_first():
     layer = Layer(F32, 4, 4, 3)
     chosen = np.array([[4, 1, 0], [1, 4, 3], [3, 1, 4]])
-    assert Mixture(layer.layout, EXPERTS, layer.x, chosen, layer.gates).experts == [1, 4, 3, 0]
+    assert Mixture(layer.layout, layer.x, chosen, layer.gates).experts == [1, 4, 3, 0]
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, 1e9])
@@ -73,7 +75,7 @@ def test_what_fixed_point_cannot_hold_becomes_nan(value):
 def test_ids_and_offsets_are_checked():
     layer = Layer(Q4, 40, 40, 3)
     with pytest.raises(ValueError, match="outside 0 to 4"):
-        Mixture(layer.layout, EXPERTS, layer.x, layer.chosen + EXPERTS, layer.gates)
-    mixture = Mixture(layer.layout, EXPERTS, layer.x, layer.chosen, layer.gates)
+        Mixture(layer.layout, layer.x, layer.chosen + EXPERTS, layer.gates)
+    mixture = Mixture(layer.layout, layer.x, layer.chosen, layer.gates)
     with pytest.raises(ValueError, match="don't lie in"):
         mixture.add(layer.memory, [0], [len(layer.memory) - 1])

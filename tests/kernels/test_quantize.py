@@ -3,19 +3,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from coli.kernels.encodings import F32, Q4, Q8
+from coli.kernels.encodings import F32, Q2, Q3, Q4, Q8
 from coli.kernels.matmul import Matrix
 from coli.kernels.quantize import LARGEST_WEIGHT, quantize
 
-LEVELS = np.array(Q4.levels)
+with_levels = pytest.mark.parametrize("encoding", [Q4, Q3, Q2], ids=lambda e: e.name)
 
 
 def round_trip(weights, encoding):
     return Matrix(quantize(weights, encoding), encoding, *weights.shape).take(np.arange(len(weights)))
 
 
-def nearest_levels(weights, scales):
-    return LEVELS[abs((weights / scales)[..., None] - LEVELS).argmin(-1)] * scales
+def nearest_levels(weights, scales, encoding):
+    levels = np.array(encoding.levels)
+    return levels[abs((weights / scales)[..., None] - levels).argmin(-1)] * scales
 
 
 @st.composite
@@ -38,20 +39,25 @@ def test_q8_is_within_half_a_step(weights):
         assert (error[:, first : first + 64] <= step / 2 + rounding_of_the_scale).all()
 
 
+@with_levels
 @given(matrices(st.integers(8, 64)))
-def test_q4_takes_the_nearest_level(weights):
-    tiles = quantize(weights, Q4).reshape(-1, Q4.block_bytes)
-    scales = tiles[:, Q4.code_bytes :].view(np.float16).reshape(-1, 1)[: len(weights)].astype(float)
-    least = abs(nearest_levels(weights, scales) - weights)
-    assert (abs(round_trip(weights, Q4) - weights) <= least + 1e-4 * abs(scales)).all()
+def test_each_weight_takes_the_nearest_level(encoding, weights):
+    tiles = quantize(weights, encoding).reshape(-1, encoding.block_bytes)
+    scales = tiles[:, encoding.code_bytes :].view(np.float16).reshape(-1, 1)[: len(weights)].astype(float)
+    least = abs(nearest_levels(weights, scales, encoding) - weights)
+    assert (abs(round_trip(weights, encoding) - weights) <= least + 1e-4 * abs(scales)).all()
 
 
-def test_the_search_is_close_to_trying_every_scale():
+@with_levels
+def test_the_search_is_close_to_trying_every_scale(encoding):
     weights = np.random.default_rng(0).standard_normal((200, 64), np.float32)
-    shares = np.linspace(0.5, 1.6, 400)
+    shares = np.linspace(0.3, 1.6, 500)
     peaks = abs(weights).max(1, keepdims=True)
-    errors = [((nearest_levels(weights, peaks * s / 64) - weights) ** 2).sum(1) for s in (*shares, *-shares)]
-    assert ((round_trip(weights, Q4) - weights) ** 2).sum() < 1.02 * np.min(errors, 0).sum()
+    errors = [
+        ((nearest_levels(weights, peaks * s / 64, encoding) - weights) ** 2).sum(1)
+        for s in (*shares, *-shares)
+    ]
+    assert ((round_trip(weights, encoding) - weights) ** 2).sum() < 1.02 * np.min(errors, 0).sum()
 
 
 @pytest.mark.parametrize("encoding", [Q4, Q8], ids=lambda e: e.name)

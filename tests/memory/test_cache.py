@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coli import ColiError
-from coli.checkpoint.container import Extent
+from coli.checkpoint.store import Extent
 from coli.memory.arena import allocate
 from coli.memory.cache import ExpertCache
 from coli.memory.policy import LayerPolicy

@@ -4,15 +4,17 @@ import json
 import shlex
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from coli.checkpoint.files import read_json
 from coli.checkpoint.layout import Layout, Record
 from coli.checkpoint.precision import Precision
 from coli.checkpoint.safetensors import read_header
+from coli.checkpoint.store import Disk, Extent
 from coli.checkpoint.table import Table
 from coli.errors import ColiError
-from coli.kernels.encodings import ENCODINGS, Encoding
+from coli.kernels.encodings import ENCODINGS, TILE, Encoding
+from coli.kernels.jit import Bytes
 
 FORMAT_VERSION = 1
 MANIFEST = "coli.json"
@@ -103,15 +105,6 @@ def _fields(encoding: Encoding) -> dict[str, Any]:
     return {name: value for name, value in asdict(encoding).items() if name != "float_inputs"}
 
 
-class Extent(NamedTuple):
-    """Bytes of a file."""
-
-    path: Path
-    start: int
-    size: int
-    checksum: str | None = None
-
-
 def is_container(folder: Path) -> bool:
     """Whether a conversion has begun in the folder, finished or not."""
     return any((folder / name).exists() for name in (MANIFEST, JOURNAL, LOCK))
@@ -127,6 +120,10 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 class Container:
+    """A `Store` whose records lie on disk just as they will in memory."""
+
+    scratch_bytes = 0
+
     def __init__(self, folder: Path, manifest: Manifest, table: Table) -> None:
         self.folder, self.manifest = folder, manifest
         self.layout = Layout(table.without(manifest.omitted), manifest.precision, manifest.stored_experts)
@@ -148,5 +145,11 @@ class Container:
             f"If config.json was edited, delete it first. {self.remedy}"
         )
 
-    def extent(self, record: Record) -> Extent:
+    def stored(self, record: Record) -> Extent:
         return self._extents[record.name]
+
+    def embedding_tile(self, disk: Disk, tile: int) -> Bytes:
+        assert self.layout.embedding
+        whole, (part,) = self.stored(self.layout.embedding), self.layout.embedding.parts
+        size = part.encoding.size(TILE, part.tensor.shape[-1])
+        return disk.borrow(Extent(whole.path, whole.start + tile * size, size))

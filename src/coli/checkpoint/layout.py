@@ -5,7 +5,7 @@ This is the stored format: changing a name, an order or a padding here needs a n
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from coli.checkpoint.precision import Precision
 from coli.checkpoint.safetensors import Entry
@@ -107,6 +107,10 @@ class Layout:
         start = records[-1].start + records[-1].size if records else 0
         records.append(Record(name, file, start, aligned(parts[-1].stop), tuple(parts)))
         return records[-1]
+
+    def with_float_inputs(self) -> "Layout":
+        precision = self.precision.map(lambda encoding: replace(encoding, float_inputs=encoding.quantized))
+        return Layout(self.table, precision, self.stored_experts)
 
     def entries(self, file: str) -> dict[str, Entry]:
         return {name: entry for record in self.files[file] for name, entry in record.entries()}

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from coli.kernels.encodings import TILE
 
-DRAFT, INDEXER = "draft", "indexer"  # what a model can run without
+DRAFT, INDEXER, DRAFT_INDEXER = "draft", "indexer", "draft indexer"  # what a model can run without
 
 
 class Role(Enum):
@@ -126,17 +126,20 @@ class Table:
         return [*([] if self.tied else [self.embedding]), *self.outer.values()]
 
     def optional(self, part: str) -> list[Tensor]:
-        if part == DRAFT:
-            return self.draft.tensors() if self.draft else []
-        return [tensor for layer in self.all_layers for tensor in layer.indexer.values()]
+        if part == INDEXER:
+            return [tensor for layer in self.layers for tensor in layer.indexer.values()]
+        if not self.draft:
+            return []
+        return (
+            replace(self.draft, indexer={}).tensors() if part == DRAFT else list(self.draft.indexer.values())
+        )
 
     def without(self, parts: Collection[str]) -> "Table":
-        def kept(layer: LayerTable) -> LayerTable:
-            return replace(layer, indexer={}) if INDEXER in parts else layer
-
-        draft = kept(self.draft) if self.draft and DRAFT not in parts else None
-        omitted = tuple(sorted({*self.omitted, *parts}))
-        return Table(self.embedding, self.outer, list(map(kept, self.layers)), draft, omitted)
+        layers = [replace(layer, indexer={}) for layer in self.layers] if INDEXER in parts else self.layers
+        draft = None if DRAFT in parts else self.draft
+        if draft and DRAFT_INDEXER in parts:
+            draft = replace(draft, indexer={})
+        return Table(self.embedding, self.outer, layers, draft, tuple(sorted({*self.omitted, *parts})))
 
     def held_in(self, names: Collection[str], optional: Collection[str] = (DRAFT,)) -> "Table":
         """Without each of the `optional` parts of which `names` has no tensor at all."""

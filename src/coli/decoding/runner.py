@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from coli.checkpoint.container import Container
+from coli.checkpoint.store import Store
 from coli.errors import ColiError
 from coli.experts.cpu import CpuExperts
 from coli.kernels.jit import Floats, Rows
@@ -28,17 +28,15 @@ class Cancelled(Exception):
 
 
 class Runner:
-    def __init__(
-        self, container: Container, model: Model[Any], plan: Plan, threads: int, progress: Progress
-    ) -> None:
+    def __init__(self, store: Store, model: Model[Any], plan: Plan, threads: int, progress: Progress) -> None:
         self.model, self.plan, self.threads, self.progress = model, plan, threads, progress
-        self.reader = Reader(container.remedy)
+        self.reader = Reader(store.remedy)
         try:
-            records = [[container.extent(record) for record in layer] for layer in container.layout.experts]
+            records = [[store.stored(record) for record in layer] for layer in store.layout.experts]
             self.cache = ExpertCache(records, plan.quotas, plan.staging_slots, self.reader)
             self.pool = PagePool(plan.ctx, model.page_bytes)
-            experts = CpuExperts(container.layout, self.cache, model.activation())
-            model.attach(Weights(container, self.reader, progress), experts)
+            experts = CpuExperts(store.layout, self.cache, model.activation())
+            model.attach(Weights(store, self.reader, progress), experts)
         except BaseException:
             self.reader.close()
             raise

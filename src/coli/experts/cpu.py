@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from coli.checkpoint.layout import Layout, Record
+from coli.checkpoint.table import Expert
 from coli.kernels.jit import Bytes, IntRows, Rows
 from coli.kernels.mixture import ExpertLayout, Mixture
 from coli.memory.cache import ExpertCache, Wave
@@ -13,21 +14,19 @@ class CpuExperts:
     def __init__(self, layout: Layout, cache: ExpertCache, activation: Any) -> None:
         self._cache = cache
         self._layers = {
-            index: (_describe(records[0], activation), len(records))
-            for index, records in enumerate(layout.experts)
-            if records
+            index: _describe(records, activation) for index, records in enumerate(layout.experts) if records
         }
 
     def start(self, layer: int, x: Rows, chosen: IntRows, gates: Rows) -> "_Pending":
-        mixture = Mixture(*self._layers[layer], x, chosen, gates)
+        mixture = Mixture(self._layers[layer], x, chosen, gates)
         return _Pending(mixture, self._cache.memory, self._cache.fetch(layer, mixture.experts))
 
 
-def _describe(record: Record, activation: Any) -> ExpertLayout:
-    parts = {part.key: part for part in record.parts}
-    width, hidden = parts["gate"].tensor.matrix_shape
-    starts = tuple(parts[key].start for key in ("gate", "up", "down"))
-    return ExpertLayout(parts["gate"].encoding, hidden, width, starts, activation)
+def _describe(records: list[Record], activation: Any) -> ExpertLayout:
+    experts = [{part.key: part for part in record.parts} for record in records]
+    forms = [tuple((parts[key].encoding, parts[key].start) for key in Expert._fields) for parts in experts]
+    width, hidden = experts[0]["gate"].tensor.matrix_shape
+    return ExpertLayout(forms, hidden, width, activation)
 
 
 class _Pending(NamedTuple):

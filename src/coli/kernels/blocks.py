@@ -98,9 +98,12 @@ class _TileProduct:
         self, w: list[ir.Value], x: list[ir.Value], upcoming: ir.Value
     ) -> list[list[ir.Value]]:
         isa, b, group = self.isa, self.b, self.encoding.group
-        corrections = [isa.splat(isa.load(isa.at(row, group + 4), i32)) for row in x]
+        bias = isa.bias(self.seven_bits)
+        corrections = [
+            b.mul(isa.splat(isa.load(isa.at(row, group + 4), i32)), filled(INTS, bias)) for row in x
+        ]
         sums = [[isa.variable(correction) for _ in w] for correction in corrections]
-        for quad, weights in self._quads(w, upcoming, isa.bias(self.seven_bits)):
+        for quad, weights in self._quads(w, upcoming, bias):
             for row, row_sums in zip(x, sums, strict=True):
                 inputs = b.bitcast(isa.splat(isa.load(isa.at(row, quad, 4), i32)), BYTES)
                 for weight, total in zip(weights, row_sums, strict=True):

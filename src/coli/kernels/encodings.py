@@ -73,7 +73,7 @@ class Encoding:
 
     @property
     def input_bytes(self) -> int:
-        """The size of a group of inputs: floats, or int8 values, their scale, and -bias times their sum."""
+        """The size of a group of inputs: floats, or int8 values, their scale, and minus their sum."""
         return self.group + 8 if self.integer_inputs else 4 * self.group
 
     def prepared_bytes(self, columns: int) -> int:

@@ -21,8 +21,7 @@ from coli.kernels.vector import (
 )
 
 # What compiled code knows of a matrix is a row of integers with these fields.
-ROUTINE, GROUP, INPUT_BYTES, BIAS, GROUPS, TILES, TILE_BYTES, START = range(8)
-FLOAT_INPUTS = -1  # in place of a bias
+ROUTINE, GROUP, INPUT_BYTES, INTEGER_INPUTS, GROUPS, TILES, TILE_BYTES, START = range(8)
 ROW_CHUNK = 64  # rows that go through the weights together, while their inputs stay in the cache
 
 
@@ -30,9 +29,17 @@ def describe(
     encoding: Encoding, rows: int, columns: int, start: int, isa: type[Generic] = NATIVE
 ) -> list[int]:
     tiles, groups, block = encoding.tiled_shape(rows, columns)
-    bias = isa.bias(bool(encoding.levels)) if encoding.integer_inputs else FLOAT_INPUTS
     routine = tile_product(encoding, isa).address
-    return [routine, encoding.group, encoding.input_bytes, bias, groups, tiles, groups * block, start]
+    return [
+        routine,
+        encoding.group,
+        encoding.input_bytes,
+        encoding.integer_inputs,
+        groups,
+        tiles,
+        groups * block,
+        start,
+    ]
 
 
 class Matrix:
@@ -86,7 +93,7 @@ def prepare(matrix: Ints, x: Floats, out: int) -> None:
     size = matrix[GROUP]
     for group in range(ceil_div(len(x), size)):
         start, address = group * size, out + group * matrix[INPUT_BYTES]
-        if matrix[BIAS] == FLOAT_INPUTS:
+        if not matrix[INTEGER_INPUTS]:
             for i in range(0, size, LANES):
                 store(view(address, size, np.float32), i, load(x, start + i))
             continue
@@ -103,7 +110,7 @@ def prepare(matrix: Ints, x: Floats, out: int) -> None:
             store(view(address, size, np.int8), i, evens_first(codes))
             total += codes
         view(address + size, 1, np.float32)[0] = top / np.float32(127) + taint
-        view(address + size + 4, 1, np.int32)[0] = -matrix[BIAS] * np.int64(lane_sum(total))
+        view(address + size + 4, 1, np.int32)[0] = -np.int64(lane_sum(total))
 
 
 @helper

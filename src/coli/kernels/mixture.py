@@ -14,6 +14,8 @@ from coli.kernels.matmul import (
     GROUP,
     INPUT_BYTES,
     ROW_CHUNK,
+    START,
+    TILE_BYTES,
     TILES,
     describe,
     multiply_tiles,
@@ -32,27 +34,37 @@ _SLAB = 128  # outputs that a task holds at once, for each row: a multiple of ev
 _SLAB_TILES, _SLAB_VALUES = _SLAB // TILE, _SLAB * ROW_CHUNK
 
 
-class ExpertLayout:
-    """The shape of an expert, and where its gate, up and down matrices start in its record."""
+Form = tuple[tuple[Encoding, int], ...]  # the encoding and start, in a record, of gate, up and down
 
-    def __init__(
-        self, encoding: Encoding, hidden: int, width: int, starts: tuple[int, ...], activation: Any
-    ) -> None:
+
+class ExpertLayout:
+    """The shape of a layer's experts, and the form of each. All must take the same prepared inputs."""
+
+    def __init__(self, forms: list[Form], hidden: int, width: int, activation: Any) -> None:
         shapes = (width, hidden), (width, hidden), (hidden, width)
-        matrices = list(zip(shapes, starts, strict=True))
-        self.hidden, self.width, self.activation = hidden, width, activation.address
-        self.fields = np.array([describe(encoding, *shape, start) for shape, start in matrices])
-        self.size = max(start + encoding.size(*shape) for shape, start in matrices)
-        self.input_bytes, self.middle_bytes = encoding.prepared_bytes(hidden), encoding.prepared_bytes(width)
+        described = {
+            form: [
+                describe(encoding, *shape, start)
+                for shape, (encoding, start) in zip(shapes, form, strict=True)
+            ]
+            for form in set(forms)
+        }
+        encodings = [encoding for form in described for encoding, _ in form]
+        if len({(encoding.group, encoding.integer_inputs) for encoding in encodings}) > 1:
+            raise ValueError(f"{set(encodings)} can't share their inputs")
+        self.experts, self.hidden, self.width, self.activation = len(forms), hidden, width, activation.address
+        self.fields = np.array([matrix for form in forms for matrix in described[form]])  # three an expert
+        self.size = int((self.fields[:, START] + self.fields[:, TILES] * self.fields[:, TILE_BYTES]).max())
+        self.input_bytes, self.middle_bytes = (encodings[0].prepared_bytes(n) for n in (hidden, width))
 
 
 class Mixture:
     """One layer's work for a batch: rows x [n, hidden], and the experts and gates that they chose [n, k]."""
 
-    def __init__(self, layout: ExpertLayout, experts: int, x: Rows, chosen: IntRows, gates: Rows) -> None:
+    def __init__(self, layout: ExpertLayout, x: Rows, chosen: IntRows, gates: Rows) -> None:
         if x.shape != (len(chosen), layout.hidden) or chosen.shape != gates.shape:
             raise ValueError(f"rows {x.shape}, choices {chosen.shape} and gates {gates.shape} don't agree")
-        self._layout, self._gates, self._shape = layout, gates, x.shape
+        self._layout, self._gates, self._shape, experts = layout, gates, x.shape, layout.experts
         self._inputs = np.empty(len(x) * layout.input_bytes, np.uint8)
         self._middles = np.empty(chosen.size * layout.middle_bytes, np.uint8)
         self._sums = np.empty((len(x), layout.hidden + 1), np.int64)  # the last column flags a NaN
@@ -146,6 +158,7 @@ def _expand(
     """A slab of an expert's middle, activation(gate·x, up·x), prepared for its down matrix."""
     job, slab = divmod(index, ceil_div(width, _SLAB))
     expert, record, down = work[0, job], memory + work[1, job], fields[_DOWN]
+    own = fields[3 * expert :]
     gate, up = stack(_SLAB_VALUES, np.float32), stack(_SLAB_VALUES, np.float32)
     addresses, columns = stack(ROW_CHUNK, np.int64), min(_SLAB, width - slab * _SLAB)
     tile, tiles = slab * _SLAB_TILES, ceil_div(columns, TILE)
@@ -154,8 +167,8 @@ def _expand(
         rows = addresses[: min(ROW_CHUNK, bounds[expert + 1] - first)]
         for i in range(len(rows)):
             rows[i] = inputs + pairs[first + i] // k * prepared_bytes(fields[_GATE])
-        multiply_tiles(fields[_GATE], record, tile, tiles, rows, address_of(gate), _SLAB)
-        multiply_tiles(fields[_UP], record, tile, tiles, rows, address_of(up), _SLAB)
+        multiply_tiles(own[_GATE], record, tile, tiles, rows, address_of(gate), _SLAB)
+        multiply_tiles(own[_UP], record, tile, tiles, rows, address_of(up), _SLAB)
         for i in range(len(rows)):
             middle = gate[i * _SLAB : i * _SLAB + columns]
             call(activation, (address_of(middle), address_of(up[i * _SLAB :]), columns))
@@ -166,7 +179,7 @@ def _expand(
 def _contract(
     index: int,
     size: int,
-    down: Ints,
+    fields: IntRows,
     memory: int,
     work: IntRows,
     bounds: Ints,
@@ -178,9 +191,10 @@ def _contract(
     """Add every expert's output to some columns of the sums, which no other task touches."""
     hidden, k = sums.shape[1] - 1, gates.shape[1]
     outputs, addresses = stack(_SLAB_VALUES, np.float32), stack(ROW_CHUNK, np.int64)
-    stop = min((index + 1) * size, down[TILES])
+    stop = min((index + 1) * size, fields[_DOWN, TILES])
     for job in range(work.shape[1]):
         expert, record = work[0, job], memory + work[1, job]
+        down = fields[3 * expert + _DOWN]
         for tile in range(index * size, stop, _SLAB_TILES):
             tiles = min(_SLAB_TILES, stop - tile)
             for first in range(bounds[expert], bounds[expert + 1], ROW_CHUNK):
@@ -234,7 +248,7 @@ def _add(
     spread(board, jobs * ceil_div(width, _SLAB), expand)
     down = fields[_DOWN]
     size = task_size(board, down[TILES], 2)
-    contract = _contract(size, down, base, work, bounds, pairs, gates, middle, sums)
+    contract = _contract(size, fields, base, work, bounds, pairs, gates, middle, sums)
     spread(board, ceil_div(down[TILES], size), contract)
     return True
 

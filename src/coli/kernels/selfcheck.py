@@ -21,6 +21,7 @@ from coli.kernels.latent import TokenRows, latent_attention
 from coli.kernels.matmul import Matrix
 from coli.kernels.mixture import ExpertLayout, Mixture
 from coli.kernels.quantize import quantize
+from coli.kernels.retile import retile
 from coli.progress import Progress
 
 _ROWS = 2 * NATIVE.rows[0] - 1  # reaches every block size
@@ -55,13 +56,26 @@ def _softmax(x: Any) -> Any:
     return weights / weights.sum(-1, keepdims=True)
 
 
+def _checked_conversion(encoding: Encoding) -> Matrix:
+    if encoding.scale_bytes == 2:
+        weights, tolerance = _random(40, 150), 2.5 / 2**encoding.bits
+        tiles = quantize(weights, encoding)
+    else:
+        bits, scales = encoding.bits, _random(40, 1)
+        codes = np.random.default_rng(0).integers(256, size=(40, 152 * bits // 8), dtype=np.uint8)
+        digits = (codes[..., None] >> np.arange(0, 8, bits) & 2**bits - 1).reshape(40, -1)
+        weights = scales * (np.array(encoding.levels)[digits] if encoding.levels else codes.view(np.int8))
+        tiles, tolerance = retile(codes, scales, 152, encoding), _EXACT
+    matrix = Matrix(tiles, encoding, *weights.shape)
+    _expect(f"conversion to {encoding.name}", matrix.take(np.arange(len(weights))), weights, tolerance)
+    return matrix
+
+
 @cache
 def _check_matrix(encoding: Encoding) -> None:
-    weights = _random(40, 150)
-    matrix = Matrix(quantize(weights, encoding), encoding, *weights.shape)
-    decoded = matrix.take(np.arange(len(weights)))
-    _expect(f"conversion to {encoding.name}", decoded, weights, 2.5 / 2**encoding.bits)
-    x = np.rint(127 * np.tanh(_random(_ROWS, 150)))
+    matrix = _checked_conversion(encoding)
+    decoded = matrix.take(np.arange(matrix.rows))
+    x = np.rint(127 * np.tanh(_random(_ROWS, matrix.columns)))
     x[:, ::16] = 127  # whole numbers with this peak in every group pass through int8 unchanged
     for rows in (x, x[:1]):
         _expect(f"{encoding.name} matrices", matrix(rows), np.einsum("nc,rc->nr", rows, decoded))
@@ -89,8 +103,8 @@ def check_mixture() -> None:
     gate, up, down = _random(3, 40, 40)
     x, shares = _random(_ROWS, 40), _random(_ROWS, 1)
     record = np.concatenate([quantize(matrix, F32) for matrix in (gate, up, down)])
-    layout = ExpertLayout(F32, 40, 40, tuple(range(0, len(record), len(record) // 3)), swiglu())
-    mixture = Mixture(layout, 1, x, np.zeros((_ROWS, 1), np.int64), shares)
+    layout = ExpertLayout([tuple((F32, n * len(record) // 3) for n in range(3))], 40, 40, swiglu())
+    mixture = Mixture(layout, x, np.zeros((_ROWS, 1), np.int64), shares)
     mixture.add(record, [0], [0])
     a, b = np.einsum("nc,mrc->mnr", x, np.stack([gate, up]))
     _expect("experts", mixture.result(), shares * np.einsum("nc,rc->nr", a / (1 + np.exp(-a)) * b, down))

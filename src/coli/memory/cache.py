@@ -6,7 +6,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from itertools import accumulate
 
-from coli.checkpoint.container import Extent
+from coli.checkpoint.store import Stored
 from coli.memory.arena import allocate
 from coli.memory.policy import LayerPolicy
 from coli.memory.reader import Reader
@@ -25,11 +25,11 @@ class Traffic:
 
 class ExpertCache:
     def __init__(
-        self, records: Sequence[Sequence[Extent]], quotas: Sequence[int], staging: int, reader: Reader
+        self, records: Sequence[Sequence[Stored]], quotas: Sequence[int], staging: int, reader: Reader
     ) -> None:
         """`records` are by layer and expert; `quotas` and `staging` count slots."""
         self._records, self._reader = records, reader
-        self._sizes = [layer[0].size if layer else 0 for layer in records]
+        self._sizes = [max((record.size for record in layer), default=0) for layer in records]
         *self._starts, end = accumulate(
             (n * size for n, size in zip(quotas, self._sizes, strict=True)), initial=0
         )
@@ -53,7 +53,7 @@ class ExpertCache:
         self.traffic.hits += len(hits)
         if misses:
             self.traffic.misses += len(misses)
-            self.traffic.missed_bytes += len(misses) * size
+            self.traffic.missed_bytes += sum(self._records[layer][expert].disk_bytes for expert in misses)
             for expert, slot in misses.items():
                 if slot is None:
                     fetch.waiting.append(expert)
@@ -63,10 +63,8 @@ class ExpertCache:
         return self._waves(fetch, (list(hits), [start + slot * size for slot in hits.values()]))
 
     def _read(self, fetch: "_Fetch", expert: int, offset: int) -> None:
-        fetch.reads[self._reader.submit(self._records[fetch.layer][expert], self.memory[offset:])] = (
-            expert,
-            offset,
-        )
+        read = self._reader.submit(self._records[fetch.layer][expert], self.memory[offset:])
+        fetch.reads[read] = expert, offset
 
     def _stage(self, fetch: "_Fetch", free: list[int]) -> None:
         for offset in free[: len(fetch.waiting)]:

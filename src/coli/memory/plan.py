@@ -47,23 +47,34 @@ class Needs:
     longest: int  # the model's own limit on a sequence, in tokens
 
     @classmethod
-    def of(cls, layout: Layout, page: int, longest: int, chosen: int, runtime: int) -> "Needs":
-        """`chosen` is the number of experts that a token uses in a layer."""
+    def of(
+        cls,
+        layout: Layout,
+        page: int,
+        longest: int,
+        chosen: int,
+        runtime: int,
+        dense_rows: int = 0,
+        extra_row: int = 0,
+    ) -> "Needs":
+        """A token uses `chosen` experts in a layer. The last two are a `Model`'s."""
         vocabulary, hidden = next(p.tensor.matrix_shape for p in layout.outer.parts if p.key == "head")
-        projected = max(sum(len(part.tensor.rows) for part in record.parts) for record in layout.dense)
+        projected = max(sum(part.tensor.matrix_shape[0] for part in record.parts) for record in layout.dense)
         width = max(
             part.tensor.shape[-1] for r in layout.experts if r for part in r[0].parts if part.key == "down"
         )
         middles = chosen * layout.precision.experts.prepared_bytes(width)
         # Every projection's output and a handful of hidden rows are alive at once; half as much again is
         # for what the allocator holds on to.
-        row = (4 * (projected + 8 * hidden) + middles) * 3 // 2
+        projections, rest = 6 * projected, (4 * 8 * hidden + middles + extra_row) * 3 // 2
         return cls(
-            runtime=runtime + 3 * LOGIT_ROWS * 4 * vocabulary,
+            runtime=runtime + 3 * LOGIT_ROWS * 4 * vocabulary + dense_rows * projections,
             dense=sum(record.size for record in (layout.outer, *layout.dense)),
-            experts=[(len(records), records[0].size if records else 0) for records in layout.experts],
+            experts=[
+                (len(layer), max((record.size for record in layer), default=0)) for layer in layout.experts
+            ],
             page=page,
-            row=row,
+            row=rest + (0 if dense_rows else projections),
             longest=longest,
         )
 

@@ -64,6 +64,10 @@ class GlmConfig(DecoderConfig):
             pattern = [{"F": "full", "S": "shared"}.get(letter, letter) for letter in pattern]
         return content | {"indexer_types": content.get("indexer_types") or pattern}
 
+    @property
+    def sparse(self) -> bool:
+        return self.index_topk < self.max_position_embeddings
+
     def indexes(self, layer: int) -> bool:
         """Whether the layer selects its own keys. The others take the latest selection."""
         if self.indexer_types:
@@ -103,7 +107,7 @@ class Glm(Model[GlmConfig]):
         self._page_bytes = 0
         for index in range(config.num_hidden_layers):
             self.latents.append(self._state(config.kv_lora_rank + config.qk_rope_head_dim))
-            if config.indexes(index):
+            if config.indexes(index) and config.sparse:
                 self.index_keys[index] = self._state(config.index_head_dim)
 
     def _state(self, width: int) -> TokenRows:
@@ -117,7 +121,7 @@ class Glm(Model[GlmConfig]):
 
     @property
     def extra_row_bytes(self) -> int:
-        return 4 * self.config.index_topk * (self.config.index_topk < self.config.max_position_embeddings)
+        return 4 * self.config.index_topk * self.config.sparse
 
     def kernel_checks(self) -> list[selfcheck.Check]:
         latent = partial(selfcheck.check_latent_attention, self.state_bytes)
@@ -166,7 +170,7 @@ class Glm(Model[GlmConfig]):
             batch.shared["selection", rows.start] = self.select(index, w, h, q_latent, batch, rows)
         absorbed = w.k_up(q[..., :plain].reshape(len(h), -1).copy()).reshape(*q.shape[:2], rank)
         queries = np.concatenate([absorbed, rope(q[..., plain:])], axis=-1)
-        selection, scale = batch.shared["selection", rows.start], q.shape[-1] ** -0.5
+        selection, scale = batch.shared.get(("selection", rows.start)), q.shape[-1] ** -0.5
         attended = latent_attention(queries, self.latents[index], places, selection, rank, scale)
         out: Rows = w.o(w.v_up(attended))
         return out
@@ -176,8 +180,6 @@ class Glm(Model[GlmConfig]):
     ) -> Selection:
         """Each row's best `index_topk` keys, or None for all."""
         config, places, turned = self.config, batch.places(rows), self.config.qk_rope_head_dim
-        if config.index_topk >= config.max_position_embeddings:
-            return None
         k = layer_norm(w.index_k(h), w.index_norm, w.index_bias, INNER_EPS)
         k[:, :turned] = self.rope.adjacent(k[:, :turned], batch, rows)
         self.index_keys[index].write(places, k)

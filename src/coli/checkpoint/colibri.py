@@ -1,0 +1,172 @@
+"""A container of colibri's, run where it lies or converted without loss. Its files are only read."""
+
+import re
+from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from coli.checkpoint.files import FETCH_AGAIN, unreadable
+from coli.checkpoint.layout import Layout, Part, Record
+from coli.checkpoint.packed import BAND_BYTES, SCALES, Found, Packed
+from coli.checkpoint.precision import Precision
+from coli.checkpoint.published import COMPANIONS, CONFIG, INDEX
+from coli.checkpoint.safetensors import read_header
+from coli.checkpoint.store import Disk, Extent
+from coli.checkpoint.table import DRAFT, DRAFT_INDEXER, INDEXER, Role, Table, Tensor
+from coli.errors import ColiError
+from coli.kernels.encodings import F32, Q8, TILE, Encoding
+from coli.kernels.jit import Bytes
+
+_SAMPLE_BYTES = 4096
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith("."))
+
+
+def is_colibri(folder: Path) -> bool:
+    """Its config still claims the source's encoding, so only the tensors' names tell."""
+    files = _weight_files(folder)
+    if (folder / INDEX).exists() and not any(path.name.startswith("out-") for path in files):
+        return False
+    return any(name.endswith(SCALES) for path in files for name in read_header(path, FETCH_AGAIN).entries)
+
+
+def _find_tensors(files: list[Path]) -> dict[str, Found]:
+    found: dict[str, Found] = {}
+    for path in files:
+        size, entries = read_header(path, FETCH_AGAIN)
+        for name, entry in entries.items():
+            if name in found:
+                raise ColiError(
+                    f"{name} is in both {found[name].extent.path} and {path.name}. "
+                    "Keep one model's files in a folder."
+                )
+            found[name] = Found(entry.dtype, Extent(path, size + entry.start, entry.stop - entry.start))
+    return found
+
+
+class ColibriFiles:
+    """The tensors that a folder holds, checked against the config's table."""
+
+    def __init__(self, folder: Path, table: Table) -> None:
+        self.folder, self.paths = folder, _weight_files(folder)
+        self.found = _find_tensors(self.paths)
+        self.table = table.held_in(self.found, (DRAFT, INDEXER, DRAFT_INDEXER))
+        remedy = f"Check that the weights and {CONFIG} are whole and come from the same model."
+        wanted = dict.fromkeys(tensor.name for tensor in self.table.tensors())
+        if lacking := next((name for name in wanted if name not in self.found), None):
+            numbers = {int(m[1]) for path in self.paths if (m := re.fullmatch(r"out-(\d+)", path.stem))}
+            if gap := next((n + 1 for n in sorted(numbers)[:-1] if n + 1 not in numbers), None):
+                remedy = f"out-{gap:05}.safetensors is missing. {FETCH_AGAIN}"
+            raise ColiError(f"{folder} lacks the tensor {lacking}. {remedy}")
+        if extra := next((name for name in self.found if name.removesuffix(SCALES) not in wanted), None):
+            raise ColiError(f"{folder} has a tensor that its config doesn't account for: {extra}. {remedy}")
+
+
+class Colibri:
+    """Both a `Store` and a `Source`."""
+
+    remedy = FETCH_AGAIN
+    scratch_bytes = 2 * BAND_BYTES  # a band, its scales, and a copy where one is needed
+
+    def __init__(
+        self, files: ColibriFiles, table: Table, name: str, indexer: Path | None, template: Path | None
+    ) -> None:
+        """`indexer` and `template` are files that make up for what the folder lacks."""
+        self.folder, self.name, self._paths = files.folder, name, files.paths
+        own = [self.folder / name for name in COMPANIONS if (self.folder / name).exists()]
+        self.companions = own + (
+            [template] if template and not (self.folder / template.name).exists() else []
+        )
+        found = _find_tensors([indexer]) | files.found if indexer else files.found
+        table = table.held_in(found, (DRAFT, INDEXER, DRAFT_INDEXER))
+        self._packed = {
+            tensor.name: Packed.identify(tensor, found[tensor.name], found.get(tensor.name + SCALES))
+            for tensor in table.tensors()
+        }
+        self.layout = Layout(table, self._precision(table.tensors()))
+
+    def _precision(self, tensors: list[Tensor]) -> Precision:
+        encodings = [(tensor, self._packed[tensor.name].encoding) for tensor in tensors]
+        of_experts = {encoding for tensor, encoding in encodings if tensor.role is Role.EXPERT}
+        if F32 in of_experts and len(of_experts) > 1:
+            name = next(t.name for t, encoding in encodings if t.role is Role.EXPERT and encoding == F32)
+            raise ColiError(f"{name} is float32 among quantised experts. Give coli the original model.")
+        group = min(encoding.group for encoding in of_experts)  # so that they can share prepared inputs
+        regrouped = {encoding: replace(encoding, group=group) for encoding in of_experts}
+
+        def in_memory(tensor: Tensor, encoding: Encoding) -> Encoding:
+            if tensor.heads and tensor.heads.transposed and encoding.quantized:
+                return Q8
+            return regrouped[encoding] if tensor.role is Role.EXPERT else encoding
+
+        encodings = [(tensor, in_memory(tensor, encoding)) for tensor, encoding in encodings]
+        experts, dense, fragile = (
+            Counter(e for tensor, e in encodings if tensor.role is role).most_common(1)[0][0]
+            for role in (Role.EXPERT, Role.DENSE, Role.FRAGILE)
+        )
+        usual = Precision(experts, dense, fragile)
+        return replace(usual, exceptions={t.identity: e for t, e in encodings if e != usual.of(t)})
+
+    @property
+    def revision(self) -> str:
+        digest = xxhash.xxh3_128((self.folder / CONFIG).read_bytes())
+        for path in self._paths:
+            size = path.stat().st_size
+            digest.update(f"{path.name} {size}".encode())
+            for start in range(0, size, max(_SAMPLE_BYTES, size // 16)):
+                digest.update(_Buffered().borrow(Extent(path, start, min(_SAMPLE_BYTES, size - start))).data)
+        return digest.hexdigest()
+
+    def encode(self, part: Part) -> Iterator[Bytes]:
+        return self._packed[part.tensor.name].pieces(_Buffered(), part)
+
+    def stored(self, record: Record) -> "_Scattered":
+        return _Scattered(record, self._packed)
+
+    def embedding_tile(self, disk: Disk, tile: int) -> Bytes:
+        assert self.layout.embedding
+        (part,) = self.layout.embedding.parts
+        return self._packed[part.tensor.name].tiles(
+            disk, part, part.tensor.rows[tile * TILE : (tile + 1) * TILE]
+        )
+
+
+class _Scattered(NamedTuple):
+    """A record whose codes and scales may lie anywhere."""
+
+    record: Record
+    packed: dict[str, Packed]
+
+    @property
+    def size(self) -> int:
+        return self.record.size
+
+    @property
+    def disk_bytes(self) -> int:
+        return sum(self.packed[part.tensor.name].disk_bytes for part in self.record.parts)
+
+    def fill(self, disk: Disk, buffer: Bytes) -> None:
+        for part in self.record.parts:
+            deque(self.packed[part.tensor.name].pieces(disk, part, buffer[part.start : part.stop]), maxlen=0)
+
+
+class _Buffered:
+    def read(self, extent: Extent, buffer: Bytes) -> None:
+        try:
+            with extent.path.open("rb") as file:
+                file.seek(extent.start)
+                if file.readinto(buffer[: extent.size].data) != extent.size:
+                    raise ColiError(f"{extent.path} became shorter while it was being read. {FETCH_AGAIN}")
+        except OSError as error:
+            raise unreadable(extent.path, error, FETCH_AGAIN) from error
+
+    def borrow(self, extent: Extent) -> Bytes:
+        self.read(extent, buffer := np.empty(extent.size, np.uint8))
+        return buffer

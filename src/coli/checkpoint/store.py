@@ -1,0 +1,55 @@
+"""What the memory hierarchy needs of a model on disk, whoever's format it is in."""
+
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from coli.checkpoint.layout import Layout, Record
+from coli.kernels.jit import Bytes
+
+
+class Disk(Protocol):
+    def read(self, extent: "Extent", buffer: Bytes) -> None:
+        """Read an aligned extent into the start of an aligned buffer."""
+
+    def borrow(self, extent: "Extent") -> Bytes:
+        """The bytes of any extent. They last until this thread borrows again."""
+
+
+class Stored(Protocol):
+    """A record on disk."""
+
+    @property
+    def size(self) -> int:
+        """In memory."""
+
+    @property
+    def disk_bytes(self) -> int: ...
+
+    def fill(self, disk: Disk, buffer: Bytes) -> None: ...
+
+
+class Extent(NamedTuple):
+    """Bytes of a file. A record that lies there just as it will in memory is one."""
+
+    path: Path
+    start: int
+    size: int
+    checksum: str | None = None
+
+    @property
+    def disk_bytes(self) -> int:
+        return self.size
+
+    def fill(self, disk: Disk, buffer: Bytes) -> None:
+        disk.read(self, buffer)
+
+
+class Store(Protocol):
+    folder: Path
+    layout: Layout  # of the records in memory
+    remedy: str  # what to say when a file is damaged
+    scratch_bytes: int  # the most that a reading thread holds beside a record's own buffer
+
+    def stored(self, record: Record) -> Stored: ...
+
+    def embedding_tile(self, disk: Disk, tile: int) -> Bytes: ...

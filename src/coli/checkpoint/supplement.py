@@ -1,0 +1,106 @@
+"""What colibri's GLM-5.2 containers lack, fetched from the source repository into coli's own folder."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from filelock import FileLock
+
+from coli.checkpoint.files import read_json, require_space, write_atomically
+from coli.checkpoint.packed import SCALES
+from coli.checkpoint.published import CONFIG, Checkpoint
+from coli.checkpoint.safetensors import Entry, encode_header
+from coli.checkpoint.table import DRAFT_INDEXER, INDEXER, Role, Table, Tensor
+from coli.errors import ColiError
+from coli.progress import Advance, Progress
+
+SOURCE = "zai-org/GLM-5.2-FP8"
+TEMPLATE, INDEXER_FILE = "chat_template.jinja", "indexer.safetensors"
+_VERSION = 1
+
+
+class Supplement(NamedTuple):
+    indexer: Path | None = None
+    template: Path | None = None
+
+
+def supplement(
+    table: Table,
+    needs_indexer: bool,
+    table_of: Callable[[dict[str, Any]], Table],
+    home: Path,
+    progress: Progress,
+) -> Supplement:
+    """What is there or can be fetched for a model with this table. A failure costs only a notice."""
+    if not table.optional(INDEXER):
+        return Supplement()
+    folder = home / f"supplements-v{_VERSION}" / SOURCE.replace("/", "--")
+    wanted = [TEMPLATE, INDEXER_FILE] if needs_indexer else [TEMPLATE]
+
+    def fits() -> bool:
+        return (folder / CONFIG).exists() and table_of(read_json(folder / CONFIG)).layers == table.layers
+
+    try:
+        if not (folder / CONFIG).exists() or (
+            fits() and not all((folder / name).exists() for name in wanted)
+        ):
+            _fetch(folder, table, needs_indexer, table_of, progress)
+        if not fits():
+            return Supplement()
+    except (ColiError, OSError) as error:
+        progress.notice(f"What this container lacks can't be fetched from {SOURCE} now: {error}")
+        if not (folder / TEMPLATE).exists():
+            return Supplement()
+    return Supplement(
+        *(path if path.exists() else None for path in (folder / INDEXER_FILE, folder / TEMPLATE))
+    )
+
+
+def _fetch(
+    folder: Path,
+    table: Table,
+    needs_indexer: bool,
+    table_of: Callable[[dict[str, Any]], Table],
+    progress: Progress,
+) -> None:
+    from coli.checkpoint.hub import Repository  # slow to import, and seldom needed
+
+    repository = Repository(SOURCE)
+    published = table_of(read_json(repository.folder / CONFIG))
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".lock"):
+        write_atomically(folder / CONFIG, (repository.folder / CONFIG).read_bytes())
+        if published.layers != table.layers:
+            return
+        write_atomically(folder / TEMPLATE, (repository.folder / TEMPLATE).read_bytes())
+        if needs_indexer and not (folder / INDEXER_FILE).exists():
+            tensors = published.optional(INDEXER) + published.optional(DRAFT_INDEXER)
+            weights = sum(len(tensor.rows) * tensor.shape[-1] for tensor in tensors)
+            require_space(folder, weights, "The indexer", "set COLI_HOME to another drive")
+            with progress.task(f"Fetching the indexer from {SOURCE}", weights) as advance:
+                write_atomically(
+                    folder / INDEXER_FILE, _file(_packed(repository.checkpoint(), tensors, advance))
+                )
+
+
+def _packed(source: Checkpoint, tensors: list[Tensor], advance: Advance) -> Iterator[tuple[str, Any]]:
+    """As colibri would store them: matrices as int8 with a scale for each row."""
+    for tensor in tensors:
+        values = source.read(tensor, tensor.rows)
+        if tensor.role is Role.VECTOR:
+            yield tensor.name, values
+        else:
+            scales = np.maximum(abs(values).max(axis=1, keepdims=True) / 127, 1e-8)
+            yield tensor.name, np.rint(values / scales).astype(np.int8)
+            yield tensor.name + SCALES, scales
+        advance(values.size)
+
+
+def _file(arrays: Iterator[tuple[str, Any]]) -> bytes:
+    entries, content = [], bytearray()
+    for name, array in arrays:
+        dtype = "F32" if array.itemsize == 4 else "U8"
+        entries.append((name, Entry(dtype, (array.size,), len(content), len(content) + array.nbytes)))
+        content += array.tobytes()
+    return encode_header(entries, 8) + content
