@@ -100,7 +100,7 @@ def test_a_token_at_a_time_far_past_the_selection(exact):
     assert error_in_range(logits, tiny.logits(tiny.model("glm"), TOKENS)) < 1e-4
 
 
-@pytest.mark.parametrize(("settings", "kept"), [({"dsa": False}, 1024), ({"dsa_topk": 33}, 33)], ids=str)
+@pytest.mark.parametrize(("settings", "kept"), [({"dsa": False}, 1024), ({"dsa_topk": 32}, 32)], ids=str)
 def test_other_numbers_of_keys_change_the_output_and_say_so(exact, settings, kept):
     with coli.load(exact, progress=(notices := Notices()), **settings) as engine:
         logits = engine.logits(TOKENS)
