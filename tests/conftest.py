@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import coli
+from coli import aliases
 from coli.progress import Progress
 
 settings.register_profile(
@@ -15,8 +16,9 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def home(tmp_path_factory):
     """Tests see none of the user's settings, and leave their cache folder alone."""
+    colibris = {alias.variable for alias in aliases.VARIABLES}
     with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith("COLI_")]:
+        for name in [name for name in os.environ if name.startswith("COLI_") or name in colibris]:
             patch.delenv(name)
         patch.setenv("COLI_HOME", str(folder := tmp_path_factory.mktemp("home")))
         yield folder
@@ -33,6 +35,13 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture(scope="session")
 def container(checkpoint, tmp_path_factory):
     return coli.convert(checkpoint, tmp_path_factory.mktemp("container"), progress=Progress()).folder
+
+
+@pytest.fixture(scope="session")
+def glm_container(tmp_path_factory):
+    import scripted
+
+    return scripted.glm(tmp_path_factory.mktemp("glm"))
 
 
 @pytest.fixture

@@ -1,8 +1,10 @@
+from dataclasses import dataclass, field
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from coli import ColiError
+from coli import ColiError, aliases
 from coli.settings import Settings
 from coli.units import format_size, parse_size
 
@@ -45,6 +47,8 @@ def test_an_argument_beats_a_variable_which_beats_the_default():
         ({"ctx": 1.5}, {}, "--ctx"),
         ({"model": ""}, {}, "--model"),
         ({}, {"COLI_CTX": "long"}, "COLI_CTX"),
+        ({}, {"RAM_GB": "lots"}, "RAM_GB"),
+        ({}, {"IDOT": "2"}, "IDOT is '2'"),
     ],
 )
 def test_a_bad_value_is_refused_by_its_name(given_, environment, named):
@@ -55,3 +59,39 @@ def test_a_bad_value_is_refused_by_its_name(given_, environment, named):
 def test_a_misspelt_keyword_is_a_type_error():
     with pytest.raises(TypeError, match="'thread'"):
         Settings.resolve({"thread": 2}, {})
+
+
+def resolved(environment, kind=Settings, **given_):
+    notices = []
+    return kind.resolve(given_, environment, notices.append), notices
+
+
+def test_colibris_names_take_effect_and_say_so():
+    settings, notices = resolved({"RAM_GB": "20", "IDOT": "0", "DSA": "0", "DSA_TOPK": "512"})
+    assert settings == Settings(ram=20 * 10**9, float_inputs=True, dsa=False, dsa_topk=512)
+    assert len(notices) == 4 and "Taking colibri's IDOT=0 as COLI_FLOAT_INPUTS=1." in notices
+
+
+def test_colis_own_names_win():
+    environment = {"RAM_GB": "20", "COLI_RAM": "1", "DSA": "0"}
+    assert resolved(environment, dsa=True) == (Settings(ram=10**9), [])
+
+
+def test_a_name_works_once_its_setting_exists(monkeypatch):
+    @dataclass(frozen=True)
+    class Later(Settings):
+        future: int = field(default=0, metadata={"parse": lambda _name, value: int(value)})
+
+    monkeypatch.setattr(aliases, "VARIABLES", [aliases.Alias("THEIRS", "future")])
+    assert resolved({"THEIRS": "3"}) == (Settings(), ["Ignoring colibri's THEIRS: coli has no such setting."])
+    assert resolved({"THEIRS": "3"}, Later)[0].future == 3
+
+
+def test_snap_counts_only_if_it_holds_a_model(tmp_path):
+    environment = {"SNAP": str(tmp_path)}
+    (tmp_path / "config.json").touch()
+    assert resolved({**environment, "SNAP_NAME": "code"}) == (Settings(), [])
+    settings, (notice,) = resolved(environment)
+    assert settings == Settings() and "Ignoring SNAP" in notice
+    (tmp_path / "out-00000.safetensors").touch()
+    assert resolved(environment)[0].model == str(tmp_path)

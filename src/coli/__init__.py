@@ -4,17 +4,29 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from coli.errors import ColiError, ContextOverflow
+from coli.progress import Progress
 
 if TYPE_CHECKING:
-    from coli.decoding.events import Done, Stats, Text
+    from coli.decoding.events import Done, Reasoning, Stats, Text
     from coli.engine import Engine, convert, load
 
-__all__ = ["ColiError", "ContextOverflow", "Done", "Engine", "Stats", "Text", "convert", "load"]
+__all__ = [
+    "ColiError",
+    "ContextOverflow",
+    "Done",
+    "Engine",
+    "Progress",
+    "Reasoning",
+    "Stats",
+    "Text",
+    "convert",
+    "load",
+]
 
 
 def __getattr__(name: str) -> Any:
     # Numba takes half a second to import, which `coli --help` shouldn't wait for.
     if name not in __all__:
         raise AttributeError(f"module 'coli' has no attribute {name!r}")
-    module = "coli.decoding.events" if name in ("Done", "Stats", "Text") else "coli.engine"
+    module = "coli.decoding.events" if name in ("Done", "Reasoning", "Stats", "Text") else "coli.engine"
     return getattr(import_module(module), name)

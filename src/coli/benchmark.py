@@ -23,7 +23,8 @@ def bench(engine: Engine, prompt_tokens: int, decode_tokens: int, seed: int = 0)
         raise ColiError("-p and -n are both 0, so there is nothing to measure. Raise one of them.")
     if (longest := max(prompt_tokens, decode_tokens)) > engine.plan.ctx:
         raise ContextOverflow(
-            f"A run of {longest:,} tokens exceeds the context of {engine.plan.ctx:,}. Raise --ctx."
+            f"A run of {longest:,} tokens exceeds the context of {engine.plan.ctx:,}. "
+            f"Shorten it, or {engine.way_to_fit(longest)}."
         )
     runner, random = engine.runner, np.random.default_rng(seed)
 
@@ -34,7 +35,7 @@ def bench(engine: Engine, prompt_tokens: int, decode_tokens: int, seed: int = 0)
                     runner.next_logits(sequence, tokens, advance)
 
     for label, steps in (("Warming up", min(decode_tokens, _WARM_UP_STEPS)), ("Measuring", decode_tokens)):
-        meter = Meter(runner)
+        meter = Meter(runner, engine.synthetic)
         run(f"{label}: prompt", meter, meter.prefill, 1, prompt_tokens)
         run(f"{label}: decode", meter, meter.decode, steps, 1)
     return replace(meter.stats(prompt_tokens, 0, decode_tokens), bytes_read=engine.bytes_read)

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from itertools import chain, islice
 from numbers import Integral
@@ -10,14 +10,16 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
-from coli.chat.stream import TextStream
+from coli.chat.messages import Messages, Tools
+from coli.chat.stream import AnswerStream
 from coli.chat.tokenizer import TOKENIZER, Tokenizer
 from coli.checkpoint.files import read_json
 from coli.checkpoint.precision import Precision
 from coli.checkpoint.published import CONFIG
-from coli.decoding.events import Done, Event, Text
+from coli.decoding.events import Done, Event
 from coli.decoding.generation import Generation
 from coli.decoding.runner import Runner
 from coli.decoding.sampler import Sampler, Sampling
@@ -29,6 +31,7 @@ from coli.memory.plan import make_plan
 from coli.progress import Progress, StderrProgress
 from coli.settings import Settings
 from coli.sources import convert_model
+from coli.units import format_size
 
 INTERPRETER_BYTES = 150_000_000  # Python with coli's libraries imported, and room for small objects
 
@@ -38,10 +41,25 @@ PathOrName = str | os.PathLike[str]
 def load(model: PathOrName | None = None, *, progress: Progress | None = None, **settings: Any) -> "Engine":
     """Load a folder or a hub id, converting it first if it is no container.
 
-    The keywords are the fields of `Settings`: `ram`, `expert_cache`, `threads`, `ctx` and `home`.
+    The keywords are the fields of `Settings`, such as `ram`, `expert_cache`, `threads` and `ctx`.
     Sizes are bytes, or text such as "4GB". Slow steps show on stderr, unless `progress` is another.
     """
-    return Engine(Settings.resolve({**settings, "model": model}, os.environ), progress or StderrProgress())
+    progress = progress or StderrProgress()
+    return Engine(Settings.resolve({**settings, "model": model}, os.environ, progress.notice), progress)
+
+
+def memory_budget(ram: int | None, progress: Progress) -> int:
+    """What was asked for, if the machine has that much."""
+    installed, free = psutil.virtual_memory().total, machine.default_budget()
+    if ram is None:
+        return free
+    if ram <= installed:
+        return ram
+    progress.notice(
+        f"--ram is {format_size(ram)} (a bare number means gigabytes), but this machine has "
+        f"{format_size(installed)}. Planning with {format_size(free)} of what is free."
+    )
+    return free
 
 
 class Converted(NamedTuple):
@@ -77,7 +95,7 @@ class Engine:
     ) -> None:
         """`announce` is called once the plan is made, before any weights are loaded."""
         rss_before = machine.rss_bytes()
-        budget = machine.default_budget() if settings.ram is None else settings.ram
+        budget = memory_budget(settings.ram, progress)
         self.name, self.threads = settings.model, settings.threads or machine.default_threads()
         team.use(self.threads)
         opened = open_model(settings, progress)
@@ -85,7 +103,9 @@ class Engine:
         self.folder, self.precision = store.folder, store.layout.precision
         self.vocab_size: int = config.vocab_size
         self._longest: int = config.max_position_embeddings
-        self._read_text_settings()
+        self.synthetic = read_json(self.folder / CONFIG).get("coli_synthetic") is True
+        self._read_text_settings(opened.template)
+        self._progress, self._noticed = progress, set[str]()
 
         # A tokenizer takes tens of megabytes, and so does a first start's compiling: both are measured.
         runtime = INTERPRETER_BYTES + max(0, machine.rss_bytes() - rss_before)
@@ -94,13 +114,15 @@ class Engine:
             announce(self)
         self._runner: Runner | None = Runner(store, opened.model, self.plan, self.threads, progress)
 
-    def _read_text_settings(self) -> None:
+    def _read_text_settings(self, template: Path | None) -> None:
         folder = self.folder
-        self._tokenizer = Tokenizer(folder, self.vocab_size) if (folder / TOKENIZER).exists() else None
+        self._tokenizer = (
+            Tokenizer(folder, self.vocab_size, template) if (folder / TOKENIZER).exists() else None
+        )
         generation = read_json(folder / "generation_config.json", optional=True)
         self.sampling = Sampling.recommended(generation)
         named = [content.get("eos_token_id") for content in (read_json(folder / CONFIG), generation)]
-        named.append(self._tokenizer and self._tokenizer.end_of_text)
+        named.append(self._tokenizer and self._tokenizer.stop_ids)
         ids = chain.from_iterable(entry if isinstance(entry, list) else [entry] for entry in named)
         self.stop_ids = frozenset(token for token in ids if type(token) is int)
 
@@ -133,9 +155,22 @@ class Engine:
             filled += len(rows)
         return out
 
-    def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Iterator[Event]:
-        """Answer a conversation. The options are those of `generate`."""
-        return self.generate(self.tokenizer.encode_chat(messages), **options)
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        tools: Tools | None = None,
+        thinking: bool | None = None,
+        effort: str | None = None,
+        **options: Any,
+    ) -> Iterator[Event]:
+        """Answer a conversation in OpenAI's form. The other options are those of `generate`."""
+        prompt = self.tokenizer.encode_chat(messages, tools=tools, thinking=thinking, effort=effort)
+        for switch in self.tokenizer.ignored_switches(thinking, effort):
+            if switch not in self._noticed:
+                self._noticed.add(switch)
+                self._progress.notice(f"{self.name} has no switch for {switch}, so that setting is ignored.")
+        return self.generate(prompt, **options)
 
     def generate(
         self,
@@ -149,34 +184,42 @@ class Engine:
         max_tokens: int | None = None,
         cancel: threading.Event | None = None,
     ) -> Iterator[Event]:
-        """Continue plain text, token ids, or an answer that was cut off: `Text` events, then one `Done`.
+        """Continue plain text, token ids, or an answer that was cut off.
 
-        In plain text, markers are control tokens. Setting `cancel` ends the answer within a layer.
+        `Reasoning` and `Text` events come first, then one `Done`. In plain text, markers are control tokens.
+        Setting `cancel` ends the answer within a layer.
         """
         sampling = Sampling(temperature, top_k, top_p, min_p, seed).over(self.sampling)
         check_number("max-tokens", max_tokens, 0, 2**62, whole=True)
         earlier: list[int] = []
         if isinstance(prompt, str):
-            prompt = chain(self.tokenizer.prefix, self.tokenizer.encode(prompt, markers=True))
+            prompt = self.tokenizer.encode_raw(prompt)
         elif isinstance(prompt, Done):
             earlier, prompt = prompt.tokens, prompt.prompt + prompt.tokens
         ids = self.checked_tokens(prompt)
         if not ids:
             raise ColiError("The prompt is empty. Give some text to continue.")
         sampler = Sampler(sampling, self.tokenizer.padding_rows)
-        return self._events(Generation(self.runner, ids, sampler, self.stop_ids, max_tokens, cancel), earlier)
+        generation = Generation(self.runner, ids, sampler, self.stop_ids, max_tokens, cancel, self.synthetic)
+        return self._events(generation, earlier)
 
     def _events(self, generation: Generation, earlier: list[int]) -> Iterator[Event]:
-        stream, tokens = TextStream(self.tokenizer, earlier), list(earlier)
+        prompt = generation.prompt[: len(generation.prompt) - len(earlier)]
+        stream, tokens = AnswerStream(self.tokenizer, prompt, earlier), list(earlier)
         with closing(generation.run()) as generated:
             for token in generated:
                 tokens.append(token)
-                if text := stream.add(token):
-                    yield Text(text)
-        if text := stream.flush(final=generation.reason == "stop"):
-            yield Text(text)
-        prompt = generation.prompt[: len(generation.prompt) - len(earlier)]
-        yield Done(generation.reason, stream.text, tokens, generation.stats, prompt)
+                if event := stream.add(token):
+                    yield event
+        if event := stream.flush(final=generation.reason == "stop"):
+            yield event
+        yield Done(generation.reason, stream.answer, tokens, generation.stats, prompt, stream.reasoning)
+
+    def way_to_fit(self, tokens: int) -> str:
+        """How to get a context of so many tokens, as the end of a sentence."""
+        return (
+            "raise --ctx" if tokens <= self._longest else f"use a model with a limit over {self._longest:,}"
+        )
 
     def checked_tokens(self, tokens: Iterable[int]) -> list[int]:
         """The tokens as a list, if they are this model's and fit the context."""
@@ -184,14 +227,9 @@ class Engine:
         ids = list(islice(tokens, counted + 1))
         if len(ids) > self.plan.ctx:
             length = f"over {counted:,}" if len(ids) > counted else f"{len(ids):,}"
-            remedy = (
-                "raise --ctx"
-                if len(ids) <= self._longest
-                else f"use a model with a limit over {self._longest:,}"
-            )
             raise ContextOverflow(
                 f"The prompt has {length} tokens, but the context holds {self.plan.ctx:,}. "
-                f"Shorten it, or {remedy}."
+                f"Shorten it, or {self.way_to_fit(len(ids))}."
             )
         for token in ids:
             if not (isinstance(token, Integral) and 0 <= token < self.vocab_size):

@@ -11,6 +11,8 @@ from coli.units import format_duration
 Advance = Callable[[float], None]
 QUIET_SECONDS = 0.7
 SECONDS_BETWEEN_LINES = 10.0
+# A start is slower than the rest, so an estimate waits for either of these.
+ESTIMATE_SHARE, ESTIMATE_SECONDS = 0.02, 20.0
 
 
 class Progress:
@@ -42,10 +44,8 @@ class StderrProgress(Progress):
             done, now = done + amount, time.monotonic()
             if now < due or (done >= total > 0 and not bar):
                 return
-            share, elapsed = min(1, done / total) if total else 0, now - start
-            status = f"{format_duration(elapsed)} so far"
-            if share:
-                status = f"{share:.0%}, {format_duration(elapsed * (1 - share) / share)} left"
+            share = min(1, done / total) if total else 0
+            status = status_text(share, now - start)
             if sys.stderr.isatty():
                 bar = bar or cleanup.enter_context(_bar(label))
                 bar(share, status)
@@ -55,6 +55,12 @@ class StderrProgress(Progress):
 
         with ExitStack() as cleanup:
             yield advance
+
+
+def status_text(share: float, elapsed: float) -> str:
+    if share >= ESTIMATE_SHARE or (share and elapsed >= ESTIMATE_SECONDS):
+        return f"{share:.0%}, {format_duration(elapsed * (1 - share) / share)} left"
+    return f"{format_duration(elapsed)} so far"
 
 
 @contextmanager

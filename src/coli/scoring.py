@@ -32,10 +32,14 @@ class Score:
 def score(engine: Engine, text: str, reference: Engine | None = None, window: int | None = None) -> Score:
     """Cut the text into windows, and predict each token of a window from the ones before it."""
     engines = [engine, reference] if reference else [engine]
-    ctx = min(each.plan.ctx for each in engines)
+    tightest = min(engines, key=lambda each: each.plan.ctx)
+    ctx = tightest.plan.ctx
     check_number("--window", window, 2, 2**31, whole=True)
     if (window := window or min(DEFAULT_WINDOW, ctx)) > ctx:
-        raise ContextOverflow(f"A window of {window:,} tokens exceeds the context of {ctx:,}. Raise --ctx.")
+        raise ContextOverflow(
+            f"A window of {window:,} tokens exceeds the context of {ctx:,}. "
+            f"Lower --window, or {tightest.way_to_fit(window)}."
+        )
     if reference and not _same_vocabulary(engine, reference):
         raise ColiError(
             f"{reference.name} has another vocabulary than {engine.name}. Compare containers of one model."
@@ -43,7 +47,8 @@ def score(engine: Engine, text: str, reference: Engine | None = None, window: in
     prefix, ids = engine.tokenizer.prefix, np.fromiter(engine.tokenizer.encode(text, markers=False), np.int32)
     step, first = max(1, window - len(prefix)), max(1, len(prefix))
 
-    meter, count, surprise, kl, same = Meter(engine.runner), 0, np.zeros(len(engines)), 0.0, 0
+    meter = Meter(engine.runner, any(each.synthetic for each in engines))
+    count, surprise, kl, same = 0, np.zeros(len(engines)), 0.0, 0
     with engine.runner.progress.task("Scoring", len(ids) * len(engines)) as advance:
         for start in range(0, len(ids), step):
             tokens = engine.checked_tokens(prefix + ids[start : start + step].tolist())

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
+from coli.aliases import Notice, aliased
 from coli.errors import ColiError, check_number
 from coli.units import parse_size
 
@@ -81,16 +82,18 @@ class Settings:
     )
 
     float_inputs: bool = _setting(
-        _switch, "1|0", "Don't round inputs to 8 bits: slower, and changes the output.", default=False
+        _switch, "", "Don't round inputs to 8 bits: slower, and changes the output.", default=False
     )
-    dsa: bool = _setting(_switch, "1|0", "Sparse attention; off changes the output.", default=True)
+    dsa: bool = _setting(_switch, "", "Sparse attention; off changes the output.", default=True)
     dsa_topk: int | None = _setting(
-        _count(2**31), "KEYS", "Keys that sparse attention keeps; changes the output. Default: the model's."
+        _count(2**31), "N", "Keys that sparse attention keeps; changes the output. Default: the model's."
     )
 
     @classmethod
-    def resolve(cls, given: Mapping[str, Any], environment: Mapping[str, str]) -> Self:
-        """What was given, else its variable, else its default."""
+    def resolve(
+        cls, given: Mapping[str, Any], environment: Mapping[str, str], notice: Notice = lambda _message: None
+    ) -> Self:
+        """What was given, else its variable, else colibri's variable, else its default."""
         if unknown := given.keys() - {setting.name for setting in fields(cls)}:
             raise TypeError(f"unknown setting {min(unknown)!r}")
         values = {}
@@ -100,6 +103,11 @@ class Settings:
                 values[setting.name] = parse(flag_name(setting.name), given[setting.name])
             elif environment.get(variable):
                 values[setting.name] = parse(variable, environment[variable])
+        parsers = {setting.name: setting.metadata["parse"] for setting in fields(cls)}
+        for alias, value in aliased(environment, parsers, set(values), notice):
+            values[alias.setting] = parsers[alias.setting](alias.variable, value)
+            theirs = f"{alias.variable}={environment[alias.variable]}"
+            notice(f"Taking colibri's {theirs} as {variable_name(alias.setting)}={value}.")
         return cls(**values)
 
     @property

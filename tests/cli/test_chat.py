@@ -73,9 +73,9 @@ def test_turns_more_and_reset(endless):
     assert "no command :oops" in err and "no cut-off answer" in err
 
 
-def test_a_message_that_is_too_long_keeps_the_conversation(endless):
+def test_a_message_that_is_too_long_keeps_the_conversation_and_fails_the_script(endless):
     arguments = "chat", "-m", endless, *FLAGS, "--max-tokens=6", "--ctx=100"
-    out, err = run_coli(*arguments, stdin=b"sky\n" + b"x" * 200 + b"\nwhy\n")
+    out, err = run_coli(*arguments, stdin=b"sky\n" + b"x" * 200 + b"\nwhy\n", status=2)
     assert "context holds 100" in err and out == run_coli(*arguments, stdin=b"sky\nwhy\n")[0]
 
 

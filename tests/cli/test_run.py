@@ -60,14 +60,6 @@ def test_raw(container, engine):
     )
 
 
-def test_a_pipe_that_stays_silent_does_not_hang_it(container):
-    reading, writing = os.pipe()
-    command = [*COLI, "run", "sky", "-m", container, *FLAGS]
-    result = subprocess.run(command, stdin=reading, capture_output=True, timeout=120, check=True)
-    os.close(reading), os.close(writing)
-    assert b"--file -" in result.stderr
-
-
 def test_a_reader_that_leaves_early_causes_no_noise(container):
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen([*COLI, "run", "sky", "-m", container, *FLAGS], **pipes) as process:

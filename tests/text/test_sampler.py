@@ -36,7 +36,15 @@ def test_draws_follow_the_probabilities_and_skip_banned_rows():
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"temperature": 0}, {"temperature": 1e-320}, {"top_k": 1}, {"top_p": 0}, {"min_p": 1}],
+    [
+        {},
+        {"temperature": 0},
+        {"temperature": 1e-320},
+        {"top_k": 1},
+        {"top_p": 0},
+        {"min_p": 1},
+        {"top_k": 0, "top_p": 1, "min_p": 0},
+    ],
     ids=str,
 )
 def test_the_edges_are_greedy(options):

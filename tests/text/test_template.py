@@ -29,6 +29,7 @@ def test_renders_as_in_transformers(source):
         ("{{ messages.pop() }}", "unsafe"),
         ("{% include 'config.json' %}", "no loader"),
         ("{% for %}", "failed"),
+        ("", "gives no text"),
         ("{{ 'x' * 10**12 }}", "too large"),
         ("{{ 9 ** 999999999 }}", "too large"),
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "ran for over"),

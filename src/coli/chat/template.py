@@ -79,24 +79,30 @@ class ChatTemplate:
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
         self._special_tokens = special_tokens
         try:
-            self._template = _Sandbox().from_string(source)
+            sandbox = _Sandbox()
+            tree = sandbox.parse(source)
+            self.variables = frozenset(name.name for name in tree.find_all(nodes.Name))
+            self._template = sandbox.from_string(tree)
         except (TemplateError, RecursionError) as error:
             raise _broken(error) from error
 
-    def render(self, messages: list[dict[str, Any]]) -> str:
+    def render(self, messages: list[dict[str, Any]], **options: Any) -> str:
         """The conversation, up to where the model's answer begins."""
         variables = {**self._special_tokens, "tools": None, "documents": None, "add_generation_prompt": True}
         try:
-            return self._template.render(
-                variables, messages=messages, _deadline=time.monotonic() + MAX_SECONDS
+            text = self._template.render(
+                variables | options, messages=messages, _deadline=time.monotonic() + MAX_SECONDS
             )
         except ColiError:
             raise
         except Exception as error:  # a template can raise anything
             raise _broken(error) from error
+        if not text.strip():
+            raise _broken("it gives no text")
+        return text
 
 
-def _broken(error: Exception) -> ColiError:
+def _broken(error: Exception | str) -> ColiError:
     return ColiError(
         f"The model's chat template failed: {error}. Replace it with the published one, "
         "or use `coli run --raw`, which needs none."

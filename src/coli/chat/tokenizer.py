@@ -1,9 +1,11 @@
 """The model's own tokenizer, with one addition: marker text in a message stays text."""
 
 import re
+import reprlib
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +13,11 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from coli.chat.messages import checked_messages
+from coli.chat.formats import chat_format
+from coli.chat.messages import WORD, Messages, Tools, checked_messages, checked_tools
 from coli.chat.template import ChatTemplate, find_template
 from coli.checkpoint.files import FETCH_AGAIN, read_json, read_text
+from coli.checkpoint.published import CONFIG
 from coli.errors import ColiError
 
 TOKENIZER = "tokenizer.json"
@@ -23,7 +27,8 @@ _SEAM = re.compile(r"(?<=\w)(?= \w)|(?<=\S\n)(?=\w)")
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, head_rows: int) -> None:
+    def __init__(self, folder: Path, head_rows: int, template: Path | None = None) -> None:
+        """`template` is a file to use if the folder has no chat template."""
         path = folder / TOKENIZER
         text = read_text(path, "Copy it from where the model came from, into the model's folder.")
         try:
@@ -37,9 +42,14 @@ class Tokenizer:
         self._named = _named_tokens(
             {**read_json(folder / "special_tokens_map.json", optional=True), **config}
         )
+        self._format = chat_format(read_json(folder / CONFIG, optional=True).get("model_type"))
         self._template_source = find_template(folder, config)
+        if self._template_source is None:
+            self._template_source = read_text(template) if template else self._format.plain_template
 
         added = self.backend.get_added_tokens_decoder()
+        self._added_ids = {token.content: n for n, token in added.items()}
+        self.think_start, self.think_end = map(self._added_ids.get, ("<think>", "</think>"))
         self.hidden = {
             n for n, token in added.items() if token.special or token.content in self._named.values()
         }
@@ -47,7 +57,9 @@ class Tokenizer:
         markers = {
             n: token
             for n, token in added.items()
-            if n in self.hidden or (token.content.strip() and token.content in (self._template_source or ""))
+            if n in self.hidden
+            or self._format.added_tokens_are_markers
+            or (token.content.strip() and token.content in (self._template_source or ""))
         }
         self._markers = {token.content: (n, token.lstrip, token.rstrip) for n, token in markers.items()}
         longest_first = sorted(self._markers, key=len, reverse=True)
@@ -63,6 +75,11 @@ class Tokenizer:
         token = self._named.get("eos_token")
         return self.backend.token_to_id(token) if token else None
 
+    @property
+    def stop_ids(self) -> list[int]:
+        ids = [self.end_of_text, *map(self._added_ids.get, self._format.stops)]
+        return [n for n in ids if n is not None]
+
     @cached_property
     def padding_rows(self) -> NDArray[np.int64]:
         """The head's rows that stand for no token."""
@@ -70,7 +87,9 @@ class Tokenizer:
 
     @cached_property
     def prefix(self) -> list[int]:
-        """What the tokenizer puts before any plain text."""
+        """What goes before any plain text."""
+        if known := [self._added_ids[name] for name in self._format.prefix if name in self._added_ids]:
+            return known
         sample = self.backend.encode("a")
         return list(sample.ids[: sample.sequence_ids.index(0)]) if 0 in sample.sequence_ids else []
 
@@ -78,9 +97,50 @@ class Tokenizer:
         """Plain text, in which markers are control tokens or text, as `markers` says."""
         return self._encode(text if markers else self._fenced(text))
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> Iterator[int]:
-        """A conversation, up to where the model's answer begins."""
-        return self._encode(self._template.render(self._fenced(checked_messages(messages))))
+    def encode_raw(self, text: str) -> Iterator[int]:
+        """Text to continue. Its markers are control tokens, and it gets the prefix unless it has it."""
+        tokens = self._encode(text)
+        start = list(islice(tokens, len(self.prefix)))
+        return chain([] if start == self.prefix else self.prefix, start, tokens)
+
+    def encode_chat(
+        self,
+        messages: Messages,
+        *,
+        tools: Tools | None = None,
+        thinking: bool | None = None,
+        effort: str | None = None,
+    ) -> Iterator[int]:
+        """A conversation, up to where the model's answer begins. None leaves a choice to the template."""
+        self._check_switches(thinking, effort)
+        if tools and "tools" not in self._template.variables:
+            raise ColiError("This model's chat template has no place for tools. Leave them out.")
+        options = {
+            "tools": self._fenced(checked_tools(tools)) if tools else None,
+            "enable_thinking": thinking,
+            "reasoning_effort": effort,
+        }
+        conversation = self._fenced(checked_messages(messages, self._format.roles))
+        given = {name: value for name, value in options.items() if value is not None}
+        return self._encode(self._template.render(conversation, **given))
+
+    def ignored_switches(self, thinking: bool | None, effort: str | None) -> list[str]:
+        """Those that are set, though the template doesn't look at them."""
+        switches = (("thinking", "enable_thinking", thinking), ("effort", "reasoning_effort", effort))
+        read = self._template.variables
+        return [name for name, variable, value in switches if value is not None and variable not in read]
+
+    def _check_switches(self, thinking: object, effort: object) -> None:
+        if not isinstance(thinking, bool | None):
+            raise ColiError(f"thinking is {reprlib.repr(thinking)}. Give True or False.")
+        if effort is None:
+            return
+        known = self._format.efforts
+        if not (isinstance(effort, str) and WORD.fullmatch(effort)) or (known and effort not in known):
+            wanted = " or ".join(known) or "a word such as high"
+            raise ColiError(f"This model has no effort {reprlib.repr(effort)}. Give {wanted}.")
+        if thinking is False:
+            raise ColiError("Thinking is off, so its effort has no place. Drop one of the two.")
 
     @cached_property
     def _template(self) -> ChatTemplate:

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from coli.cli.options import System, with_generation, with_settings
+from typer import Exit
+
+from coli.cli.options import Effort, System, Thinking, with_generation, with_settings
 from coli.cli.output import follow, interruptible, start_engine
 from coli.decoding.events import Done
 from coli.errors import ColiError, ContextOverflow
@@ -25,28 +27,39 @@ HELP = (
 
 @with_generation
 @with_settings
-def chat(*, system: System = None, settings: Settings, generation: dict[str, Any]) -> None:
+def chat(
+    *,
+    system: System = None,
+    thinking: Thinking = None,
+    effort: Effort = None,
+    settings: Settings,
+    generation: dict[str, Any],
+) -> None:
     """Talk with a model."""
-    with start_engine(settings) as engine:
-        conversation = Conversation(engine, system, generation)
-        list(engine.tokenizer.encode_chat([{"role": "user", "content": "?"}]))  # fail now, not after typing
+    switches, typed, failed = {"thinking": thinking, "effort": effort}, sys.stdin.isatty(), False
+    with start_engine(settings, switches) as engine:
+        conversation = Conversation(engine, system, generation, switches)
         note(HELP)
-        for line in _typed_lines(settings.home_folder) if sys.stdin.isatty() else _piped_lines():
+        for line in _typed_lines(settings.home_folder) if typed else _piped_lines():
             if line.strip() in (":q", ":quit"):
                 break
             try:
                 conversation.handle(line)
-            except ContextOverflow as error:
-                note(f"coli: {error} The conversation is kept; :reset starts anew.")
             except ColiError as error:
-                note(f"coli: {error}")
+                kept = " The conversation is kept; :reset starts anew." * isinstance(error, ContextOverflow)
+                note(f"coli: {error}{kept}")
+                failed = True
             except KeyboardInterrupt:
                 note("Interrupted. The conversation is as it was before this message.")
+    if failed and not typed:  # a script has no other way to notice
+        raise Exit(2)
 
 
 class Conversation:
-    def __init__(self, engine: "Engine", system: str | None, generation: dict[str, Any]) -> None:
-        self._engine, self._generation = engine, generation
+    def __init__(
+        self, engine: "Engine", system: str | None, generation: dict[str, Any], switches: dict[str, Any]
+    ) -> None:
+        self._engine, self._generation, self._switches = engine, generation, switches
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._messages = self._opening
         self._cut_off: Done | None = None
@@ -66,13 +79,18 @@ class Conversation:
             self._answer([*self._messages, {"role": "user", "content": line}], None)
 
     def _answer(self, messages: list[dict[str, str]], begun: Done | None) -> None:
+        engine = self._engine
         with interruptible() as cancel:
-            prompt = begun or self._engine.tokenizer.encode_chat(messages)
-            done = follow(self._engine.generate(prompt, cancel=cancel, **self._generation))
-        self._messages = [*messages, {"role": "assistant", "content": done.answer}]
+            if begun:
+                done = follow(engine.generate(begun, cancel=cancel, **self._generation))
+            else:
+                done = follow(engine.chat(messages, cancel=cancel, **self._switches, **self._generation))
+        reasoning = {"reasoning_content": done.reasoning} if done.reasoning else {}
+        self._messages = [*messages, {"role": "assistant", "content": done.answer, **reasoning}]
         self._cut_off = done if done.reason in ("length", "cancelled") else None
         if done.reason == "context":
-            note("The conversation has filled the context. :reset starts anew; a larger --ctx allows more.")
+            more = engine.way_to_fit(engine.plan.ctx + 1)
+            note(f"The conversation has filled the context. :reset starts anew; for more, {more}.")
         note(f"{done.stats}{' | cut off, :more continues' if self._cut_off else ''}")
 
 

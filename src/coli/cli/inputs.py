@@ -1,14 +1,45 @@
 """Text from a file or a pipe, however it was saved."""
 
 import codecs
+import os
+import select
+import stat
 import sys
 from pathlib import Path
 
 from coli.errors import ColiError
+from coli.terminal import note
 from coli.units import format_size
 
 MAX_TEXT_BYTES = 16_000_000
 STDIN = "-"
+QUIET_SECONDS, PATIENT_SECONDS = 1.0, 20.0
+
+
+def read_beside_prompt() -> str:
+    """What a pipe or a redirected file adds to a prompt that was given as an argument."""
+    if sys.stdin is None:
+        return ""
+    mode = os.fstat(sys.stdin.fileno()).st_mode
+    if not (stat.S_ISREG(mode) or (stat.S_ISFIFO(mode) and _pipe_speaks())):
+        return ""
+    text = read_input(STDIN)
+    if text.strip():
+        note(f"Appended {len(text):,} characters from standard input to the prompt.")
+    return text
+
+
+def _pipe_speaks() -> bool:
+    # Scripts often leave a pipe open that nobody writes to, and waiting for ever would hang them.
+    if select.select([sys.stdin], [], [], QUIET_SECONDS)[0]:
+        return True
+    note(f"Waiting for the pipe, up to {PATIENT_SECONDS:.0f} s; </dev/null skips it.")
+    if select.select([sys.stdin], [], [], PATIENT_SECONDS - QUIET_SECONDS)[0]:
+        return True
+    note(
+        "Nothing has come through the pipe, so it is left out. To wait for it without limit, add `--file -`."
+    )
+    return False
 
 
 def read_input(name: str) -> str:

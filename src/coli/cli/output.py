@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from coli.decoding.events import Done, Event
+from coli.decoding.events import Done, Event, Reasoning, Text, labelled
 from coli.progress import StderrProgress
 from coli.settings import Settings
 from coli.terminal import note, printable
@@ -16,14 +16,20 @@ from coli.terminal import note, printable
 if TYPE_CHECKING:
     from coli.engine import Engine
 
+_DIM, _UNDIM = "\x1b[2m", "\x1b[22m"
 
-def start_engine(settings: Settings) -> "Engine":
+
+def start_engine(settings: Settings, chat_switches: dict[str, Any] | None = None) -> "Engine":
+    """For a chat, the template and its switches are tried before the wait for the weights."""
     from coli.engine import Engine
     from coli.kernels.isa import NATIVE
 
     def announce(engine: Engine) -> None:
         threads = f"{engine.threads} thread{'s' * (engine.threads > 1)}"
-        note(f"{engine.name}: {engine.precision}; {threads}, {NATIVE.name}\nmemory {engine.plan}")
+        name = labelled(engine.name, engine.synthetic)
+        note(f"{name}: {engine.precision}; {threads}, {NATIVE.name}\nmemory {engine.plan}")
+        if chat_switches is not None:
+            engine.tokenizer.encode_chat([{"role": "user", "content": "?"}], **chat_switches)
 
     return Engine(settings, StderrProgress(), announce)
 
@@ -46,18 +52,27 @@ def interruptible() -> Iterator[threading.Event]:
 
 def follow(events: Iterator[Event], show: bool = True) -> Done:
     """Print an answer as it comes, and return how it ended."""
-    last = "\n"
+    stream, line_is_open = sys.stdout, False
     try:
         for event in events:
             if isinstance(event, Done):
                 return event
             if show:
-                print(printable(event.text) if sys.stdout.isatty() else event.text, end="", flush=True)
-                last = event.text
+                previous, stream = stream, sys.stderr if isinstance(event, Reasoning) else sys.stdout
+                if line_is_open and stream is not previous:
+                    print(file=previous, flush=True)
+                print(_shown(event, stream.isatty()), end="", file=stream, flush=True)
+                line_is_open = not event.text.endswith("\n")
     finally:
-        if not last.endswith("\n"):
-            print(flush=True)
+        if line_is_open:
+            print(file=stream, flush=True)
     raise AssertionError("an answer ends with Done")
+
+
+def _shown(event: Reasoning | Text, at_terminal: bool) -> str:
+    if isinstance(event, Reasoning):
+        return f"{_DIM}{printable(event.text)}{_UNDIM}" if at_terminal else printable(event.text)
+    return printable(event.text) if at_terminal else event.text
 
 
 def print_json(content: dict[str, Any]) -> None:

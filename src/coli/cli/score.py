@@ -9,6 +9,8 @@ from typer import Argument, Option
 from coli.cli.inputs import read_input
 from coli.cli.options import AsJson, with_settings
 from coli.cli.output import print_json, start_engine
+from coli.decoding.events import labelled
+from coli.progress import StderrProgress
 from coli.settings import Settings
 from coli.terminal import note
 
@@ -29,11 +31,11 @@ def score(
     """Measure perplexity on a text, and KL against another container."""
     text = read_input(file)
     from coli import scoring
-    from coli.memory.machine import default_budget
+    from coli.engine import memory_budget
     from coli.memory.plan import BudgetTooSmall
 
     models = [settings] if against is None else [settings, replace(settings, model=against)]
-    share = (default_budget() if settings.ram is None else settings.ram) // len(models)
+    share = memory_budget(settings.ram, StderrProgress()) // len(models)
     with ExitStack() as loaded:
         try:
             engine, *others = (loaded.enter_context(start_engine(replace(m, ram=share))) for m in models)
@@ -44,8 +46,10 @@ def score(
     if as_json:
         print_json(asdict(result))
     else:
-        print(f"perplexity {result.perplexity:.3f} over {result.tokens:,} tokens")
+        lines = [f"perplexity {result.perplexity:.3f} over {result.tokens:,} tokens"]
         if reference:
-            print(f"reference perplexity {result.reference_perplexity:.3f}")
-            print(f"KL {result.kl:.4f}, same top token {result.same_top_token:.1%}")
+            lines.append(f"reference perplexity {result.reference_perplexity:.3f}")
+            lines.append(f"KL {result.kl:.4f}, same top token {result.same_top_token:.1%}")
+        for line in lines:
+            print(labelled(line, result.stats.synthetic))
     note(str(result.stats))

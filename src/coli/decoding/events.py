@@ -1,4 +1,4 @@
-"""What an answer is made of: pieces of `Text`, and one `Done` at the end."""
+"""What an answer is made of: pieces of `Reasoning` and of `Text`, and one `Done` at the end."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -21,6 +21,7 @@ class Stats:
     decode_bytes_per_token: float
     peak_rss_bytes: int
     experts_by_tier: dict[str, int]
+    synthetic: bool = False  # the model's weights are random
 
     def __str__(self) -> str:
         speeds = [
@@ -32,7 +33,19 @@ class Stats:
             if speed
         ]
         read, memory = format_size(self.bytes_read), format_size(self.peak_rss_bytes)
-        return " | ".join([*speeds, f"hit rate {self.hit_rate:.0%}", f"read {read}", f"peak memory {memory}"])
+        figures = [*speeds, f"hit rate {self.hit_rate:.0%}", f"read {read}", f"peak memory {memory}"]
+        return labelled(" | ".join(figures), self.synthetic)
+
+
+def labelled(figures: str, synthetic: bool) -> str:
+    return f"{figures} (synthetic model)" if synthetic else figures
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    """The next whole characters of what the model thinks before it answers."""
+
+    text: str
 
 
 @dataclass(frozen=True)
@@ -48,9 +61,10 @@ class Done:
 
     reason: Reason
     answer: str
-    tokens: list[int]  # the answer's, without the stop token
+    tokens: list[int]  # all that were generated, the reasoning's too, without the stop token
     stats: Stats
     prompt: list[int] = field(repr=False)
+    reasoning: str = ""
 
 
-Event = Text | Done
+Event = Reasoning | Text | Done

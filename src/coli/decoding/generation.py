@@ -22,11 +22,12 @@ class Generation:
     stops: frozenset[int]
     max_tokens: int | None
     cancel: threading.Event | None
+    synthetic: bool = False
     reason: Reason = field(init=False)
     stats: Stats = field(init=False)
 
     def run(self) -> Generator[int, None, None]:
-        meter = Meter(self.runner)
+        meter = Meter(self.runner, self.synthetic)
         self._count = 0
         with self.runner.sequence(self.prompt[:-1]) as sequence:  # the last token must run, for its logits
             cached = len(sequence.tokens)

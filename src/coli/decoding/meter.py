@@ -24,7 +24,8 @@ class Phase:
 class Meter:
     """Counts from its creation. Time between steps, which is the caller's, is left out."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, synthetic: bool = False) -> None:
+        self._synthetic = synthetic
         self._traffic, self._reader = runner.cache.traffic, runner.reader
         self._before, self._bytes_before = replace(self._traffic), self._reader.bytes_read
         self.prefill, self.decode = Phase(), Phase()
@@ -51,4 +52,5 @@ class Meter:
             decode_bytes_per_token=self.decode.missed_bytes / max(1, self.decode.tokens),
             peak_rss_bytes=peak_rss_bytes(),
             experts_by_tier={"cpu": hits + misses, "cuda": 0, "wgpu": 0, "cluster": 0},
+            synthetic=self._synthetic,
         )

@@ -52,7 +52,8 @@ class Sampler:
         """`banned` are the head's rows that stand for no token."""
         self._sampling, self._banned = sampling, banned
         self._seed = secrets.randbits(64) if sampling.seed is None else int(sampling.seed) % 2**64
-        filtered = any(getattr(sampling, name) is not None for name in _FILTERS)  # a filter asks for sampling
+        # A filter asks for sampling, unless it lets every token pass.
+        filtered = bool(sampling.top_k or sampling.min_p) or sampling.top_p not in (None, 1)
         self._temperature = float(filtered) if sampling.temperature is None else sampling.temperature
 
     def __call__(self, logits: NDArray[np.float32], position: int) -> int:
