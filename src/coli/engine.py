@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
 from coli.chat.messages import Messages, Tools
@@ -31,7 +30,6 @@ from coli.memory.plan import make_plan
 from coli.progress import Progress, StderrProgress
 from coli.settings import Settings
 from coli.sources import convert_model
-from coli.units import format_size
 
 INTERPRETER_BYTES = 150_000_000  # Python with coli's libraries imported, and room for small objects
 
@@ -46,20 +44,6 @@ def load(model: PathOrName | None = None, *, progress: Progress | None = None, *
     """
     progress = progress or StderrProgress()
     return Engine(Settings.resolve({**settings, "model": model}, os.environ, progress.notice), progress)
-
-
-def memory_budget(ram: int | None, progress: Progress) -> int:
-    """What was asked for, if the machine has that much."""
-    installed, free = psutil.virtual_memory().total, machine.default_budget()
-    if ram is None:
-        return free
-    if ram <= installed:
-        return ram
-    progress.notice(
-        f"--ram is {format_size(ram)} (a bare number means gigabytes), but this machine has "
-        f"{format_size(installed)}. Planning with {format_size(free)} of what is free."
-    )
-    return free
 
 
 class Converted(NamedTuple):
@@ -95,7 +79,7 @@ class Engine:
     ) -> None:
         """`announce` is called once the plan is made, before any weights are loaded."""
         rss_before = machine.rss_bytes()
-        budget = memory_budget(settings.ram, progress)
+        budget = machine.memory_budget(settings.ram, progress)
         self.name, self.threads = settings.model, settings.threads or machine.default_threads()
         team.use(self.threads)
         opened = open_model(settings, progress)

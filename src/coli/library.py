@@ -53,6 +53,7 @@ def open_model(settings: Settings, progress: Progress) -> Opened:
         store, template = open_colibri(folder, settings.model, family, settings.home_folder, progress)
     _warn_of_coarse_weights(store.layout, progress)
     if settings.float_inputs:
+        progress.notice("Inputs stay floats: this is several times slower, and changes the output a little.")
         store.layout = store.layout.with_float_inputs()
     precision = store.layout.precision
     model = family.model_class(

@@ -31,7 +31,7 @@ def score(
     """Measure perplexity on a text, and KL against another container."""
     text = read_input(file)
     from coli import scoring
-    from coli.engine import memory_budget
+    from coli.memory.machine import memory_budget
     from coli.memory.plan import BudgetTooSmall
 
     models = [settings] if against is None else [settings, replace(settings, model=against)]

@@ -7,6 +7,9 @@ from pathlib import Path
 
 import psutil
 
+from coli.progress import Progress
+from coli.units import format_size
+
 _SYSTEM_SHARE = 0.15  # of free memory: a cache that starves the system is several times slower
 
 
@@ -18,6 +21,20 @@ def default_threads() -> int:
 
 def default_budget() -> int:
     return int(psutil.virtual_memory().available * (1 - _SYSTEM_SHARE))
+
+
+def memory_budget(ram: int | None, progress: Progress) -> int:
+    """What was asked for, if the machine has that much."""
+    installed, free = psutil.virtual_memory().total, default_budget()
+    if ram is None:
+        return free
+    if ram <= installed:
+        return ram
+    progress.notice(
+        f"--ram is {format_size(ram)} (a bare number means gigabytes), but this machine has "
+        f"{format_size(installed)}. Planning with {format_size(free)} of what is free."
+    )
+    return free
 
 
 def rss_bytes() -> int:
