@@ -60,13 +60,15 @@ def convert(
     experts: str | None = None,
     dense: str | None = None,
     threads: int | None = None,
+    delete_source: bool = False,
     progress: Progress | None = None,
 ) -> Converted:
     """Write a container from a folder or a hub id. Run again, it resumes, or mends what is damaged."""
     settings = Settings.resolve({"model": source, "threads": threads}, os.environ)
     team.use(settings.threads or machine.default_threads())
     folder = Path(destination).expanduser()
-    container, written = convert_model(settings.model, folder, experts, dense, progress or StderrProgress())
+    progress = progress or StderrProgress()
+    container, written = convert_model(settings.model, folder, experts, dense, progress, delete_source)
     size = sum((folder / file).stat().st_size for file in container.layout.files)
     return Converted(folder, container.manifest.precision, size, written)
 

@@ -1,13 +1,17 @@
 """Published checkpoints, in a folder or on the hub, and their conversion."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import xxhash
 
-from coli.checkpoint.container import MANIFEST, Container, is_container, read_manifest
-from coli.checkpoint.conversion import Conversion, require_vacant
+from coli.checkpoint.container import JOURNAL, MANIFEST, Container, is_container, read_manifest
+from coli.checkpoint.conversion import Conversion, follow_companions, holds_records, recorded, require_vacant
+from coli.checkpoint.disposal import LEAVE_IT_OUT, Disposal
 from coli.checkpoint.files import read_json
 from coli.checkpoint.layout import Layout
 from coli.checkpoint.precision import Precision, encodings_named
@@ -17,80 +21,116 @@ from coli.kernels.selfcheck import check_kernels
 from coli.models import Family
 from coli.progress import Progress
 
+if TYPE_CHECKING:
+    from coli.checkpoint.hub import Repository
+
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 
 
 def convert_model(
-    name: str, destination: Path, experts: str | None, dense: str | None, progress: Progress
+    name: str,
+    destination: Path,
+    experts: str | None,
+    dense: str | None,
+    progress: Progress,
+    delete_source: bool = False,
 ) -> tuple[Container, int]:
     """The container, and how many of its files had to be written."""
     encodings_named(experts, dense)  # mistakes are cheaper before a download
     require_vacant(destination, locked=False)
-    source = _Source.find(name, progress)
+    source = _Source.find(name, destination, progress)
     if is_container(source.folder):
         raise ColiError(
             f"{name} is already a container. Convert from the original model, for the least error."
         )
-    written = source.convert(destination, experts, dense, progress)
+    if delete_source and source.repository:
+        raise ColiError(f"{name} is read from the hub, so there is nothing to delete. {LEAVE_IT_OUT}")
+    source.fetch_container()
+    layout = source.layout(experts, dense)
+    disposal = Disposal(source.checkpoint, layout, destination) if delete_source else None
+    check_kernels(layout.precision.encodings, (), progress)
+    written = Conversion(source.checkpoint, layout, destination, progress, disposal).run()
     return Container(destination, read_manifest(destination), source.family.table), written
 
 
-def runnable_folder(name: str, home: Path, progress: Progress) -> Path:
-    path = Path(name)
-    if path.is_dir() and is_container(path):
+def runnable_folder(
+    name: str,
+    home: Path,
+    progress: Progress,
+    before_converting: Callable[[Family, Layout], None] = lambda _family, _layout: None,
+) -> Path:
+    """An absolute path. `before_converting` may refuse the model before its weights are fetched or read."""
+    path, models = Path(name).resolve(), home.resolve() / "models"
+    if path.is_dir() and _runs_where_it_lies(path):
         return path
     if path.exists():
-        cached = home / "models" / f"{path.resolve().name}-{xxhash.xxh32_hexdigest(bytes(path.resolve()))}"
+        cached = models / f"{path.name}-{xxhash.xxh32_hexdigest(bytes(path))}"
     else:
-        cached = home / "models" / name.replace("/", "--")
-        if _HUB_ID.fullmatch(name) and (cached / MANIFEST).exists():
+        cached = models / name.replace("/", "--")
+        if _HUB_ID.fullmatch(name) and _finished_revision(cached):
             return cached  # without asking the hub, so that starts are quick and work offline
-    source = _Source.find(name, progress)
+    source = _Source.find(name, cached, progress)
     if is_container(source.folder):
+        manifest = read_manifest(source.folder)
+        table = source.family.table.without(manifest.omitted)
+        before_converting(source.family, Layout(table, manifest.precision, manifest.stored_experts))
+    source.fetch_container()
+    if _runs_where_it_lies(source.folder):
         return source.folder
-    if not ((cached / MANIFEST).exists() and read_manifest(cached).revision == source.checkpoint().revision):
-        source.convert(cached, None, None, progress, replace=True)
+    if _finished_revision(cached) != source.checkpoint.revision:
+        layout = source.layout(None, None)
+        before_converting(source.family, layout)
+        check_kernels(layout.precision.encodings, (), progress)
+        Conversion(source.checkpoint, layout, cached, progress).run(replace=True)
+    follow_companions(source.checkpoint, cached, progress)
     return cached
+
+
+def _runs_where_it_lies(folder: Path) -> bool:
+    if not ((folder / JOURNAL).exists() or (folder / MANIFEST).exists()) and holds_records(folder):
+        raise ColiError(
+            f"{folder} is a container that has lost its {MANIFEST}. Restore that file, or run the "
+            "`coli convert` command that made the folder again: it rewrites the weights."
+        )
+    return is_container(folder)
+
+
+def _finished_revision(folder: Path) -> str | None:
+    manifest = recorded(folder) if (folder / MANIFEST).exists() else None
+    return manifest.revision if manifest else None
 
 
 @dataclass(frozen=True)
 class _Source:
-    name: str
     folder: Path
-    revision: str | None
     family: Family
+    repository: "Repository | None" = None
 
     @classmethod
-    def find(cls, name: str, progress: Progress) -> "_Source":
+    def find(cls, name: str, destination: Path, progress: Progress) -> "_Source":
         path = Path(name)
         if path.exists():
-            if path.is_dir() and is_container(path):
+            if path.is_dir() and _runs_where_it_lies(path) and is_container(path):
                 read_manifest(path)
-            return cls(str(path.resolve()), path, None, Family.of(read_config(path), name))
+            return cls(path.resolve(), Family.of(read_config(path), name))
         if not _HUB_ID.fullmatch(name):
             raise ColiError(
                 f"There is no folder {name}. Give a model's folder, or a hub id such as owner/name."
             )
         from coli.checkpoint.hub import Repository  # slow to import, and seldom needed
 
-        repository = Repository(name)
-        family = Family.of(read_json(repository.folder / CONFIG), name)  # refuse before the download
-        repository.fetch_weights(progress)
-        return cls(name, repository.folder, repository.revision, family)
+        begun = recorded(destination)  # a commit to the model's page must not undo a day's download
+        repository = Repository(name, begun.revision if begun and begun.source == name else None, progress)
+        return cls(repository.folder, Family.of(read_json(repository.folder / CONFIG), name), repository)
 
+    def fetch_container(self) -> None:
+        if self.repository and self.repository.is_container:
+            self.repository.fetch_weights()
+
+    @cached_property
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self.folder, self.name, self.revision)
+        return self.repository.checkpoint() if self.repository else Checkpoint(self.folder, str(self.folder))
 
-    def convert(
-        self,
-        destination: Path,
-        experts: str | None,
-        dense: str | None,
-        progress: Progress,
-        replace: bool = False,
-    ) -> int:
-        checkpoint = self.checkpoint()
-        table = checkpoint.check(self.family.table)
-        precision = Precision.choose(table, experts, dense)
-        check_kernels(precision.encodings, (), progress)
-        return Conversion(checkpoint, Layout(table, precision), destination, progress).run(replace)
+    def layout(self, experts: str | None, dense: str | None) -> Layout:
+        table = self.checkpoint.check(self.family.table)
+        return Layout(table, Precision.choose(table, experts, dense))

@@ -1,89 +1,260 @@
-"""The hub's own client, against a stand-in hub on this machine."""
+"""The hub's own client and coli's range requests, against a stand-in hub on this machine."""
 
-import hashlib
 import json
-import os
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
+import shutil
+import signal
+import subprocess
+import sys
+from itertools import count, cycle
 
+import huggingface_hub
 import pytest
-from support import contents, refusal, run_coli
+from huggingface_hub import constants, hf_api
+from stand_in_hub import MODEL, serving
+from support import COLI, contents, copy, edit_json, refusal, run_coli, same_bits
 
-COMMIT = "c" * 40
+import coli
+from coli import ColiError
+from coli.checkpoint import download
+from coli.checkpoint.hub import Repository
+from coli.checkpoint.published import Checkpoint, read_config
+from coli.models import Family
+from coli.progress import Progress
+from coli.sources import runnable_folder
 
-
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        path, files = urlsplit(self.path).path, self.server.files
-        self.server.requests.append(f"{self.command} {path}")
-        status, body = 200, files.get(path.rpartition("/")[2])
-        if "/maker/tiny" not in path:
-            status, body = 404, b"{}"
-        elif "/tree/" in path:
-            entries = [
-                {"type": "file", "path": n, "size": len(c), "oid": digest(c)} for n, c in files.items()
-            ]
-            body = json.dumps(entries).encode()
-        elif path.startswith("/api/"):
-            siblings = [{"rfilename": name} for name in files]
-            body = json.dumps({"id": "maker/tiny", "sha": COMMIT, "siblings": siblings}).encode()
-        self.send_response(status)
-        for name, value in {
-            "Content-Length": len(body),
-            "ETag": digest(body),
-            "X-Repo-Commit": COMMIT,
-        }.items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-    do_HEAD = do_GET
-
-    def log_message(self, *_):
-        pass
-
-
-def digest(content):
-    return hashlib.sha1(content).hexdigest()
+HEADER_BYTES = 8000  # no shard's header reaches past this
+# Small steps, so that a tiny model is requested and journaled piece by piece, like a large one.
+IN_SMALL_STEPS = """
+import sys, coli
+from coli.checkpoint import conversion, download
+conversion.JOURNAL_EVERY_BYTES, download.BATCH_BYTES, download.BATCHES_AHEAD = 1, 10_000, 2
+coli.convert(*sys.argv[1:])
+"""
 
 
 @pytest.fixture
-def hub(checkpoint, tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.files, server.requests = {**contents(checkpoint), "pytorch_model.bin": b"unwanted"}, []
-        server.env = {
-            **{name: value for name, value in os.environ.items() if not name.startswith("HF_")},
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-            "HF_HOME": str(tmp_path / "hub"),
-            "COLI_HOME": str(tmp_path / "home"),
-            "no_proxy": "127.0.0.1",
-        }
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield server
-        server.shutdown()
+def hub(fp8_release, tmp_path, monkeypatch):
+    with serving(copy(fp8_release, tmp_path)) as hub:
+        (hub.folder / "pytorch_model.bin").write_text("unwanted")
+        hub.env = hub.environment(tmp_path)
+        for owner, name, value in [
+            (constants, "ENDPOINT", hub.url),
+            (constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"),
+            (constants, "HF_HUB_CACHE", str(tmp_path / "hub" / "hub")),
+            (constants, "HF_HUB_OFFLINE", False),
+            (hf_api.api, "endpoint", hub.url),
+            (download, "FIRST_WAIT", 1e-5),
+            (download, "BATCH_BYTES", 100_000),
+        ]:
+            monkeypatch.setattr(owner, name, value)
+        for name in ("no_proxy", "COLI_HOME"):
+            monkeypatch.setenv(name, hub.env[name])
+        monkeypatch.setenv("HF_TOKEN", "made-up")
+        yield hub
+
+
+def weight_bytes(folder):
+    return sum(path.stat().st_size for path in folder.glob("*.safetensors"))
 
 
 def ask(model, **options):
-    return run_coli("run", "sky", "--max-tokens=8", "-m", model, **options)[0]
+    return run_coli("run", "sky", "--max-tokens=8", "-m", model, **options)
 
 
-def test_a_model_is_fetched_once_and_then_needs_no_hub(hub, container):
-    assert ask("maker/tiny", env=hub.env) == ask(container)
-    assert not any("pytorch_model" in request for request in hub.requests)
+def test_a_model_is_fetched_once_and_then_needs_no_hub(hub, checkpoint, container):
+    hub.folder, expected = checkpoint, ask(container)[0]
+    out, err = ask(MODEL, env=hub.env)
+    assert out == expected and " of disk in " in err and "takes about" in err
     hub.requests.clear()
-    assert ask("maker/tiny", env=hub.env) == ask(container) and not hub.requests
+    assert ask(MODEL, env=hub.env)[0] == expected and not hub.requests
 
 
-def test_a_container_on_the_hub_runs_where_it_lands(hub, container, tmp_path):
-    hub.files = contents(container)
-    assert ask("maker/tiny", env=hub.env) == ask(container) and not (tmp_path / "home").exists()
+def test_weights_come_in_few_requests_and_never_touch_the_disk(hub, is_converted_release, tmp_path, notices):
+    assert is_converted_release(coli.convert(MODEL, tmp_path / "out", progress=notices).folder)
+    assert not list((tmp_path / "hub").rglob("*.safetensors"))
+    assert hub.sent < 1.3 * weight_bytes(hub.folder)
+    tensors = json.loads((hub.folder / "model.safetensors.index.json").read_text())["weight_map"]
+    assert len(hub.transfers) < len(tensors) / 3
+    assert len([request for request in hub.requests if request.endswith(".safetensors")]) == 5
+    assert not any("pytorch_model" in request for request in hub.requests)
+    assert not any(transfer.token for transfer in hub.transfers)
+    (notice,) = notices.said
+    assert all(fact in notice for fact in (" of disk in ", "downloads 1.", "takes about"))
 
 
-def test_a_dense_model_is_refused_before_its_download(hub):
-    hub.files["config.json"] = b'{"model_type": "llama"}'
-    assert "dense model" in refusal("run", "sky", "-m", "maker/tiny", env=hub.env)
-    assert not any("model.safetensors" in request for request in hub.requests)
+@pytest.mark.parametrize("fault", ["cut", "drop", "slow", "expire", (429, {}), (503, {})], ids=str)
+def test_a_bad_connection_changes_no_byte(hub, is_converted_release, tmp_path, monkeypatch, fault):
+    monkeypatch.setattr(download, "CONNECTIONS", 1 if fault == "expire" else 6)
+    faults = cycle([None, None, fault])
+    hub.fault = lambda _transfer: next(faults)
+    assert is_converted_release(coli.convert(MODEL, tmp_path / "out").folder)
+
+
+@pytest.mark.parametrize("fault", ["cut", "stall"])
+def test_a_broken_answer_goes_on_from_where_it_stopped(hub, monkeypatch, fault):
+    checkpoint, local = Repository(MODEL).checkpoint(), Checkpoint(hub.folder, "")
+    tensor = Family.of(read_config(hub.folder), "").table.embedding
+    checkpoint.read(tensor, range(1))
+    monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.5)
+    hub.fault, hub.sent = (
+        lambda transfer: fault if transfer.size > (1 if fault == "cut" else 30_000) else None,
+        0,
+    )
+    hub.transfers.clear()
+    assert same_bits(checkpoint.read(tensor, tensor.rows), local.read(tensor, tensor.rows))
+    assert hub.transfers[1].start == hub.transfers[0].start + hub.transfers[0].size // 2
+    assert fault == "stall" or (len(hub.transfers) > download.TRIES and hub.sent == hub.transfers[0].size)
+
+
+@pytest.mark.parametrize("headers", [{"Retry-After": "70"}, {"RateLimit": '"resolvers";r=0;t=70'}], ids=str)
+def test_it_waits_as_long_as_it_is_asked_to(hub, monkeypatch, notices, headers):
+    waits, api_faults, faults = [], [(429, headers)], [(429, headers)]
+
+    class Impatient(download.threading.Event):
+        def wait(self, timeout=None):
+            return waits.append(timeout) if timeout == 70 else super().wait(timeout)
+
+    hub.api_fault, hub.fault = lambda: api_faults and api_faults.pop(), lambda _: faults and faults.pop()
+    sleep = download.time.sleep
+    monkeypatch.setattr(download.time, "sleep", lambda s: waits.append(s) if s == 70 else sleep(s))
+    monkeypatch.setattr(download.threading, "Event", Impatient)
+    Repository(MODEL, progress=notices).checkpoint().check(Family.of(read_config(hub.folder), "").table)
+    assert waits == [70, 70] and ["429" in said and "70 s" in said for said in notices.said] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("fault", "pattern"),
+    [
+        ("drop", "model-3.safetensors .* Check the connection.*resumes"),
+        ((503, {}), r"\(HTTP 503 Service Unavailable\). Check the connection"),
+        ((403, {}), "HTTP 403.*hf auth login"),
+        ("whole", f"parts of files. Run `hf download {MODEL} --revision c+`"),
+    ],
+    ids=str,
+)
+def test_a_lasting_fault_loses_nothing(hub, is_converted_release, tmp_path, monkeypatch, fault, pattern):
+    monkeypatch.setattr(download.RangeReader, "speed", lambda *_: 1e6)
+    hub.fault = lambda t: fault if t.file == "model-3.safetensors" and t.start > HEADER_BYTES else None
+    with pytest.raises(ColiError, match=pattern):
+        coli.convert(MODEL, tmp_path / "out")
+    hub.fault, hub.sent, hub.commit = lambda _transfer: None, 0, "d" * 40  # its page was edited meanwhile
+    result = coli.convert(MODEL, tmp_path / "out")
+    assert is_converted_release(result.folder) and hub.sent < 0.75 * weight_bytes(hub.folder)
+    assert json.loads((result.folder / "coli.json").read_text())["revision"] == "c" * 40
+
+
+def test_killed_again_and_again_on_a_bad_connection(hub, is_converted_release, tmp_path):
+    folder, faults, claims = tmp_path / "out", cycle([None, "cut", None, None, None]), []
+    journal = folder / "coli.unfinished.json"
+
+    def journaled():
+        return json.loads(journal.read_text())["checksums"] if journal.exists() else {}
+
+    def fault(_transfer):
+        if sum(map(len, journaled().values())) >= goal:
+            process.kill()
+        return next(faults) if goal < 10 else None
+
+    hub.fault = fault
+    for goal in (4, 15, 24):  # noqa: B007, the fault reads it
+        process = subprocess.Popen([sys.executable, "-c", IN_SMALL_STEPS, MODEL, folder], env=hub.env)
+        assert process.wait(300) == -signal.SIGKILL
+        claims.append(journaled())
+    assert any(0 < len(sums) < 7 for claim in claims for file, sums in claim.items() if "experts" in file)
+    hub.fault = lambda _transfer: None
+    assert is_converted_release(coli.convert(MODEL, folder).folder)
+
+
+def test_ctrl_c_does_not_wait_for_a_hub_that_is_busy(hub, tmp_path):
+    hub.fault = lambda _transfer: (429, {"Retry-After": "3000"})
+    command = [*COLI, "convert", MODEL, tmp_path / "out"]
+    with subprocess.Popen(command, env=hub.env, stderr=subprocess.PIPE) as process:
+        try:
+            assert any(b"Next try in 50 min" in line for line in process.stderr)
+            process.send_signal(signal.SIGINT)
+            assert b"Traceback" not in process.communicate(timeout=120)[1]
+        finally:
+            process.kill()
+
+
+def test_shards_in_the_cache_are_read_from_there_even_offline(
+    hub, is_converted_release, tmp_path, monkeypatch
+):
+    for number in range(5):
+        huggingface_hub.hf_hub_download(MODEL, f"model-{number}.safetensors")
+        if number == 2:
+            hub.transfers.clear()
+            assert is_converted_release(coli.convert(MODEL, tmp_path / "mixed").folder)
+            assert {transfer.file[6] for transfer in hub.transfers} == {"3", "4"}
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert is_converted_release(coli.convert(MODEL, tmp_path / "offline").folder)
+    (snapshot,) = (tmp_path / "hub").rglob("snapshots/*")
+    for source, pattern in ((MODEL, "nothing to delete"), (snapshot, "in the hub's cache")):
+        with pytest.raises(ColiError, match=pattern):
+            coli.convert(source, tmp_path / "out", delete_source=True)
+    assert weight_bytes(snapshot) == weight_bytes(hub.folder)
+
+
+def test_one_tensor_costs_only_the_shards_that_hold_it(hub):
+    tensor = Family.of(read_config(hub.folder), "").table.layers[1].experts[3].down
+    values = Repository(MODEL).checkpoint().read(tensor, tensor.rows)
+    assert same_bits(values, Checkpoint(hub.folder, "").read(tensor, tensor.rows))
+    assert {transfer.file[6] for transfer in hub.transfers} == {"1", "2"} and hub.sent < 3 * HEADER_BYTES
+
+
+def test_a_container_on_the_hub_runs_where_it_lands(hub, container, engine, tmp_path):
+    hub.folder = container
+    with pytest.raises(ColiError, match="already a container"):
+        coli.convert(MODEL, tmp_path / "out")
+    assert not hub.transfers
+    with coli.load(MODEL) as fetched:
+        assert same_bits(fetched.logits([1, 2]), engine.logits([1, 2])) and not (tmp_path / "home").exists()
+
+
+def test_colibris_containers_are_fetched_whole(hub):
+    assert not Repository(MODEL).is_container
+    for number, path in zip(count(), sorted(hub.folder.glob("*.safetensors"))):
+        path.rename(hub.folder / f"out-{number:05}.safetensors")
+    (hub.folder / "model.safetensors.index.json").unlink()
+    hub.commit = "d" * 40
+    (repository := Repository(MODEL)).fetch_weights()
+    assert repository.is_container
+    assert contents(repository.folder) | {"pytorch_model.bin": b"unwanted"} == contents(hub.folder)
+
+
+@pytest.mark.parametrize("converted", [False, True])
+def test_the_caller_may_refuse_before_any_weight_is_fetched(hub, container, tmp_path, converted):
+    def refuse(family, layout):
+        raise ColiError(f"{len(family.table.layers)} layers, {layout.precision}")
+
+    hub.folder = container if converted else hub.folder
+    with pytest.raises(ColiError, match=f"{2 if converted else 5} layers, experts q4"):
+        runnable_folder(MODEL, tmp_path / "home", Progress(), refuse)
+    assert all(transfer.start + transfer.size < HEADER_BYTES * 2 for transfer in hub.transfers)
+    assert not (tmp_path / "home").exists()
+
+
+def test_a_damaged_manifest_in_the_cache_is_rebuilt(hub, is_converted_release, tmp_path):
+    folder = runnable_folder(MODEL, tmp_path / "home", Progress())
+    (folder / "coli.json").write_text("{")
+    assert is_converted_release(runnable_folder(MODEL, tmp_path / "home", Progress()))
+
+
+@pytest.mark.parametrize(
+    ("damage", "pattern"),
+    [
+        (lambda f: edit_json(f / "config.json", model_type="mixtral"), "doesn't implement"),
+        (lambda f: edit_json(f / "config.json", moe_intermediate_size=40), "has shape"),
+        (lambda f: (f / "model-4.safetensors").unlink(), "lacks model-4.safetensors"),
+        (lambda f: (f / "model-4.safetensors").write_bytes(b"<html>Gone</html>"), "not a safetensors file"),
+        (lambda f: shutil.copy(f / "model-3.safetensors", f / "model-4.safetensors"), "is in both"),
+    ],
+)
+def test_a_faulty_model_is_refused_before_its_download(hub, tmp_path, damage, pattern):
+    damage(hub.folder)
+    with pytest.raises(ColiError, match=pattern):
+        coli.convert(MODEL, tmp_path / "out")
+    assert hub.sent < 6 * HEADER_BYTES
 
 
 def test_a_misspelt_name(hub):
@@ -92,4 +263,4 @@ def test_a_misspelt_name(hub):
 
 def test_offline(hub):
     environment = {**hub.env, "HF_HUB_OFFLINE": "1"}
-    assert "Check the connection" in refusal("run", "sky", "-m", "maker/tiny", env=environment)
+    assert "Check the connection" in refusal("run", "sky", "-m", MODEL, env=environment)

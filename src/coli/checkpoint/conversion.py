@@ -1,34 +1,60 @@
-"""Writing a container: a few rows at a time, and a file at a time into the journal, so it can resume."""
+"""Writing a container: a few rows at a time, and finished records into the journal, so it can resume."""
 
 import errno
+import json
 import os
+import re
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from itertools import accumulate
 from pathlib import Path
-from typing import Protocol
+from typing import BinaryIO
 
 import xxhash
 from filelock import FileLock, Timeout
 
-from coli.checkpoint.container import JOURNAL, LOCK, MANIFEST, Manifest
+from coli.checkpoint import companions
+from coli.checkpoint.container import FORMAT_VERSION, JOURNAL, LOCK, MANIFEST, Manifest
+from coli.checkpoint.disposal import Disposal
 from coli.checkpoint.files import require_space, scratch_name, write_atomically
-from coli.checkpoint.layout import ALIGNMENT, Layout, Part
+from coli.checkpoint.layout import ALIGNMENT, Layout, Record
+from coli.checkpoint.published import COMPANIONS
 from coli.checkpoint.safetensors import encode_header
+from coli.checkpoint.source import Cost, Source
 from coli.errors import ColiError
-from coli.kernels.jit import Bytes
 from coli.progress import Advance, Progress
+from coli.units import format_duration, format_size
 
+JOURNAL_EVERY_BYTES = 250_000_000  # the most work that a kill can undo, beside one record
 _READ_BYTES = 1 << 20
 _NOT_WORK = {LOCK, scratch_name(JOURNAL), ".DS_Store", "lost+found"}
+_LAYER_FILE = re.compile(r"(dense|experts)-\d{3,}\.safetensors")
 
 
-class Source(Protocol):
-    name: str  # a hub id or a path
-    revision: str  # changes when the weights do
-    companions: list[Path]  # config, tokenizer and template
+def holds_records(folder: Path) -> bool:
+    """Whether a container's weights are here, with or without their manifest."""
+    return any(_LAYER_FILE.fullmatch(path.name) for path in folder.glob("*.safetensors"))
 
-    def encode(self, part: Part) -> Iterator[Bytes]:
-        """The part's bytes in the container, in pieces."""
+
+def recorded(folder: Path) -> Manifest | None:
+    """The manifest or the journal, unless it is missing or damaged."""
+    for path in (folder / MANIFEST, folder / JOURNAL):
+        try:
+            return Manifest.read(path)
+        except ColiError as error:
+            if isinstance(error.__cause__, FileNotFoundError | NotADirectoryError):
+                continue
+            if isinstance(error.__cause__, OSError) or _is_newer(path):
+                raise
+            return None
+    return None
+
+
+def _is_newer(manifest: Path) -> bool:
+    try:
+        return bool(json.loads(manifest.read_bytes())["format_version"] > FORMAT_VERSION)
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return False
 
 
 def require_vacant(folder: Path, locked: bool) -> None:
@@ -38,115 +64,194 @@ def require_vacant(folder: Path, locked: bool) -> None:
     if folder.exists() and not folder.is_dir():
         raise ColiError(f"{folder} is a file. Give a new or empty folder to convert into.")
     names = {path.name for path in folder.iterdir()} if folder.exists() else set()
-    if names - _NOT_WORK and not names & {MANIFEST, JOURNAL}:
+    if names - _NOT_WORK and not names & {MANIFEST, JOURNAL} and not holds_records(folder):
         raise ColiError(f"{folder} already holds other files. Give a new or empty folder to convert into.")
 
 
+def follow_companions(source: Source, folder: Path, progress: Progress) -> None:
+    """Give a container in coli's own folder just the config, tokenizer and template of its source."""
+
+    def dropped() -> list[Path]:
+        names = set(COMPANIONS) - {path.name for path in source.companions}
+        return [folder / name for name in sorted(names) if (folder / name).exists()]
+
+    if dropped() or companions.outdated(source.companions, folder):
+        with _writing(folder), _lock(folder, progress):
+            for path in dropped():
+                companions.set_aside(path, progress)
+            for path in companions.outdated(source.companions, folder):
+                companions.restore(path, folder, progress)
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            remedy = "The disk is full. Free some space and run the same command: it resumes."
+        else:
+            remedy = f"{error.strerror}. Choose a folder that you can write to (COLI_HOME moves coli's own)."
+        raise ColiError(f"Can't write to {folder}: {remedy}") from error
+
+
+def _lock(folder: Path, progress: Progress) -> ExitStack:
+    lock, held = FileLock(folder / LOCK), ExitStack()
+    with progress.task("Waiting for another process that is converting this model", 0) as advance:
+        while True:
+            try:
+                held.enter_context(lock.acquire(timeout=0.5))
+                return held
+            except Timeout:
+                advance(0)
+
+
 class Conversion:
-    def __init__(self, source: Source, layout: Layout, folder: Path, progress: Progress) -> None:
+    def __init__(
+        self,
+        source: Source,
+        layout: Layout,
+        folder: Path,
+        progress: Progress,
+        disposal: Disposal | None = None,
+    ) -> None:
         self._source, self._layout, self._folder, self._progress = source, layout, folder, progress
+        self._disposal = disposal
+        self._manifest = Manifest.of(source.name, source.revision, layout)
+        self._headers = {f: encode_header(layout.entries(f).items(), ALIGNMENT) for f in layout.files}
 
     def run(self, replace: bool = False) -> int:
         """Write what is missing or damaged, and return how many files that was.
 
-        A different conversion in the folder is refused, unless `replace` says that it is outdated.
+        Anything else in the folder is refused, unless `replace` says that it is outdated.
         """
         folder = self._folder
-        try:
-            require_vacant(folder, locked=False)
+        with _writing(folder):
+            if not replace:
+                require_vacant(folder, locked=False)
             folder.mkdir(parents=True, exist_ok=True)
-            with self._lock():
-                require_vacant(folder, locked=True)
-                return self._complete(self._resume(replace))
-        except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                remedy = "The disk is full. Free some space and run the same command: it resumes."
-            else:
-                remedy = (
-                    f"{error.strerror}. Choose a folder that you can write to (COLI_HOME moves coli's own)."
-                )
-            raise ColiError(f"Can't write to {folder}: {remedy}") from error
+            with _lock(folder, self._progress):
+                found, wanted = recorded(folder), self._manifest
+                if found and (found.revision, found.precision) == (wanted.revision, wanted.precision):
+                    self._keep_intact(found.checksums)
+                elif not replace:
+                    self._refuse_other_work(found)
+                else:
+                    self._clear()
+                return self._complete(found)
 
-    def _lock(self) -> ExitStack:
-        lock, held = FileLock(self._folder / LOCK), ExitStack()
-        with self._progress.task("Waiting for another process that is converting this model", 0) as advance:
-            while True:
-                try:
-                    held.enter_context(lock.acquire(timeout=0.5))
-                    return held
-                except Timeout:
-                    advance(0)
-
-    def _resume(self, replace: bool) -> Manifest:
-        wanted = Manifest.of(self._source.name, self._source.revision, self._layout)
-        path = next((p for p in (self._folder / MANIFEST, self._folder / JOURNAL) if p.exists()), None)
-        found = Manifest.read(path) if path else wanted
-        if (found.revision, found.precision) == (wanted.revision, wanted.precision):
-            return found
-        if not replace:
-            what = (
-                found.source
-                if found.revision == wanted.revision
-                else f"another model or revision: {found.source}"
-            )
+    def _refuse_other_work(self, found: Manifest | None) -> None:
+        folder, remedy = self._folder, "Give another folder, or delete that one first."
+        require_vacant(folder, locked=True)
+        if found:
+            other = "" if found.revision == self._manifest.revision else "another model or revision: "
             raise ColiError(
-                f"{self._folder} already holds a conversion of {what} ({found.precision}). "
-                "Give another folder, or delete that one first."
+                f"{folder} already holds a conversion of {other}{found.source} ({found.precision}). {remedy}"
             )
+        for path in folder.glob("[!.]*.safetensors"):  # with the manifest lost, only headers can tell
+            with path.open("rb") as stored:
+                header = self._headers.get(path.name)
+                if not header or not header.startswith(stored.read(len(header))):
+                    raise ColiError(f"{folder} already holds another model or precision. {remedy}")
+
+    def _clear(self) -> None:
         self._withdraw_manifest()
         for stale in self._folder.iterdir():
-            if stale.name not in (LOCK, JOURNAL):
+            if stale.suffix == ".safetensors" or stale.name in COMPANIONS:
                 stale.unlink()
-        return wanted
 
     def _withdraw_manifest(self) -> None:
         if (self._folder / MANIFEST).exists():
             (self._folder / MANIFEST).replace(self._folder / JOURNAL)
 
-    def _complete(self, manifest: Manifest) -> int:
-        folder = self._folder
-        claimed = [file for file in self._layout.files if file in manifest.checksums]
-        with self._progress.task("Checking converted files", sum(map(self._size, claimed))) as advance:
-            intact = [file for file in claimed if self._checksums(file, advance) == manifest.checksums[file]]
-        manifest.checksums = {file: manifest.checksums[file] for file in intact}
-        files = [file for file in self._layout.files if file not in intact]
-        companions = [path for path in self._source.companions if not (folder / path.name).exists()]
-        if files or companions:
-            self._withdraw_manifest()
-            for file in files if (folder / JOURNAL).exists() else ():
-                (folder / file).unlink(missing_ok=True)  # not overwritten: a running engine may have it open
-            total = sum(map(self._size, files))
-            needed = total + sum(path.stat().st_size for path in companions)
-            require_space(
-                folder, needed, "The conversion", "use another drive (COLI_HOME moves coli's own folder)"
-            )
-            write_atomically(folder / JOURNAL, manifest.encode())
-            for path in companions:
-                write_atomically(folder / path.name, path.read_bytes())
-            with self._progress.task(f"Converting to {self._layout.precision}", total) as advance:
-                for file in files:
-                    manifest.checksums[file] = self._write(file, advance)
-                    write_atomically(folder / JOURNAL, manifest.encode())
+    def _keep_intact(self, claims: dict[str, list[str]]) -> None:
+        counts = {file: len(claims[file]) for file in self._layout.files if claims.get(file)}
+        total = sum(self._size(file, count) for file, count in counts.items())
+        with self._progress.task("Checking converted files", total) as advance:
+            for file, count in counts.items():
+                if self._checksums(file, count, advance) == claims[file]:
+                    self._manifest.checksums[file] = list(claims[file])
+
+    def _unwritten(self) -> dict[str, list[Record]]:
+        done = self._manifest.checksums
+        rest = {file: records[len(done.get(file, ())) :] for file, records in self._layout.files.items()}
+        return {file: records for file, records in rest.items() if records}
+
+    def _complete(self, found: Manifest | None) -> int:
+        folder, unwritten = self._folder, self._unwritten()
+        outdated = companions.outdated(self._source.companions, folder)
+        if unwritten:
+            self._write_files(unwritten, outdated)
+        else:
+            for path in outdated:
+                companions.restore(path, folder, self._progress)
+            if found != self._manifest:  # the source may have moved
+                self._withdraw_manifest()
+                self._write_journal()
+            self._delete_spent()
         if not (folder / MANIFEST).exists():
             (folder / JOURNAL).replace(folder / MANIFEST)
-        return len(files) + len(companions)
+        return len(unwritten) + len(outdated)
 
-    def _header(self, file: str) -> bytes:
-        return encode_header(self._layout.entries(file).items(), ALIGNMENT)
+    def _write_files(self, unwritten: dict[str, list[Record]], outdated: list[Path]) -> None:
+        folder, begun = self._folder, self._manifest.checksums
+        parts = [part for records in unwritten.values() for record in records for part in record.parts]
+        cost = self._source.cost(parts)  # before anything is removed, since the source may be incomplete
+        self._announce(self._space_needed(list(unwritten)) + sum(p.stat().st_size for p in outdated), cost)
+        self._withdraw_manifest()
+        self._write_journal()
+        for file in unwritten.keys() - begun.keys():
+            (folder / file).unlink(missing_ok=True)  # not overwritten: a running engine may have it open
+        for path in outdated:
+            companions.restore(path, folder, self._progress)
+        self._delete_spent()
+        total = sum(record.size for records in unwritten.values() for record in records)
+        label = f"Converting to {self._layout.precision}"
+        with self._source.reading(parts), self._progress.task(label, total) as advance:
+            for file, records in unwritten.items():
+                self._write(file, records, advance)
+                self._delete_spent()
 
-    def _size(self, file: str) -> int:
-        return len(self._header(file)) + sum(record.size for record in self._layout.files[file])
+    def _space_needed(self, files: list[str]) -> int:
+        """The most that the drive will hold beyond what it holds now."""
+        present = sum(path.stat().st_size for file in files if (path := self._folder / file).exists())
+        totals = list(accumulate(self._size(file) for file in files))
+        if self._disposal:
+            totals = [total - self._disposal.freed(files[index:]) for index, total in enumerate(totals)]
+        return max(0, max(totals) - present)
 
-    def _checksums(self, file: str, advance: Advance) -> list[str] | None:
-        """Those of the file on disk, or None if it isn't even the right shape."""
-        path, header = self._folder / file, self._header(file)
-        if not path.exists() or path.stat().st_size != self._size(file):
+    def _announce(self, space: int, cost: Cost) -> None:
+        elsewhere = "use another drive (COLI_HOME moves coli's own folder)"
+        require_space(self._folder, space, "The conversion", elsewhere)
+        message = f"Converting {self._source.name} needs {format_size(space)} of disk in {self._folder}"
+        if self._disposal:
+            message += ", beyond what deleting the source frees"
+        if cost.download_bytes:
+            message += f", downloads {format_size(cost.download_bytes)}"
+        if cost.seconds is not None:
+            message += f", and takes about {format_duration(max(1, cost.seconds))}"
+        self._progress.notice(message + ". If it is stopped, it resumes.")
+
+    def _delete_spent(self) -> None:
+        if self._disposal:
+            self._disposal.delete_spent(self._unwritten())
+
+    def _write_journal(self) -> None:
+        write_atomically(self._folder / JOURNAL, self._manifest.encode())
+
+    def _size(self, file: str, records: int | None = None) -> int:
+        return len(self._headers[file]) + sum(record.size for record in self._layout.files[file][:records])
+
+    def _checksums(self, file: str, count: int, advance: Advance) -> list[str] | None:
+        """Those of the file's first records, or None if it isn't even the right shape."""
+        path, header, records = self._folder / file, self._headers[file], self._layout.files[file]
+        if not path.exists() or not self._size(file, count) <= path.stat().st_size <= self._size(file):
             return None
         checksums = []
         with path.open("rb") as stored:
             if stored.read(len(header)) != header:
                 return None
-            for record in self._layout.files[file]:
+            for record in records[:count]:
                 digest = xxhash.xxh3_64()
                 for start in range(0, record.size, _READ_BYTES):
                     digest.update(stored.read(min(_READ_BYTES, record.size - start)))
@@ -154,20 +259,26 @@ class Conversion:
                 advance(record.size)
         return checksums
 
-    def _write(self, file: str, advance: Advance) -> list[str]:
-        checksums = []
-        with (self._folder / file).open("xb") as out:
-            advance(out.write(self._header(file)))
-            for record in self._layout.files[file]:
-                digest = xxhash.xxh3_64()
-                for part in record.parts:
-                    for piece in self._source.encode(part):
-                        digest.update(piece.data)
-                        advance(out.write(piece.data))
-                padding = bytes(record.size - record.parts[-1].stop)
-                digest.update(padding)
-                advance(out.write(padding))
-                checksums.append(digest.hexdigest())
-            out.flush()
-            os.fsync(out.fileno())
-        return checksums
+    def _write(self, file: str, records: list[Record], advance: Advance) -> None:
+        checksums = self._manifest.checksums.setdefault(file, [])
+        with (self._folder / file).open("r+b" if checksums else "xb") as out:
+            out.write(self._headers[file])
+            journaled = out.seek(self._size(file, len(checksums)))
+            for record in records:
+                checksums.append(self._write_record(record, out, advance))
+                if record is records[-1] or out.tell() - journaled >= JOURNAL_EVERY_BYTES:
+                    out.flush()
+                    os.fsync(out.fileno())
+                    self._write_journal()
+                    journaled = out.tell()
+
+    def _write_record(self, record: Record, out: BinaryIO, advance: Advance) -> str:
+        digest = xxhash.xxh3_64()
+        for part in record.parts:
+            for piece in self._source.encode(part):
+                digest.update(piece.data)
+                advance(out.write(piece.data))
+        padding = bytes(record.size - record.parts[-1].stop)
+        digest.update(padding)
+        advance(out.write(padding))
+        return digest.hexdigest()

@@ -20,7 +20,7 @@ _FOREIGN = {
 }
 
 
-def refuse_foreign(path: Path, start: bytes) -> None:
+def refuse_foreign(path: Path | str, start: bytes) -> None:
     for magic, message in _FOREIGN.items():
         if start.startswith(magic):
             raise ColiError(f"{path} {message}")
@@ -57,9 +57,12 @@ def read_json(path: Path, remedy: str = FETCH_AGAIN, optional: bool = False) -> 
     return content
 
 
+def existing_parent(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.resolve().parents) if path.exists())
+
+
 def require_space(folder: Path, needed: int, what: str, elsewhere: str) -> None:
-    existing = next(path for path in (folder, *folder.resolve().parents) if path.exists())
-    free = shutil.disk_usage(existing).free
+    free = shutil.disk_usage(existing_parent(folder)).free
     if needed and free < needed + _SPACE_MARGIN:
         raise ColiError(
             f"{what} needs {format_size(needed + _SPACE_MARGIN)} of disk space in {folder}, which has "
@@ -78,3 +81,11 @@ def write_atomically(path: Path, content: bytes) -> None:
         file.flush()
         os.fsync(file.fileno())
     scratch.replace(path)
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,55 +1,98 @@
-"""Fetching a model from the Hugging Face hub, into the hub client's own cache."""
+"""A model on the Hugging Face hub. What is fetched whole goes into the hub client's own cache."""
 
 import errno
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import huggingface_hub as hub
 from huggingface_hub import errors
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
+from coli.checkpoint import download
 from coli.checkpoint.container import MANIFEST
 from coli.checkpoint.files import require_space
-from coli.checkpoint.published import COMPANIONS, CONFIG, INDEX, require_safetensors, weight_files
+from coli.checkpoint.published import (
+    COMPANIONS,
+    CONFIG,
+    INDEX,
+    Checkpoint,
+    is_colibri,
+    require_safetensors,
+    weight_files,
+)
 from coli.errors import ColiError
 from coli.progress import Advance, Progress
-from coli.units import format_size
+from coli.units import format_duration, format_size
+
+_Result = TypeVar("_Result")
 
 
 class Repository:
-    """A model's small files, fetched at once, and its weights on request."""
+    """One revision of a model: its small files, fetched at once, and its weights on request."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, revision: str | None = None, progress: Progress | None = None) -> None:
+        self.name, self._progress = name, progress or Progress()
         with self._explained():
-            small = [*COMPANIONS, INDEX, MANIFEST]
-            self.folder = Path(hub.snapshot_download(name, allow_patterns=small, tqdm_class=_reporting(None)))
+            small, quiet = [*COMPANIONS, INDEX, MANIFEST], _reporting(None)
+            fetch = partial(hub.snapshot_download, revision=revision, allow_patterns=small, tqdm_class=quiet)
+            self.folder = Path(self._patiently(lambda: fetch(name)))
             self.revision = self.folder.name
-            try:
-                listing = hub.list_repo_files(name, revision=self.revision)
-            except (OSError, httpx.HTTPError):  # offline, where the cache may still have everything
-                if not any(self.folder.glob("*.safetensors")):
-                    raise
-                listing = [path.name for path in self.folder.iterdir()]
+            listing = self._patiently(self._listing)
         self._names = [file for file in listing if "/" not in file]
         require_safetensors(name, listing)
         if CONFIG not in self._names:
             raise ColiError(f"{name} has no {CONFIG}. Give the hub id of a whole model.")
 
-    def fetch_weights(self, progress: Progress) -> None:
+    def _listing(self) -> list[str]:
+        try:
+            return hub.list_repo_files(self.name, revision=self.revision)
+        except (OSError, httpx.HTTPError):  # offline, where the cache may still have everything
+            names = [path.name for path in self.folder.iterdir()]
+            if not (weights := weight_files(self.folder, names)) or not set(weights) <= set(names):
+                raise
+            return names
+
+    def _patiently(self, request: Callable[[], _Result]) -> _Result:
+        """Wait out a busy hub. With no connection at all, the user should know at once."""
+        for failures in range(1, download.TRIES):
+            try:
+                return request()
+            except (OSError, httpx.HTTPError) as error:
+                if not download.is_busy(response := download.response_of(error)):
+                    raise
+                if (wait := download.seconds_to_wait(failures, response)) > download.SILENT_WAIT:
+                    reason = download.reason_of(error)
+                    self._progress.notice(f"The hub is busy ({reason}). Next try in {format_duration(wait)}.")
+                time.sleep(wait)
+        return request()
+
+    @property
+    def is_container(self) -> bool:
+        """coli's or colibri's. Either runs where it lies, so it is fetched whole."""
+        return MANIFEST in self._names or is_colibri(self._names)
+
+    def checkpoint(self) -> Checkpoint:
+        """It reads the shards that the cache has from there, and the others by range requests."""
+        remote = download.RangeReader(self.name, self.revision, self._names, self._progress)
+        return Checkpoint(self.folder, self.name, self.revision, remote)
+
+    def fetch_weights(self) -> None:
         files = [file for file in weight_files(self.folder, self._names) if not (self.folder / file).exists()]
+        fetch = partial(hub.hf_hub_download, self.name, revision=self.revision)
         with self._explained():
-            plans = [hub.hf_hub_download(self.name, f, revision=self.revision, dry_run=True) for f in files]
+            plans: list[Any] = [self._patiently(partial(fetch, file, dry_run=True)) for file in files]
             total = sum(plan.file_size or 0 for plan in plans if plan.will_download)
             require_space(self.folder, total, f"Downloading {self.name}", "set HF_HOME to another drive")
-            with progress.task(f"Downloading {self.name} ({format_size(total)})", total) as advance:
+            if total:
+                self._progress.notice(f"{self.name} needs {format_size(total)} of disk in {self.folder}.")
+            with self._progress.task(f"Downloading {self.name} ({format_size(total)})", total) as advance:
                 for file in files:
-                    hub.hf_hub_download(
-                        self.name, file, revision=self.revision, tqdm_class=_reporting(advance)
-                    )
+                    self._patiently(partial(fetch, file, tqdm_class=_reporting(advance)))
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -59,8 +102,12 @@ class Repository:
             raise ColiError(self._explain(error)) from error
 
     def _explain(self, error: BaseException) -> str:
-        cause = error.__cause__ or error
-        status = getattr(getattr(error, "response", getattr(cause, "response", None)), "status_code", None)
+        status = getattr(download.response_of(error), "status_code", None)
+        if isinstance(error, errors.RevisionNotFoundError):
+            return (
+                f"The hub no longer has the revision of {self.name} that this conversion began with. "
+                "Delete the conversion's folder, and start again."
+            )
         if isinstance(error, errors.GatedRepoError):
             return f"{self.name} is gated. Accept its terms on its hub page, then run `hf auth login`."
         if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
@@ -70,7 +117,7 @@ class Repository:
             )
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
             return f"Can't store {self.name} in the hub cache ({error}). Free some space, or set HF_HOME."
-        reason = (str(cause).splitlines() or [type(cause).__name__])[0]
+        reason = download.reason_of(error)
         return (
             f"{self.name} is not a folder here, and fetching it from the hub failed ({reason}). "
             "Check the connection and try again, or give a model's folder."

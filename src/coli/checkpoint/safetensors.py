@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from coli.errors import ColiError
 from coli.units import format_size
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_ITEM_BYTES = {
+ITEM_BYTES = {
     **dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"), 1),
     **dict.fromkeys(("U16", "I16", "F16", "BF16"), 2),
     **dict.fromkeys(("U32", "I32", "F32"), 4),
@@ -34,23 +34,30 @@ class Header(NamedTuple):
 
 def read_header(path: Path, remedy: str) -> Header:
     """The header, checked against itself and the file's size. `remedy` ends any complaint."""
-
-    def damaged(how: str) -> ColiError:
-        return ColiError(f"{path} {how}. {remedy}")
-
     try:
         with path.open("rb") as file:
-            file_size, start = os.fstat(file.fileno()).st_size, file.read(32)
-            length = int.from_bytes(start[:8], "little")
-            if start[8:9] != b"{" or length > MAX_HEADER_BYTES:
-                refuse_foreign(path, start)
-                raise damaged("is not a safetensors file" if file_size > 8 else "is empty or cut off")
-            if 8 + length > file_size:
-                raise damaged("ends inside its header, so it was cut off")
-            file.seek(8)
-            fields = json.loads(file.read(length))
+            descriptor = file.fileno()
+            size = os.fstat(descriptor).st_size
+            return parse_header(lambda at, count: os.pread(descriptor, count, at), size, str(path), remedy)
     except OSError as error:
         raise unreadable(path, error, remedy) from error
+
+
+def parse_header(read: Callable[[int, int], bytes], file_size: int, where: str, remedy: str) -> Header:
+    """The same for a file anywhere, of which `read(start, size)` gives bytes."""
+
+    def damaged(how: str) -> ColiError:
+        return ColiError(f"{where} {how}. {remedy}")
+
+    start = read(0, min(32, file_size))
+    length = int.from_bytes(start[:8], "little")
+    if start[8:9] != b"{" or length > MAX_HEADER_BYTES:
+        refuse_foreign(where, start)
+        raise damaged("is not a safetensors file" if file_size > 8 else "is empty or cut off")
+    if 8 + length > file_size:
+        raise damaged("ends inside its header, so it was cut off")
+    try:
+        fields = json.loads(read(8, length))
     except (ValueError, RecursionError) as error:
         raise damaged("has a header that is not valid JSON") from error
 
@@ -79,7 +86,7 @@ def _parse_entry(field: Any) -> Entry | None:
         case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [start, stop]} if len(shape) <= 8:
             if not all(type(n) is int and 0 <= n < 2**63 for n in (*shape, start, stop)) or stop < start:
                 return None
-            if dtype in _ITEM_BYTES and math.prod(shape) * _ITEM_BYTES[dtype] != stop - start:
+            if dtype in ITEM_BYTES and math.prod(shape) * ITEM_BYTES[dtype] != stop - start:
                 return None
             return Entry(dtype, tuple(shape), start, stop)
     return None

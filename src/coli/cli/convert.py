@@ -13,17 +13,24 @@ from coli.units import format_size
 def convert(
     source: Annotated[str, Argument(help="A checkpoint's folder or hub id.")],
     dest: Annotated[str, Argument(help="A new or empty folder, or an earlier try at the same conversion.")],
-    experts: Annotated[str | None, Option("--experts", metavar="q4|q8|f32", help="Default: q4.")] = None,
+    experts: Annotated[
+        str | None, Option("--experts", metavar="q2|q3|q4|q8|f32", help="Default: q4.")
+    ] = None,
     dense: Annotated[
         str | None, Option("--dense", metavar="q4|q8|f32", help="Default: q8 if that is under 8 GB, else q4.")
     ] = None,
     threads: Annotated[int | None, Option("--threads", "-t", help="Default: one a core.")] = None,
+    delete_source: Annotated[
+        bool, Option("--delete-source", help="Delete each of a folder's shards once it is converted.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Write a container. Run again, it resumes, or mends damaged files."""
     from coli import engine
 
-    result = engine.convert(source, dest, experts=experts, dense=dense, threads=threads)
+    result = engine.convert(
+        source, dest, experts=experts, dense=dense, threads=threads, delete_source=delete_source
+    )
     if as_json:
         encodings = {"experts": result.precision.experts.name, "dense": result.precision.dense.name}
         print_json(

@@ -1,0 +1,38 @@
+import pytest
+from support import contents
+
+import coli
+from coli.progress import Progress
+
+
+class Notices(Progress):
+    def __init__(self):
+        self.said = []
+
+    def notice(self, message):
+        self.said.append(message)
+
+
+@pytest.fixture
+def notices():
+    return Notices()
+
+
+@pytest.fixture(scope="session")
+def fp8_release(tmp_path_factory):
+    import fp8
+
+    return fp8.release(tmp_path_factory.mktemp("fp8"))[0]
+
+
+@pytest.fixture(scope="session")
+def is_converted_release(fp8_release, tmp_path_factory):
+    """Whether a folder has the bytes of an undisturbed conversion, apart from where it says it came from."""
+
+    def comparable(folder):
+        files = contents(folder)
+        lines = files["coli.json"].splitlines()
+        return files | {"coli.json": [s for s in lines if not s.startswith((b' "source"', b' "revision"'))]}
+
+    expected = comparable(coli.convert(fp8_release, tmp_path_factory.mktemp("expected")).folder)
+    return lambda folder: comparable(folder) == expected
