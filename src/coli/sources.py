@@ -87,6 +87,7 @@ def runnable_folder(
 
 
 def _runs_where_it_lies(folder: Path) -> bool:
+    """Asked of a local folder, and of a hub model's once a container has been fetched into it."""
     if not ((folder / JOURNAL).exists() or (folder / MANIFEST).exists()) and holds_records(folder):
         raise ColiError(
             f"{folder} is a container that has lost its {MANIFEST}. Restore that file, or run the "

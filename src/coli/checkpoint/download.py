@@ -13,8 +13,8 @@ from urllib.parse import urlsplit
 
 import huggingface_hub as hub
 import numpy as np
-from huggingface_hub import constants, errors, utils
-from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import build_hf_headers, httpx, parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from coli.checkpoint.safetensors import Header, parse_header
 from coli.checkpoint.shards import Span
@@ -54,7 +54,7 @@ def seconds_to_wait(failures: int, response: httpx.Response | None) -> float:
     wait = min(FIRST_WAIT * 2.0 ** (failures - 1), LONGEST_WAIT)
     if response is None:
         return wait
-    limit, asked = utils.parse_ratelimit_headers(response.headers), response.headers.get("Retry-After", "")
+    limit, asked = parse_ratelimit_headers(response.headers), response.headers.get("Retry-After", "")
     if limit and not limit.remaining:
         asked = str(limit.reset_in_seconds)
     return max(wait, min(float(asked), LONGEST_ASKED_WAIT)) if asked.isdecimal() else wait
@@ -172,7 +172,7 @@ class RangeReader:
     def _request(self, span: Span) -> Iterator[httpx.Response]:
         url, wanted = self._address(span.file).url, f"{span.start}-{span.stop - 1}"
         on_hub = urlsplit(url)[:2] == urlsplit(constants.ENDPOINT)[:2]  # no other host may see the token
-        headers = utils.build_hf_headers(token=None if on_hub else False)
+        headers = build_hf_headers(token=None if on_hub else False)
         headers |= {"Range": f"bytes={wanted}", "Accept-Encoding": "identity"}
         timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
         with hub.get_session().stream("GET", url, headers=headers, timeout=timeout) as response:

@@ -27,7 +27,9 @@ def _fp8_values() -> NDArray[np.float32]:
 
 
 def widen(stored: Bytes, dtype: str, columns: int) -> Rows:
-    rows = stored.view(np.uint8 if dtype == FP8 else _numpy_type(FLOATS[dtype])).reshape(-1, columns)
+    rows: NDArray[Any] = stored.view(np.uint8 if dtype == FP8 else _numpy_type(FLOATS[dtype])).reshape(
+        -1, columns
+    )
     # No byte can wrap, but with the default mode's checks the look-up takes three times as long.
     return _fp8_values().take(rows, mode="wrap") if dtype == FP8 else rows.astype(np.float32)
 

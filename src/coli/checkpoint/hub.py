@@ -4,6 +4,7 @@ import errno
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,7 +22,6 @@ from coli.checkpoint.published import (
     CONFIG,
     INDEX,
     Checkpoint,
-    is_colibri,
     require_safetensors,
     weight_files,
 )
@@ -74,7 +74,8 @@ class Repository:
     @property
     def is_container(self) -> bool:
         """coli's or colibri's. Either runs where it lies, so it is fetched whole."""
-        return MANIFEST in self._names or is_colibri(self._names)
+        colibris = INDEX not in self._names and any(fnmatch(n, "out-*.safetensors") for n in self._names)
+        return MANIFEST in self._names or colibris
 
     def checkpoint(self) -> Checkpoint:
         """It reads the shards that the cache has from there, and the others by range requests."""

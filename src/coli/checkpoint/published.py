@@ -60,11 +60,6 @@ def require_safetensors(source: str, names: list[str]) -> None:
     raise ColiError(f"{source} holds no .safetensors weights. Give the folder or hub id of a whole model.")
 
 
-def is_colibri(names: list[str]) -> bool:
-    """Whether these are the files of a container that colibri wrote."""
-    return INDEX not in names and any(n.startswith("out-") and n.endswith(".safetensors") for n in names)
-
-
 def _weight_map(folder: Path, names: list[str]) -> dict[str, str]:
     if SINGLE_FILE in names or INDEX not in names:
         return {}
