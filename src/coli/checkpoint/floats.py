@@ -23,13 +23,11 @@ def _numpy_type(name: str) -> Any:
 
 @cache
 def _fp8_values() -> NDArray[np.float32]:
-    return np.arange(256, dtype=np.uint8).view(_numpy_type("float8_e4m3fn")).astype(np.float32)
+    return np.array(np.arange(256, dtype=np.uint8).view(_numpy_type("float8_e4m3fn")), np.float32)
 
 
 def widen(stored: Bytes, dtype: str, columns: int) -> Rows:
-    rows: NDArray[Any] = stored.view(np.uint8 if dtype == FP8 else _numpy_type(FLOATS[dtype])).reshape(
-        -1, columns
-    )
+    rows = stored.view(np.uint8 if dtype == FP8 else _numpy_type(FLOATS[dtype])).reshape(-1, columns)
     # No byte can wrap, but with the default mode's checks the look-up takes three times as long.
     return _fp8_values().take(rows, mode="wrap") if dtype == FP8 else rows.astype(np.float32)
 
