@@ -27,7 +27,7 @@ class Hub:
     """`fault(transfer)` may answer with cut, stall, slow, drop, whole, expire, or (status, headers)."""
 
     def __init__(self, folder):
-        self.folder, self.commit, self.signature = folder, "c" * 40, 0
+        self.folder, self.model, self.commit, self.signature = folder, MODEL, "c" * 40, 0
         self.fault, self.api_fault = lambda _transfer: None, lambda: None
         self.requests, self.transfers, self.sent = [], [], 0
         self.lock, self.closing = threading.Lock(), threading.Event()
@@ -71,13 +71,13 @@ class _Api(_Handler):
         name, commit = path.rpartition("/")[2], (re.findall("[0-9a-f]{40}", path) or [hub.commit])[0]
         if fault := hub.api_fault():
             return self.answer(*fault)
-        if f"/{MODEL}" not in path:
+        if f"/{hub.model}" not in path:
             return self.answer(404, body=b"{}")
         if "/tree/" in path:
             entries = [{"type": "file", "path": n, "size": s, "oid": _tag(n)} for n, s in sizes.items()]
             return self.answer(200, body=json.dumps(entries).encode())
         if path.startswith("/api/"):
-            return self.answer(200, body=json.dumps({"id": MODEL, "sha": commit}).encode())
+            return self.answer(200, body=json.dumps({"id": hub.model, "sha": commit}).encode())
         if name not in sizes:
             return self.answer(404)
         headers = {"ETag": _tag(name), "X-Repo-Commit": commit}

@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
+from dataclasses import replace
 from itertools import chain, islice
 from numbers import Integral
 from pathlib import Path
@@ -26,7 +27,7 @@ from coli.errors import ColiError, ContextOverflow, check_number
 from coli.kernels.team import team
 from coli.library import open_model
 from coli.memory import machine
-from coli.memory.plan import make_plan
+from coli.memory.plan import Needs, Plan, make_plan
 from coli.progress import Progress, StderrProgress
 from coli.settings import Settings
 from coli.sources import convert_model
@@ -68,7 +69,9 @@ def convert(
     team.use(settings.threads or machine.default_threads())
     folder = Path(destination).expanduser()
     progress = progress or StderrProgress()
-    container, written = convert_model(settings.model, folder, experts, dense, progress, delete_source)
+    container, written = convert_model(
+        settings.model, folder, experts, dense, settings.home_folder, progress, delete_source
+    )
     size = sum((folder / file).stat().st_size for file in container.layout.files)
     return Converted(folder, container.manifest.precision, size, written)
 
@@ -84,7 +87,7 @@ class Engine:
         budget = machine.memory_budget(settings.ram, progress)
         self.name, self.threads = settings.model, settings.threads or machine.default_threads()
         team.use(self.threads)
-        opened = open_model(settings, progress)
+        opened = open_model(settings, progress, lambda needs: self._plan(needs, budget, settings))
         store, config = opened.store, opened.model.config
         self.folder, self.precision = store.folder, store.layout.precision
         self.vocab_size: int = config.vocab_size
@@ -94,11 +97,16 @@ class Engine:
         self._progress, self._noticed = progress, set[str]()
 
         # A tokenizer takes tens of megabytes, and so does a first start's compiling: both are measured.
-        runtime = INTERPRETER_BYTES + max(0, machine.rss_bytes() - rss_before)
-        self.plan = make_plan(opened.needs(runtime), budget, settings.expert_cache, settings.ctx)
+        machine.return_free_memory()
+        self.plan = self._plan(opened.needs(), budget, settings, max(0, machine.rss_bytes() - rss_before))
         if announce:
             announce(self)
         self._runner: Runner | None = Runner(store, opened.model, self.plan, self.threads, progress)
+
+    @staticmethod
+    def _plan(needs: Needs, budget: int, settings: Settings, grown: int = 0) -> Plan:
+        needs = replace(needs, runtime=needs.runtime + INTERPRETER_BYTES + grown)
+        return make_plan(needs, budget, settings.expert_cache, settings.ctx)
 
     def _read_text_settings(self, template: Path | None) -> None:
         folder = self.folder

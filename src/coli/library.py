@@ -1,10 +1,10 @@
 """From a model's name to its weights on disk and its family, ready to be planned and loaded."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from coli.checkpoint.colibri import is_colibri
 from coli.checkpoint.container import Container, is_container, read_manifest
 from coli.checkpoint.files import read_json
 from coli.checkpoint.layout import Layout
@@ -28,8 +28,8 @@ class Opened:
     model: Model[Any]
     template: Path | None = None  # a chat template to use if the model's folder has none
 
-    def needs(self, runtime_bytes: int) -> Needs:
-        return _needs(self.model, self.store.layout, runtime_bytes + READ_THREADS * self.store.scratch_bytes)
+    def needs(self) -> Needs:
+        return _needs(self.model, self.store.layout, READ_THREADS * self.store.scratch_bytes)
 
 
 def _needs(model: Model[Any], layout: Layout, runtime: int) -> Needs:
@@ -39,10 +39,16 @@ def _needs(model: Model[Any], layout: Layout, runtime: int) -> Needs:
     )
 
 
-def open_model(settings: Settings, progress: Progress) -> Opened:
-    folder, template = Path(settings.model).resolve(), None
-    if not (folder.is_dir() and not is_container(folder) and is_colibri(folder)):
-        folder = runnable_folder(settings.model, settings.home_folder, progress)
+def open_model(settings: Settings, progress: Progress, affordable: Callable[[Needs], object]) -> Opened:
+    """`affordable` may refuse the model before it is downloaded or converted."""
+
+    def before_converting(family: Family, layout: Layout) -> None:
+        affordable(_needs(family.model_class(family.config, layout.precision.state_bytes), layout, 0))
+
+    folder, template = (
+        runnable_folder(settings.model, settings.home_folder, progress, before_converting),
+        None,
+    )
     store: Store
     if is_container(folder):
         manifest = read_manifest(folder)

@@ -1,6 +1,8 @@
 """Published checkpoints, in a folder or on the hub, and their conversion."""
 
+import glob
 import re
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import xxhash
 
+from coli.checkpoint.colibri import is_colibri
 from coli.checkpoint.container import JOURNAL, MANIFEST, Container, is_container, read_manifest
 from coli.checkpoint.conversion import Conversion, follow_companions, holds_records, recorded, require_vacant
 from coli.checkpoint.disposal import LEAVE_IT_OUT, Disposal
@@ -16,7 +19,9 @@ from coli.checkpoint.files import read_json
 from coli.checkpoint.layout import Layout
 from coli.checkpoint.precision import Precision, encodings_named
 from coli.checkpoint.published import CONFIG, Checkpoint, read_config
+from coli.checkpoint.source import Source
 from coli.errors import ColiError
+from coli.foreign import open_colibri
 from coli.kernels.selfcheck import check_kernels
 from coli.models import Family
 from coli.progress import Progress
@@ -32,6 +37,7 @@ def convert_model(
     destination: Path,
     experts: str | None,
     dense: str | None,
+    home: Path,
     progress: Progress,
     delete_source: bool = False,
 ) -> tuple[Container, int]:
@@ -46,10 +52,21 @@ def convert_model(
     if delete_source and source.repository:
         raise ColiError(f"{name} is read from the hub, so there is nothing to delete. {LEAVE_IT_OUT}")
     source.fetch_container()
-    layout = source.layout(experts, dense)
+    weights: Source
+    if is_colibri(source.folder):
+        if experts or dense or delete_source:
+            raise ColiError(
+                f"{name} is a container of colibri's, which keeps its own encodings and is only read. "
+                "Leave out --experts, --dense and --delete-source, or convert the original model."
+            )
+        known_as = name if source.repository else str(source.folder)
+        weights = foreign = open_colibri(source.folder, known_as, source.family, home, progress)[0]
+        layout = foreign.layout
+    else:
+        weights, layout = source.checkpoint, source.layout(experts, dense)
     disposal = Disposal(source.checkpoint, layout, destination) if delete_source else None
     check_kernels(layout.precision.encodings, (), progress)
-    written = Conversion(source.checkpoint, layout, destination, progress, disposal).run()
+    written = Conversion(weights, layout, destination, progress, disposal).run()
     return Container(destination, read_manifest(destination), source.family.table), written
 
 
@@ -64,7 +81,7 @@ def runnable_folder(
     if path.is_dir() and _runs_where_it_lies(path):
         return path
     if path.exists():
-        cached = models / f"{path.name}-{xxhash.xxh32_hexdigest(bytes(path))}"
+        cached = _folder_for_local(path, models)
     else:
         cached = models / name.replace("/", "--")
         if _HUB_ID.fullmatch(name) and _finished_revision(cached):
@@ -86,6 +103,19 @@ def runnable_folder(
     return cached
 
 
+def _folder_for_local(source: Path, models: Path) -> Path:
+    """It changes with the shards' dates, as a fingerprint can miss a patch. An outdated one is deleted."""
+    stem = f"{source.name}-{xxhash.xxh32_hexdigest(bytes(source))}-"
+    dates = sorted(
+        (shard.name, shard.stat().st_mtime_ns) for shard in source.glob("*.safetensors") if shard.exists()
+    )
+    folder = models / (stem + xxhash.xxh32_hexdigest(repr(dates).encode()))
+    for other in models.glob(glob.escape(stem) + "*") if dates else ():
+        if other != folder:
+            shutil.rmtree(other, ignore_errors=True)
+    return folder
+
+
 def _runs_where_it_lies(folder: Path) -> bool:
     """Asked of a local folder, and of a hub model's once a container has been fetched into it."""
     if not ((folder / JOURNAL).exists() or (folder / MANIFEST).exists()) and holds_records(folder):
@@ -93,7 +123,7 @@ def _runs_where_it_lies(folder: Path) -> bool:
             f"{folder} is a container that has lost its {MANIFEST}. Restore that file, or run the "
             "`coli convert` command that made the folder again: it rewrites the weights."
         )
-    return is_container(folder)
+    return is_container(folder) or is_colibri(folder)
 
 
 def _finished_revision(folder: Path) -> str | None:

@@ -1,16 +1,7 @@
 import pytest
-from support import contents
+from support import Notices, contents
 
 import coli
-from coli.progress import Progress
-
-
-class Notices(Progress):
-    def __init__(self):
-        self.said = []
-
-    def notice(self, message):
-        self.said.append(message)
 
 
 @pytest.fixture

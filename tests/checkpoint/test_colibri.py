@@ -21,7 +21,7 @@ EXPERT = "model.layers.1.mlp.experts.3.up_proj.weight"
 
 @pytest.fixture(autouse=True)
 def _offline(monkeypatch):
-    def unreachable(name):
+    def unreachable(name, **_options):
         raise ColiError(f"{name} is out of reach.")
 
     monkeypatch.setattr("coli.checkpoint.hub.Repository", unreachable)

@@ -189,3 +189,20 @@ def test_a_manifest_that_cannot_be_read(container, tmp_path, changes, complaint)
     edit_json(folder / "coli.json", **changes)
     with pytest.raises(ColiError, match=complaint):
         coli.load(folder)
+
+
+def test_a_patch_to_one_weight_is_noticed(checkpoint, engine, tmp_path):
+    source = copy(checkpoint, tmp_path)
+    coli.load(source, home=tmp_path).close()
+    tensors = safetensors.numpy.load((source / "model.safetensors").read_bytes())
+    tensors["model.embed_tokens.weight"][1, 0] = 3
+    safetensors.numpy.save_file(tensors, source / "model.safetensors", {"format": "pt"})
+    with coli.load(source, home=tmp_path) as patched:
+        assert not same_bits(patched.logits([1]), engine.logits([1]))
+        assert list((tmp_path / "models").iterdir()) == [patched.folder]
+
+
+def test_too_small_a_budget_is_refused_before_converting(checkpoint, tmp_path):
+    with pytest.raises(ColiError, match="too small"):
+        coli.load(checkpoint, home=tmp_path, ram="100MB")
+    assert not list(tmp_path.rglob("*.safetensors"))

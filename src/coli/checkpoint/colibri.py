@@ -1,9 +1,11 @@
 """A container of colibri's, run where it lies or converted without loss. Its files are only read."""
 
 import re
+import time
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +18,7 @@ from coli.checkpoint.packed import BAND_BYTES, SCALES, Found, Packed
 from coli.checkpoint.precision import Precision
 from coli.checkpoint.published import COMPANIONS, CONFIG, INDEX
 from coli.checkpoint.safetensors import read_header
+from coli.checkpoint.source import Cost, Source
 from coli.checkpoint.store import Disk, Extent
 from coli.checkpoint.table import DRAFT, DRAFT_INDEXER, INDEXER, Role, Table, Tensor
 from coli.errors import ColiError
@@ -69,8 +72,8 @@ class ColibriFiles:
             raise ColiError(f"{folder} has a tensor that its config doesn't account for: {extra}. {remedy}")
 
 
-class Colibri:
-    """Both a `Store` and a `Source`."""
+class Colibri(Source):
+    """A `Store` too."""
 
     remedy = FETCH_AGAIN
     scratch_bytes = 2 * BAND_BYTES  # a band, its scales, and a copy where one is needed
@@ -114,9 +117,11 @@ class Colibri:
         usual = Precision(experts, dense, fragile)
         return replace(usual, exceptions={t.identity: e for t, e in encodings if e != usual.of(t)})
 
-    @property
-    def revision(self) -> str:
-        digest = xxhash.xxh3_128((self.folder / CONFIG).read_bytes())
+    @cached_property
+    def revision(self) -> str:  # type: ignore[override]
+        digest = xxhash.xxh3_128(
+            repr(self.layout.table.omitted).encode() + (self.folder / CONFIG).read_bytes()
+        )
         for path in self._paths:
             size = path.stat().st_size
             digest.update(f"{path.name} {size}".encode())
@@ -126,6 +131,12 @@ class Colibri:
 
     def encode(self, part: Part) -> Iterator[Bytes]:
         return self._packed[part.tensor.name].pieces(_Buffered(), part)
+
+    def cost(self, parts: list[Part]) -> Cost:
+        """From a trial on a few parts, which takes in the reading but not the writing."""
+        start, trial = time.perf_counter(), parts[:: max(1, len(parts) // 8)]
+        done = sum(len(next(self.encode(part))) for part in trial)
+        return Cost((time.perf_counter() - start) * sum(part.stop - part.start for part in parts) / done)
 
     def stored(self, record: Record) -> "_Scattered":
         return _Scattered(record, self._packed)

@@ -66,7 +66,7 @@ def _fetch(
 ) -> None:
     from coli.checkpoint.hub import Repository  # slow to import, and seldom needed
 
-    repository = Repository(SOURCE)
+    repository = Repository(SOURCE, progress=progress)
     published = table_of(read_json(repository.folder / CONFIG))
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):

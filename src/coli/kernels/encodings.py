@@ -113,6 +113,6 @@ F32 = Encoding("f32", 32)
 Q8 = Encoding("q8", 8)
 # The levels are fitted to Granite's experts by benchmarks/fit_levels.py.
 Q4 = Encoding("q4", 4, levels=(-64, -47, -36, -28, -21, -15, -9, -4, 1, 7, 13, 19, 26, 34, 44, 57))
-Q3 = Encoding("q3", 3, levels=(-64, -39, -23, -9, 3, 16, 31, 50))
-Q2 = Encoding("q2", 2, levels=(-64, -23, 11, 49))
+Q3 = Encoding("q3", 3, levels=(-63, -38, -22, -9, 3, 15, 29, 49))
+Q2 = Encoding("q2", 2, levels=(-64, -22, 10, 48))
 ENCODINGS = {encoding.name: encoding for encoding in (Q4, Q8, F32, Q3, Q2)}

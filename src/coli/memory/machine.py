@@ -1,5 +1,7 @@
 """What this machine has, and what this process uses of it."""
 
+import ctypes
+import gc
 import os
 import resource
 import sys
@@ -35,6 +37,13 @@ def memory_budget(ram: int | None, progress: Progress) -> int:
         f"{format_size(installed)}. Planning with {format_size(free)} of what is free."
     )
     return free
+
+
+def return_free_memory() -> None:
+    """What compiling and converting have freed would otherwise count against the budget."""
+    gc.collect(1)
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def rss_bytes() -> int:
