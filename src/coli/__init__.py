@@ -9,6 +9,7 @@ from coli.progress import Progress
 if TYPE_CHECKING:
     from coli.decoding.events import Done, Reasoning, Stats, Text
     from coli.engine import Engine, convert, load
+    from coli.synthetic.command import synth
 
 __all__ = [
     "ColiError",
@@ -21,6 +22,7 @@ __all__ = [
     "Text",
     "convert",
     "load",
+    "synth",
 ]
 
 
@@ -29,4 +31,4 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'coli' has no attribute {name!r}")
     module = "coli.decoding.events" if name in ("Done", "Reasoning", "Stats", "Text") else "coli.engine"
-    return getattr(import_module(module), name)
+    return getattr(import_module("coli.synthetic.command" if name == "synth" else module), name)

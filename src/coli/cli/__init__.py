@@ -12,6 +12,7 @@ from coli.cli.chat import chat
 from coli.cli.convert import convert
 from coli.cli.run import run
 from coli.cli.score import score
+from coli.cli.synth import synth
 from coli.errors import ColiError
 from coli.terminal import note
 
@@ -23,7 +24,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 110},
 )
-for command in (run, chat, score, bench, convert):
+for command in (run, chat, score, bench, convert, synth):
     app.command()(command)
 
 

@@ -1,0 +1,68 @@
+"""`coli synth`: a model with random weights."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from coli.cli.options import AsJson
+from coli.cli.output import print_json
+from coli.terminal import note
+from coli.units import format_size
+
+
+def synth(
+    config: Annotated[str, Argument(help="A config.json, or a model's folder or hub id.")],
+    dest: Annotated[str, Argument(help="A new or empty folder, or an earlier try at the same model.")],
+    layers: Annotated[int | None, Option("--layers", metavar="N", help="Keep the first N layers.")] = None,
+    disk: Annotated[
+        str | None, Option("--disk", metavar="SIZE", help="Stay within this, by letting experts share bytes.")
+    ] = None,
+    layout: Annotated[
+        str, Option("--layout", metavar="container|published|colibri", help="Whose files to write.")
+    ] = "container",
+    experts: Annotated[
+        str | None, Option("--experts", metavar="q4|q8|f32|q3|q2", help="Default: q4.")
+    ] = None,
+    dense: Annotated[
+        str | None, Option("--dense", metavar="q4|q8|f32", help="Default: what the whole model would get.")
+    ] = None,
+    no_draft_layer: Annotated[bool, Option("--no-draft-layer", help="Leave the draft layer out.")] = False,
+    seed: Annotated[int, Option("--seed", help="The same seed gives the same bytes.")] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Write a model with random weights, to rehearse its speed before downloading it."""
+    from coli.synthetic import command
+
+    result = command.synth(
+        config,
+        dest,
+        layers=layers,
+        disk=disk,
+        layout=layout,
+        experts=experts,
+        dense=dense,
+        draft_layer=not no_draft_layer,
+        seed=seed,
+    )
+    precision, written = result.precision, result.files_written
+    if as_json:
+        print_json(
+            {
+                "folder": str(result.folder),
+                "synthetic": True,
+                "layout": layout,
+                "layers": result.layers,
+                "experts": precision and precision.experts.name,
+                "dense": precision and precision.dense.name,
+                "expert_count": result.expert_count,
+                "stored_experts": result.stored_experts,
+                "size_bytes": result.size_bytes,
+                "files_written": written,
+            }
+        )
+    outcome = f"wrote {written} file{'s' * (written > 1)}" if written else "already complete"
+    note(
+        f"{result.folder}: synthetic, {result.layers} layers, {precision or f'{layout} layout'}, "
+        f"{result.stored_experts:,} of {result.expert_count:,} experts stored, "
+        f"{format_size(result.size_bytes)}; {outcome}"
+    )

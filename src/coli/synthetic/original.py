@@ -1,0 +1,63 @@
+"""The model that a synthetic one stands for: its config, and the small files beside it."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from coli.chat.tokenizer import TOKENIZER
+from coli.checkpoint.files import read_json, read_text
+from coli.checkpoint.published import COMPANIONS, CONFIG
+from coli.errors import ColiError, check_number
+from coli.models import Family
+from coli.synthetic.text import text_files
+
+_HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
+_REMEDY = f"Give a model's {CONFIG}, its folder, or a hub id such as owner/name."
+_BY_LAYER = ("layer_types", "indexer_types", "_pattern")  # how keys end that have an item for each layer
+
+
+@dataclass(frozen=True)
+class Original:
+    name: str
+    folder: Path
+    config: dict[str, Any]
+    family: Family
+
+    @classmethod
+    def find(cls, name: str) -> "Original":
+        path = Path(name).expanduser()
+        if not path.exists():
+            if name.endswith(".json") or not _HUB_ID.fullmatch(name):
+                raise ColiError(f"There is no file or folder {name}. {_REMEDY}")
+            from coli.checkpoint.hub import Repository  # slow to import, and seldom needed
+
+            path = Repository(name).folder
+        path = path / CONFIG if path.is_dir() else path
+        config = read_json(path, _REMEDY)
+        return cls(name, path.parent, config, Family.of(config, name))
+
+    def cut(self, layers: int | None, draft: bool) -> dict[str, Any]:
+        """The config of the first `layers` layers."""
+        table, config = self.family.table, dict(self.config)
+        if table.draft and not draft:
+            config["num_nextn_predict_layers"] = 0
+        if layers is None:
+            return config
+        first_experts = next(number for number, layer in enumerate(table.layers, 1) if layer.experts)
+        check_number("--layers", layers, first_experts, len(table.layers), whole=True)
+        for key, value in self.config.items():
+            if key.endswith(_BY_LAYER) and isinstance(value, list | str):
+                config[key] = value[:layers]
+        return config | {"num_hidden_layers": int(layers)}
+
+    def small_files(self) -> dict[str, bytes]:
+        """All but the config. A template is of no use without its own tokenizer."""
+        has_tokenizer = (self.folder / TOKENIZER).exists()
+        files = {}
+        for name in COMPANIONS if has_tokenizer else ["generation_config.json"]:
+            if name != CONFIG and (path := self.folder / name).exists():
+                if name.endswith("_config.json"):
+                    read_json(path)  # refused now, not after the weights are written
+                files[name] = read_text(path).encode()
+        return files if has_tokenizer else files | text_files(self.family.config.vocab_size)
