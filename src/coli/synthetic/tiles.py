@@ -87,7 +87,7 @@ def layout_within(table: Table, precision: Precision, disk: int | None, other_by
     stored = min(len(experts), 1 + (disk - least) // experts[0].size)
     layout = Layout(table, precision, None if stored == len(experts) else stored)
     # Headers and the draft layer's share grow with the experts, so the first estimate is a little high.
-    while (excess := container_bytes(layout) + other_bytes - disk) > 0:
-        stored = max(1, stored - -(-excess // experts[0].size))
+    while (size := container_bytes(layout) + other_bytes) > disk:
+        stored = 1 + (stored - 1) * (disk - least) // (size - least)
         layout = Layout(table, precision, stored)
     return layout
