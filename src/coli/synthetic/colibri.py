@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from coli.checkpoint.table import INDEXER, Role, Table, Tensor
+from coli.checkpoint.table import DRAFT_INDEXER, INDEXER, Role, Tensor
 from coli.errors import ColiError
 from coli.models import Family
 from coli.models.glm import Glm
@@ -36,9 +36,9 @@ _INT4 = _Integers(
 def colibri_shards(family: Family, recipe: Recipe) -> dict[str, Shard]:
     if family.model_class is not Glm:
         raise ColiError("colibri's containers hold only GLM-5.2. Give its config, or another --layout.")
-    table: Table = family.table.without([INDEXER])
+    table = family.table.without([INDEXER, DRAFT_INDEXER])
     of_draft = {tensor.name for tensor in table.draft.tensors()} if table.draft else set()
-    files = {}
+    files: dict[str, Shard] = {}
     for stem, drafting in (("out", False), ("out-mtp", True)):
         tensors = [tensor for tensor in whole_tensors(table) if (tensor.name in of_draft) == drafting]
         if tensors:

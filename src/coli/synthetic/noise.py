@@ -21,7 +21,7 @@ def random_pieces(random: np.random.Generator, size: int, unit: int = 1) -> Iter
 
 def uneven(scale: float, random: np.random.Generator, count: int) -> NDArray[np.float32]:
     """Scales that vary around `scale`, as a quantiser's do."""
-    return (random.random(count, np.float32) / 2 + 0.75) * np.float32(scale)
+    return np.asarray((random.random(count, np.float32) / 2 + 0.75) * scale, np.float32)
 
 
 def root_mean_square(values: NDArray[np.generic]) -> float:

@@ -3,6 +3,7 @@
 import errno
 import math
 import os
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +20,7 @@ LARGEST_SHARD_BYTES = 5 * 10**9
 UNFINISHED = "config.unfinished.json"  # the config, until everything else is there
 _LOCK = ".coli-synth.lock"
 _NOT_WORK = {_LOCK, scratch_name(UNFINISHED), ".DS_Store", "lost+found"}
+_CACHED_BYTES = 1 << 26  # then the drive starts on them, and doesn't idle until the page cache is full
 _ITEM_BYTES = {"U8": 1, "F8_E4M3": 1, "BF16": 2, "F32": 4}
 
 
@@ -47,12 +49,15 @@ class Shard:
         self.size = len(self._header) + end
 
     def write(self, path: Path, advance: Advance) -> None:
-        scratch = path.with_name(scratch_name(path.name))
+        scratch, released = path.with_name(scratch_name(path.name)), 0
         with scratch.open("wb") as out:
             advance(out.write(self._header))
             for tensor in self.tensors:
                 for piece in tensor.pieces():
                     advance(out.write(piece))
+                    if out.tell() - released >= _CACHED_BYTES and sys.platform == "linux":
+                        os.posix_fadvise(out.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                        released = out.tell()
             out.flush()
             os.fsync(out.fileno())
         scratch.replace(path)

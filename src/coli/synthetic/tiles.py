@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from coli.checkpoint.container import SYNTHETIC, Manifest
+from coli.checkpoint.conversion import Source
 from coli.checkpoint.layout import ALIGNMENT, Layout, Part
 from coli.checkpoint.precision import Precision
 from coli.checkpoint.safetensors import encode_header
@@ -23,7 +24,7 @@ _DIGEST = "0" * 32  # as long as a revision, and twice as long as a checksum
 
 
 @dataclass
-class RandomSource:
+class RandomSource(Source):
     recipe: Recipe
     revision: str
     companions: list[Path]
@@ -49,7 +50,7 @@ def _quantized_blocks(
     choices[1::2] = -choices[::2]  # the levels' own mean isn't 0
     for piece in random_pieces(random, size, encoding.block_bytes):
         if not encoding.levels:
-            piece += piece == 128  # the kernels negate weights, which -128 wouldn't survive
+            piece += (piece == 128).view(np.uint8)  # the kernels negate weights, which -128 wouldn't survive
         blocks = piece.reshape(-1, encoding.block_bytes)
         encoding.scales(blocks)[:] = choices.take(random_bytes(random, len(blocks) * TILE)).reshape(-1, TILE)
         yield piece
