@@ -2,16 +2,17 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from coli.checkpoint.table import DRAFT_INDEXER, INDEXER, Role, Tensor
 from coli.errors import ColiError
 from coli.models import Family
 from coli.models.glm import Glm
-from coli.synthetic.noise import random_pieces, root_mean_square, uneven
+from coli.synthetic.noise import random_pieces, root_mean_square, symmetric_int8, uneven
 from coli.synthetic.published import whole_tensors
 from coli.synthetic.recipe import Recipe
 from coli.synthetic.shards import Shard, Stored, sharded
@@ -19,18 +20,20 @@ from coli.synthetic.shards import Shard, Stored, sharded
 GROUP = 64
 
 
-class _Integers(NamedTuple):
-    """colibri's quantiser never gives the lowest value, so `codes` turns it into 0 in each random byte."""
+def _symmetric_int4(piece: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Turns each nibble that stands for -8, which colibri's quantiser never gives, into that for 0."""
+    not_lowest = (piece & 0x77) + 0x77 | piece  # in the top bit of each nibble
+    return np.asarray(piece | ~not_lowest & 0x88, np.uint8)
 
+
+class _Integers(NamedTuple):
     per_byte: int
-    codes: bytes
+    from_noise: Callable[[NDArray[np.uint8]], NDArray[np.uint8]]
     deviation: float
 
 
-_INT8 = _Integers(1, bytes(n * (n != 128) for n in range(256)), root_mean_square(np.r_[-127:128, 0]))
-_INT4 = _Integers(
-    2, bytes((n >> 4 or 8) << 4 | (n & 15 or 8) for n in range(256)), root_mean_square(np.r_[-7:8, 0])
-)
+_INT8 = _Integers(1, symmetric_int8, root_mean_square(np.r_[-127:128]))
+_INT4 = _Integers(2, _symmetric_int4, root_mean_square(np.r_[-7:8, 0]))
 
 
 def colibri_shards(family: Family, recipe: Recipe) -> dict[str, Shard]:
@@ -70,7 +73,7 @@ def _stored(tensor: Tensor, recipe: Recipe) -> list[Stored]:
 
     def codes() -> Iterator[bytes]:
         for piece in random_pieces(recipe.random(tensor), weights // integers.per_byte):
-            yield piece.tobytes().translate(integers.codes)
+            yield integers.from_noise(piece).tobytes()
 
     def scales() -> Iterator[bytes]:
         scale = recipe.deviation(tensor) / integers.deviation

@@ -19,6 +19,12 @@ def random_pieces(random: np.random.Generator, size: int, unit: int = 1) -> Iter
         yield random_bytes(random, min(step, size - start))
 
 
+def symmetric_int8(piece: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Without -128, which no quantiser gives and which has no negative."""
+    piece += (piece == 128).view(np.uint8)
+    return piece
+
+
 def uneven(scale: float, random: np.random.Generator, count: int) -> NDArray[np.float32]:
     """Scales that vary around `scale`, as a quantiser's do."""
     return np.asarray((random.random(count, np.float32) / 2 + 0.75) * scale, np.float32)

@@ -25,6 +25,9 @@ ATTENTION_SHARE = 0.2  # of the stream; more would draw all tokens of a sequence
 FAVOURITES, FAVOUR = 1.3, 7.0
 ROUTER_LOGIT = 0.25  # of an ordinary row; a favourite's must not saturate a sigmoid
 LOGIT = 2.0
+TIED_EMBEDDING = (
+    0.15  # of the stream; at full size, a shallow model's tied head would swap two tokens forever
+)
 FIRST_NORM = 2.0  # inputs this large make SwiGLU grow as their square from the first layer on
 SWIGLU_GAIN = 0.69  # its output over that square
 _BIASES = {"router_bias": 0.002, "index_bias": 0.1}
@@ -46,8 +49,8 @@ class Recipe:
             self._add_layer(table.draft, 1.0)  # it starts again from normed inputs
 
         # With a tied head the embedding decides the matrix's size, and the final norm that of the logits.
-        width = math.sqrt(self._config.hidden_size)
-        head = self._gains[table.embedding.name] = width / self._setting("embedding_multiplier")
+        length = math.sqrt(self._config.hidden_size) * (TIED_EMBEDDING if table.tied else 1)
+        head = self._gains[table.embedding.name] = length / self._setting("embedding_multiplier")
         self._gains[self._final_norm] = LOGIT * self._setting("logits_scaling") / (head if table.tied else 1)
 
     def _setting(self, name: str, default: float = 1.0) -> Any:

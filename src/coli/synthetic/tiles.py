@@ -16,7 +16,7 @@ from coli.errors import ColiError
 from coli.kernels.encodings import TILE, Encoding
 from coli.kernels.jit import Bytes
 from coli.kernels.quantize import quantize
-from coli.synthetic.noise import random_bytes, random_pieces, root_mean_square, uneven
+from coli.synthetic.noise import random_bytes, random_pieces, root_mean_square, symmetric_int8, uneven
 from coli.synthetic.recipe import Recipe
 from coli.units import format_size
 
@@ -49,11 +49,9 @@ def _quantized_blocks(
     choices = uneven(deviation / root_mean_square(levels), random, 256).astype(np.float16)
     choices[1::2] = -choices[::2]  # the levels' own mean isn't 0
     for piece in random_pieces(random, size, encoding.block_bytes):
-        if not encoding.levels:
-            piece += (piece == 128).view(np.uint8)  # the kernels negate weights, which -128 wouldn't survive
-        blocks = piece.reshape(-1, encoding.block_bytes)
+        blocks = (piece if encoding.levels else symmetric_int8(piece)).reshape(-1, encoding.block_bytes)
         encoding.scales(blocks)[:] = choices.take(random_bytes(random, len(blocks) * TILE)).reshape(-1, TILE)
-        yield piece
+        yield blocks.ravel()
 
 
 def _float_blocks(
