@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-PIECE_BYTES = 1 << 19  # stays in a core's cache from being made until it is written
+PIECE_BYTES = 1 << 18  # stays in a core's cache from being made until it is written
 
 
 def random_bytes(random: np.random.Generator, size: int) -> NDArray[np.uint8]:
