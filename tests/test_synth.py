@@ -77,7 +77,7 @@ def logits_of(folder):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_every_family_answers_without_repeating_itself(family, tmp_path):
-    made = coli.synth(config_file(tmp_path, family, vocab_size=5000), tmp_path / "model")
+    made = coli.synth(config_file(tmp_path, family, vocab_size=50_000), tmp_path / "model")
     assert config_of(made.folder)["coli_synthetic"] is True
     with coli.load(made.folder) as engine:
         assert 1.5 < engine.logits(TOKENS).std() < 2.5
