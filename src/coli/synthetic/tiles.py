@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from coli.checkpoint.container import SYNTHETIC, Manifest
-from coli.checkpoint.conversion import Source
 from coli.checkpoint.layout import ALIGNMENT, Layout, Part
 from coli.checkpoint.precision import Precision
 from coli.checkpoint.safetensors import encode_header
+from coli.checkpoint.source import Source
 from coli.checkpoint.table import Table
 from coli.errors import ColiError
 from coli.kernels.encodings import TILE, Encoding
