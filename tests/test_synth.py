@@ -188,6 +188,7 @@ def test_fp8_has_block_scales_where_the_maker_has_them(tmp_path):
     for name in ("lm_head", "model.layers.1.mlp.gate", "model.layers.5.eh_proj"):
         assert stored[f"{name}.weight"].dtype == torch.bfloat16 and f"{name}.weight_scale_inv" not in stored
     assert stored["model.layers.1.mlp.gate.e_score_correction_bias"].dtype == torch.float32
+    assert 1.5 < logits_of(coli.convert(tmp_path / "model", tmp_path / "container").folder).std() < 2.5
 
 
 def test_colibris_layout_is_what_its_converter_writes(glm, tmp_path):
