@@ -18,7 +18,7 @@ from coli.chat.stream import AnswerStream
 from coli.chat.tokenizer import TOKENIZER, Tokenizer
 from coli.checkpoint.files import read_json
 from coli.checkpoint.precision import Precision
-from coli.checkpoint.published import CONFIG
+from coli.checkpoint.published import CONFIG, is_synthetic
 from coli.decoding.events import Done, Event
 from coli.decoding.generation import Generation
 from coli.decoding.runner import Runner
@@ -92,7 +92,7 @@ class Engine:
         self.folder, self.precision = store.folder, store.layout.precision
         self.vocab_size: int = config.vocab_size
         self._longest: int = config.max_position_embeddings
-        self.synthetic = read_json(self.folder / CONFIG).get("coli_synthetic") is True
+        self.synthetic = is_synthetic(self.folder)
         self._read_text_settings(opened.template)
         self._progress, self._noticed = progress, set[str]()
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from coli.checkpoint.colibri import Colibri, ColibriFiles
+from coli.checkpoint.published import is_synthetic
 from coli.checkpoint.supplement import SOURCE, TEMPLATE, Supplement, supplement
 from coli.checkpoint.table import INDEXER, Table
 from coli.models import Family
@@ -20,6 +21,6 @@ def open_colibri(
 
     files, extras = ColibriFiles(folder, family.table), Supplement()
     needs_indexer = INDEXER in files.table.omitted
-    if needs_indexer or not (folder / TEMPLATE).exists():
+    if (needs_indexer or not (folder / TEMPLATE).exists()) and not is_synthetic(folder):
         extras = supplement(family.table, needs_indexer, table_of, home, progress)
     return Colibri(files, family.table, name, *extras), extras.template

@@ -29,7 +29,7 @@ from coli.progress import Progress
 if TYPE_CHECKING:
     from coli.checkpoint.hub import Repository
 
-_HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
+HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 
 
 def convert_model(
@@ -84,7 +84,7 @@ def runnable_folder(
         cached = _folder_for_local(path, models)
     else:
         cached = models / name.replace("/", "--")
-        if _HUB_ID.fullmatch(name) and _finished_revision(cached):
+        if HUB_ID.fullmatch(name) and _finished_revision(cached):
             return cached  # without asking the hub, so that starts are quick and work offline
     source = _Source.find(name, cached, progress)
     if is_container(source.folder):
@@ -144,7 +144,7 @@ class _Source:
             if path.is_dir() and _runs_where_it_lies(path) and is_container(path):
                 read_manifest(path)
             return cls(path.resolve(), Family.of(read_config(path), name))
-        if not _HUB_ID.fullmatch(name):
+        if not HUB_ID.fullmatch(name):
             raise ColiError(
                 f"There is no folder {name}. Give a model's folder, or a hub id such as owner/name."
             )

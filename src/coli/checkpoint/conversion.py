@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import accumulate
@@ -14,7 +15,7 @@ import xxhash
 from filelock import FileLock, Timeout
 
 from coli.checkpoint import companions
-from coli.checkpoint.container import FORMAT_VERSION, JOURNAL, LOCK, MANIFEST, Manifest
+from coli.checkpoint.container import FORMAT_VERSION, JOURNAL, LOCK, MANIFEST, SYNTHETIC, Manifest
 from coli.checkpoint.disposal import Disposal
 from coli.checkpoint.files import require_space, scratch_name, write_atomically
 from coli.checkpoint.layout import ALIGNMENT, Layout, Record
@@ -223,7 +224,8 @@ class Conversion:
     def _announce(self, space: int, cost: Cost) -> None:
         elsewhere = "use another drive (COLI_HOME moves coli's own folder)"
         require_space(self._folder, space, "The conversion", elsewhere)
-        message = f"Converting {self._source.name} needs {format_size(space)} of disk in {self._folder}"
+        what = "The synthetic model" if self._source.name == SYNTHETIC else f"Converting {self._source.name}"
+        message = f"{what} needs {format_size(space)} of disk in {self._folder}"
         if self._disposal:
             message += ", beyond what deleting the source frees"
         if cost.download_bytes:
@@ -269,6 +271,8 @@ class Conversion:
                 if record is records[-1] or out.tell() - journaled >= JOURNAL_EVERY_BYTES:
                     out.flush()
                     os.fsync(out.fileno())
+                    if sys.platform == "linux":  # or a container would push all else out of the page cache
+                        os.posix_fadvise(out.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
                     self._write_journal()
                     journaled = out.tell()
 

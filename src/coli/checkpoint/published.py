@@ -51,6 +51,10 @@ def read_config(folder: Path) -> dict[str, Any]:
     return read_json(folder / CONFIG, "Copy it from where the model came from.")
 
 
+def is_synthetic(folder: Path) -> bool:
+    return read_json(folder / CONFIG).get("coli_synthetic") is True
+
+
 def require_safetensors(source: str, names: list[str]) -> None:
     if any(name.endswith(".safetensors") or name == INDEX for name in names):
         return

@@ -1,6 +1,5 @@
 """The model that a synthetic one stands for: its config, and the small files beside it."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,9 +9,9 @@ from coli.checkpoint.files import read_json, read_text
 from coli.checkpoint.published import COMPANIONS, CONFIG
 from coli.errors import ColiError, check_number
 from coli.models import Family
+from coli.sources import HUB_ID
 from coli.synthetic.text import text_files
 
-_HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 _REMEDY = f"Give a model's {CONFIG}, its folder, or a hub id such as owner/name."
 _BY_LAYER = ("layer_types", "indexer_types", "_pattern")  # how keys end that have an item for each layer
 
@@ -28,7 +27,7 @@ class Original:
     def find(cls, name: str) -> "Original":
         path = Path(name).expanduser()
         if not path.exists():
-            if name.endswith(".json") or not _HUB_ID.fullmatch(name):
+            if name.endswith(".json") or not HUB_ID.fullmatch(name):
                 raise ColiError(f"There is no file or folder {name}. {_REMEDY}")
             from coli.checkpoint.hub import Repository  # slow to import, and seldom needed
 
