@@ -1,12 +1,10 @@
 """Writing a container: a few rows at a time, and finished records into the journal, so it can resume."""
 
-import errno
 import json
 import os
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from itertools import accumulate
 from pathlib import Path
 from typing import BinaryIO
@@ -17,7 +15,7 @@ from filelock import FileLock, Timeout
 from coli.checkpoint import companions
 from coli.checkpoint.container import FORMAT_VERSION, JOURNAL, LOCK, MANIFEST, SYNTHETIC, Manifest
 from coli.checkpoint.disposal import Disposal
-from coli.checkpoint.files import require_space, scratch_name, write_atomically
+from coli.checkpoint.files import require_space, scratch_name, write_atomically, writing
 from coli.checkpoint.layout import ALIGNMENT, Layout, Record
 from coli.checkpoint.published import COMPANIONS
 from coli.checkpoint.safetensors import encode_header
@@ -77,23 +75,11 @@ def follow_companions(source: Source, folder: Path, progress: Progress) -> None:
         return [folder / name for name in sorted(names) if (folder / name).exists()]
 
     if dropped() or companions.outdated(source.companions, folder):
-        with _writing(folder), _lock(folder, progress):
+        with writing(folder), _lock(folder, progress):
             for path in dropped():
                 companions.set_aside(path, progress)
             for path in companions.outdated(source.companions, folder):
                 companions.restore(path, folder, progress)
-
-
-@contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            remedy = "The disk is full. Free some space and run the same command: it resumes."
-        else:
-            remedy = f"{error.strerror}. Choose a folder that you can write to (COLI_HOME moves coli's own)."
-        raise ColiError(f"Can't write to {folder}: {remedy}") from error
 
 
 def _lock(folder: Path, progress: Progress) -> ExitStack:
@@ -127,7 +113,7 @@ class Conversion:
         Anything else in the folder is refused, unless `replace` says that it is outdated.
         """
         folder = self._folder
-        with _writing(folder):
+        with writing(folder):
             if not replace:
                 require_vacant(folder, locked=False)
             folder.mkdir(parents=True, exist_ok=True)

@@ -1,8 +1,11 @@
 """Reading and writing a model folder's files, with a message for each way in which that goes wrong."""
 
+import errno
 import json
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +71,19 @@ def require_space(folder: Path, needed: int, what: str, elsewhere: str) -> None:
             f"{what} needs {format_size(needed + _SPACE_MARGIN)} of disk space in {folder}, which has "
             f"{format_size(free)} free. Free some space, or {elsewhere}."
         )
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    """Explains a failure to write in the folder."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            remedy = "The disk is full. Free some space and run the same command: it resumes."
+        else:
+            remedy = f"{error.strerror}. Choose a folder that you can write to (COLI_HOME moves coli's own)."
+        raise ColiError(f"Can't write to {folder}: {remedy}") from error
 
 
 def scratch_name(name: str) -> str:

@@ -1,6 +1,5 @@
 """Writing a folder of safetensors shards, so that it can resume and is no model until it is whole."""
 
-import errno
 import math
 import os
 import sys
@@ -10,9 +9,9 @@ from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
-from coli.checkpoint.files import require_space, scratch_name, write_atomically
+from coli.checkpoint.files import require_space, scratch_name, write_atomically, writing
 from coli.checkpoint.published import CONFIG
-from coli.checkpoint.safetensors import Entry, encode_header
+from coli.checkpoint.safetensors import ITEM_BYTES, Entry, encode_header
 from coli.errors import ColiError
 from coli.progress import Advance, Progress
 
@@ -21,7 +20,6 @@ UNFINISHED = "config.unfinished.json"  # the config, until everything else is th
 _LOCK = ".coli-synth.lock"
 _NOT_WORK = {_LOCK, scratch_name(UNFINISHED), ".DS_Store", "lost+found"}
 _CACHED_BYTES = 1 << 26  # then the drive starts on them, and doesn't idle until the page cache is full
-_ITEM_BYTES = {"U8": 1, "F8_E4M3": 1, "BF16": 2, "F32": 4}
 
 
 class Stored(NamedTuple):
@@ -34,13 +32,13 @@ class Stored(NamedTuple):
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape) * _ITEM_BYTES[self.dtype]
+        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
 
 
 class Shard:
     def __init__(self, tensors: Iterable[Stored]) -> None:
         # The order of the safetensors library: the widest types first, then by name.
-        self.tensors = sorted(tensors, key=lambda tensor: (-_ITEM_BYTES[tensor.dtype], tensor.name))
+        self.tensors = sorted(tensors, key=lambda tensor: (-ITEM_BYTES[tensor.dtype], tensor.name))
         entries, end = [], 0
         for tensor in self.tensors:
             entries.append((tensor.name, Entry(tensor.dtype, tensor.shape, end, end + tensor.size)))
@@ -81,20 +79,15 @@ def write_folder(
     folder: Path, shards: Mapping[str, Shard], small: Mapping[str, bytes], progress: Progress
 ) -> int:
     """Write what is missing, and return how many files that was. The config tells one model from another."""
-    try:
+    with writing(folder):
         _require_own(folder, small[CONFIG])
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / _LOCK, timeout=0):
-            _require_own(folder, small[CONFIG])
-            return _complete(folder, shards, small, progress)
-    except Timeout as error:
-        raise ColiError(f"Another process is writing {folder}. Wait until it has finished.") from error
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            remedy = "The disk is full. Free some space and run the same command: it resumes."
-        else:
-            remedy = f"{error.strerror}. Choose a folder that you can write to."
-        raise ColiError(f"Can't write to {folder}: {remedy}") from error
+        try:
+            with FileLock(folder / _LOCK, timeout=0):
+                _require_own(folder, small[CONFIG])
+                return _complete(folder, shards, small, progress)
+        except Timeout as error:
+            raise ColiError(f"Another process is writing {folder}. Wait until it has finished.") from error
 
 
 def _require_own(folder: Path, config: bytes) -> None:
