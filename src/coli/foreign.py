@@ -22,5 +22,5 @@ def open_colibri(
     files, extras = ColibriFiles(folder, family.table), Supplement()
     needs_indexer = INDEXER in files.table.omitted
     if (needs_indexer or not (folder / TEMPLATE).exists()) and not is_synthetic(folder):
-        extras = supplement(family.table, needs_indexer, table_of, home, progress)
+        extras = supplement(files, family.table, table_of, home, progress)
     return Colibri(files, family.table, name, *extras), extras.template

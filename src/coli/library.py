@@ -81,7 +81,7 @@ def _with_kept_keys(config: Any, layout: Layout, settings: Settings, progress: P
         kept = everything
         progress.notice(
             f"These weights lack the indexer, so attention is dense: beyond {own:,} tokens that is not "
-            "the real model. coli fetches the indexer when it opens or converts colibri's container online."
+            "the real model. To fetch it, open or convert colibri's container again online."
         )
     elif kept != min(own, everything):
         keys = "all keys" if kept == everything else f"{kept:,} keys"

@@ -4,6 +4,7 @@ import glob
 import re
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +21,7 @@ from coli.checkpoint.layout import Layout
 from coli.checkpoint.precision import Precision, encodings_named
 from coli.checkpoint.published import CONFIG, Checkpoint, read_config
 from coli.checkpoint.source import Source
+from coli.checkpoint.table import INDEXER
 from coli.errors import ColiError
 from coli.foreign import open_colibri
 from coli.kernels.selfcheck import check_kernels
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
     from coli.checkpoint.hub import Repository
 
 HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
+_SNAPSHOT = "snapshot"  # a link to a container that was downloaded whole
 
 
 def convert_model(
@@ -51,17 +54,21 @@ def convert_model(
         )
     if delete_source and source.repository:
         raise ColiError(f"{name} is read from the hub, so there is nothing to delete. {LEAVE_IT_OUT}")
-    source.fetch_container()
     weights: Source
-    if is_colibri(source.folder):
+    if source.is_hub_container or is_colibri(source.folder):
         if experts or dense or delete_source:
             raise ColiError(
                 f"{name} is a container of colibri's, which keeps its own encodings and is only read. "
                 "Leave out --experts, --dense and --delete-source, or convert the original model."
             )
+        source.fetch_container()
         known_as = name if source.repository else str(source.folder)
         weights = foreign = open_colibri(source.folder, known_as, source.family, home, progress)[0]
         layout = foreign.layout
+        if INDEXER in layout.table.omitted:
+            progress.notice(
+                "The result will lack the indexer. Run this again online to add it: that redoes little."
+            )
     else:
         weights, layout = source.checkpoint, source.layout(experts, dense)
     disposal = Disposal(source.checkpoint, layout, destination) if delete_source else None
@@ -86,34 +93,48 @@ def runnable_folder(
         cached = models / name.replace("/", "--")
         if HUB_ID.fullmatch(name) and _finished_revision(cached):
             return cached  # without asking the hub, so that starts are quick and work offline
+        if HUB_ID.fullmatch(name) and (cached / _SNAPSHOT / CONFIG).exists():
+            return (cached / _SNAPSHOT).resolve()
     source = _Source.find(name, cached, progress)
     if is_container(source.folder):
         manifest = read_manifest(source.folder)
         table = source.family.table.without(manifest.omitted)
         before_converting(source.family, Layout(table, manifest.precision, manifest.stored_experts))
+    elif source.is_hub_container:  # colibri's, which is no smaller than this
+        table = source.family.table.without([INDEXER])
+        before_converting(source.family, Layout(table, Precision.choose(table, "q4", "q4")))
     source.fetch_container()
     if _runs_where_it_lies(source.folder):
+        with suppress(OSError):  # it only spares the next start a look at the hub
+            cached.mkdir(parents=True, exist_ok=True)
+            (cached / _SNAPSHOT).unlink(missing_ok=True)
+            (cached / _SNAPSHOT).symlink_to(source.folder)
         return source.folder
     if _finished_revision(cached) != source.checkpoint.revision:
         layout = source.layout(None, None)
         before_converting(source.family, layout)
         check_kernels(layout.precision.encodings, (), progress)
+        if not source.repository:
+            _delete_outdated(cached, progress)
         Conversion(source.checkpoint, layout, cached, progress).run(replace=True)
     follow_companions(source.checkpoint, cached, progress)
     return cached
 
 
 def _folder_for_local(source: Path, models: Path) -> Path:
-    """It changes with the shards' dates, as a fingerprint can miss a patch. An outdated one is deleted."""
-    stem = f"{source.name}-{xxhash.xxh32_hexdigest(bytes(source))}-"
+    """It changes with the shards' dates, since a fingerprint can miss a patch."""
     dates = sorted(
-        (shard.name, shard.stat().st_mtime_ns) for shard in source.glob("*.safetensors") if shard.exists()
+        (path.name, path.stat().st_mtime_ns) for path in source.glob("*.safetensors") if path.exists()
     )
-    folder = models / (stem + xxhash.xxh32_hexdigest(repr(dates).encode()))
-    for other in models.glob(glob.escape(stem) + "*") if dates else ():
+    digests = (xxhash.xxh32_hexdigest(text) for text in (bytes(source), repr(dates).encode()))
+    return models / "-".join([source.name, *digests])
+
+
+def _delete_outdated(folder: Path, progress: Progress) -> None:
+    for other in folder.parent.glob(glob.escape(folder.name.rpartition("-")[0]) + "-*"):
         if other != folder:
+            progress.notice(f"The source's shards have changed, so {other} is replaced.")
             shutil.rmtree(other, ignore_errors=True)
-    return folder
 
 
 def _runs_where_it_lies(folder: Path) -> bool:
@@ -154,8 +175,12 @@ class _Source:
         repository = Repository(name, begun.revision if begun and begun.source == name else None, progress)
         return cls(repository.folder, Family.of(read_json(repository.folder / CONFIG), name), repository)
 
+    @property
+    def is_hub_container(self) -> bool:
+        return bool(self.repository and self.repository.is_container)
+
     def fetch_container(self) -> None:
-        if self.repository and self.repository.is_container:
+        if self.repository and self.is_hub_container:
             self.repository.fetch_weights()
 
     @cached_property

@@ -195,6 +195,10 @@ def test_a_patch_to_one_weight_is_noticed(checkpoint, engine, tmp_path):
     source = copy(checkpoint, tmp_path)
     coli.load(source, home=tmp_path).close()
     tensors = safetensors.numpy.load((source / "model.safetensors").read_bytes())
+    (source / "model.safetensors").write_bytes(b"cut off")
+    with pytest.raises(ColiError):
+        coli.load(source, home=tmp_path)
+    assert list(tmp_path.rglob("coli.json")), "the only whole copy was deleted"
     tensors["model.embed_tokens.weight"][1, 0] = 3
     safetensors.numpy.save_file(tensors, source / "model.safetensors", {"format": "pt"})
     with coli.load(source, home=tmp_path) as patched:

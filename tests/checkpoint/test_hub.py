@@ -208,7 +208,8 @@ def test_a_container_on_the_hub_runs_where_it_lands(hub, container, engine, tmp_
         coli.convert(MODEL, tmp_path / "out")
     assert not hub.transfers
     with coli.load(MODEL) as fetched:
-        assert same_bits(fetched.logits([1, 2]), engine.logits([1, 2])) and not (tmp_path / "home").exists()
+        assert same_bits(fetched.logits([1, 2]), engine.logits([1, 2]))
+        assert fetched.folder.is_relative_to(tmp_path / "hub")
 
 
 def test_colibris_containers_are_fetched_whole(hub):

@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import stand_in_hub
 import tiny
-from support import contents, edit_json, run_coli
+from support import contents, edit_json, refusal, run_coli
 
 import coli
 from coli.checkpoint.supplement import SOURCE
@@ -47,11 +47,14 @@ def test_both_are_fetched_once_by_range_reads(hub, containers, tmp_path):
     with coli.load(whole) as engine:
         expected = list(engine.chat([{"role": "user", "content": PROMPT}], max_tokens=12))[-1].tokens
     tokens, err = answer(bare, env=hub.env)
-    assert tokens == expected and "dense:" not in err and 0 < hub.sent < size / 10
+    assert tokens == expected and "dense:" not in err and "differ" not in err and 0 < hub.sent < size / 10
     hub.requests.clear()
     run_coli("convert", bare, tmp_path / "tiles", env=hub.env)
     assert answer(tmp_path / "tiles", env=hub.env)[0] == expected
     assert not hub.requests and contents(bare) == before
+    (indexer,) = tmp_path.rglob("indexer.safetensors")
+    indexer.write_bytes((content := indexer.read_bytes())[:-999] + bytes(999))
+    assert answer(bare, env=hub.env)[0] == expected and indexer.read_bytes() == content
 
 
 def test_another_models_indexer_is_not_taken(hub, containers):
@@ -59,6 +62,25 @@ def test_another_models_indexer_is_not_taken(hub, containers):
     assert "not the real model" in answer(containers[0], env=hub.env)[1] and not hub.sent
 
 
-def test_a_container_on_the_hub_runs_where_it_lands(hub, containers):
+def test_a_container_on_the_hub_runs_where_it_lands(hub, containers, tmp_path):
     hub.folder, hub.model = containers[1], "maker/colibri"
-    assert answer(hub.model, env=hub.env)[0] == answer(containers[1])[0]
+    assert "own encodings" in refusal("convert", hub.model, tmp_path / "out", "--experts=q3", env=hub.env)
+    assert "too small" in refusal("run", "sky", "-m", hub.model, "--ram=50MB", env=hub.env) and not hub.sent
+    tokens = answer(hub.model, env=hub.env)[0]
+    hub.requests.clear()
+    assert tokens == answer(containers[1])[0] == answer(hub.model, env=hub.env)[0] and not hub.requests
+
+
+def test_a_conversion_made_while_the_hub_was_down_gains_the_indexer_later(hub, containers, tmp_path):
+    command, hub.api_fault = ("convert", containers[0], tmp_path / "tiles"), lambda: (503,)
+    assert "will lack the indexer" in run_coli(*command, env=hub.env)[1]
+    hub.api_fault = lambda: None
+    assert "wrote 4 files" in run_coli(*command, env=hub.env)[1]  # three layers and the template
+    assert json.loads((tmp_path / "tiles" / "coli.json").read_text())["omitted"] == []
+
+
+def test_a_fine_tune_gets_a_warning(hub, containers):
+    tensors = safetensors.torch.load((hub.folder / "model.safetensors").read_bytes())
+    tensors["model.norm.weight"][5] *= 1.01
+    safetensors.torch.save_file(tensors, hub.folder / "model.safetensors")
+    assert "differ from that model's" in answer(containers[0], env=hub.env)[1]

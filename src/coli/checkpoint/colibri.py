@@ -54,6 +54,10 @@ def _find_tensors(files: list[Path]) -> dict[str, Found]:
     return found
 
 
+def stored_bytes(path: Path, tensor: str) -> bytes:
+    return _Buffered().borrow(_find_tensors([path])[tensor].extent).tobytes()
+
+
 class ColibriFiles:
     """The tensors that a folder holds, checked against the config's table."""
 
@@ -119,9 +123,7 @@ class Colibri(Source):
 
     @cached_property
     def revision(self) -> str:  # type: ignore[override]
-        digest = xxhash.xxh3_128(
-            repr(self.layout.table.omitted).encode() + (self.folder / CONFIG).read_bytes()
-        )
+        digest = xxhash.xxh3_128((self.folder / CONFIG).read_bytes())
         for path in self._paths:
             size = path.stat().st_size
             digest.update(f"{path.name} {size}".encode())

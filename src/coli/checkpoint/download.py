@@ -27,6 +27,7 @@ CONNECTIONS = 6
 BATCH_BYTES, BATCHES_AHEAD = 16_000_000, 8  # together they bound the memory
 TRIES = 12  # in a row without a byte; the waits between them add up to five minutes
 FIRST_WAIT, LONGEST_WAIT, LONGEST_ASKED_WAIT, SILENT_WAIT = 0.5, 60.0, 3600.0, 5.0  # seconds
+_IMPATIENT_WAIT = 1.0
 _RENEWALS = 3  # of an address that is refused, since its signature may have expired
 _GAP_BYTES = 16_384  # cheaper to fetch than to ask twice
 _TRIAL_SECONDS, _TRIAL_SHARE = 3.0, 0.02
@@ -68,7 +69,10 @@ def reason_of(error: BaseException) -> str:
 
 
 class RangeReader:
-    def __init__(self, name: str, revision: str, files: list[str], progress: Progress) -> None:
+    def __init__(
+        self, name: str, revision: str, files: list[str], progress: Progress, patient: bool = True
+    ) -> None:
+        self._patient = patient
         self.files, self._name, self._revision, self._progress = files, name, revision, progress
         self._addresses: dict[str, _Address] = {}
         self._locks = {file: threading.Lock() for file in files}
@@ -190,14 +194,14 @@ class RangeReader:
     def _pause(self, file: str, error: Exception, failures: int, stop: threading.Event) -> None:
         """Wait before the next try, or give up."""
         response, reason = response_of(error), reason_of(error)
-        refused = is_refusal(response)
-        if refused or failures >= TRIES or isinstance(error, errors.OfflineModeIsEnabled):
+        refused, wait, now = is_refusal(response), seconds_to_wait(failures, response), time.monotonic()
+        given_up = failures >= TRIES or (not self._patient and wait > _IMPATIENT_WAIT)
+        if refused or given_up or isinstance(error, errors.OfflineModeIsEnabled):
             check = "your access to the model (`hf auth login`)" if refused else "the connection"
             raise ColiError(
                 f"Downloading {file} of {self._name} failed ({reason}). "
                 f"Check {check}, and run the same command: it resumes."
             ) from error
-        wait, now = seconds_to_wait(failures, response), time.monotonic()
         if wait > SILENT_WAIT and now > self._announced_until:
             self._announced_until = now + wait
             self._progress.notice(f"Download paused ({reason}). Next try in {format_duration(wait)}.")

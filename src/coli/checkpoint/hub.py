@@ -21,6 +21,7 @@ from coli.checkpoint.published import (
     COMPANIONS,
     CONFIG,
     INDEX,
+    SINGLE_FILE,
     Checkpoint,
     require_safetensors,
     weight_files,
@@ -35,8 +36,11 @@ _Result = TypeVar("_Result")
 class Repository:
     """One revision of a model: its small files, fetched at once, and its weights on request."""
 
-    def __init__(self, name: str, revision: str | None = None, progress: Progress | None = None) -> None:
-        self.name, self._progress = name, progress or Progress()
+    def __init__(
+        self, name: str, revision: str | None = None, progress: Progress | None = None, patient: bool = True
+    ) -> None:
+        """Unless `patient`, trouble is given seconds to pass, not minutes."""
+        self.name, self._progress, self._patient = name, progress or Progress(), patient
         with self._explained():
             small, quiet = [*COMPANIONS, INDEX, MANIFEST], _reporting(None)
             fetch = partial(hub.snapshot_download, revision=revision, allow_patterns=small, tqdm_class=quiet)
@@ -53,13 +57,14 @@ class Repository:
             return hub.list_repo_files(self.name, revision=self.revision)
         except (OSError, httpx.HTTPError):  # offline, where the cache may still have everything
             names = [path.name for path in self.folder.iterdir()]
-            if not (weights := weight_files(self.folder, names)) or not set(weights) <= set(names):
+            listed = {INDEX, SINGLE_FILE} & set(names)  # otherwise nothing says which files are still to come
+            if not listed or not set(weight_files(self.folder, names)) <= set(names):
                 raise
             return names
 
     def _patiently(self, request: Callable[[], _Result]) -> _Result:
         """Wait out a busy hub. With no connection at all, the user should know at once."""
-        for failures in range(1, download.TRIES):
+        for failures in range(1, download.TRIES if self._patient else 1):
             try:
                 return request()
             except (OSError, httpx.HTTPError) as error:
@@ -79,7 +84,7 @@ class Repository:
 
     def checkpoint(self) -> Checkpoint:
         """It reads the shards that the cache has from there, and the others by range requests."""
-        remote = download.RangeReader(self.name, self.revision, self._names, self._progress)
+        remote = download.RangeReader(self.name, self.revision, self._names, self._progress, self._patient)
         return Checkpoint(self.folder, self.name, self.revision, remote)
 
     def fetch_weights(self) -> None:

@@ -1,12 +1,15 @@
 """What colibri's GLM-5.2 containers lack, fetched from the source repository into coli's own folder."""
 
+import hashlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 from filelock import FileLock
 
+from coli.checkpoint.colibri import ColibriFiles, stored_bytes
 from coli.checkpoint.files import read_json, require_space, write_atomically
 from coli.checkpoint.packed import SCALES
 from coli.checkpoint.published import CONFIG, Checkpoint
@@ -26,8 +29,8 @@ class Supplement(NamedTuple):
 
 
 def supplement(
+    files: ColibriFiles,
     table: Table,
-    needs_indexer: bool,
     table_of: Callable[[dict[str, Any]], Table],
     home: Path,
     progress: Progress,
@@ -35,26 +38,40 @@ def supplement(
     """What is there or can be fetched for a model with this table. A failure costs only a notice."""
     if not table.optional(INDEXER):
         return Supplement()
-    folder = home / f"supplements-v{_VERSION}" / SOURCE.replace("/", "--")
-    wanted = [TEMPLATE, INDEXER_FILE] if needs_indexer else [TEMPLATE]
+    folder, needs_indexer = (
+        home / f"supplements-v{_VERSION}" / SOURCE.replace("/", "--"),
+        INDEXER in files.table.omitted,
+    )
+    indexer, template = folder / INDEXER_FILE, folder / TEMPLATE
 
     def fits() -> bool:
         return (folder / CONFIG).exists() and table_of(read_json(folder / CONFIG)).layers == table.layers
 
     try:
-        if not (folder / CONFIG).exists() or (
-            fits() and not all((folder / name).exists() for name in wanted)
-        ):
+        if needs_indexer and indexer.exists() and not _is_intact(indexer):
+            indexer.unlink()
+        complete = template.exists() and (indexer.exists() or not needs_indexer)
+        if not (folder / CONFIG).exists() or (not complete and fits()):
             _fetch(folder, table, needs_indexer, table_of, progress)
         if not fits():
             return Supplement()
     except (ColiError, OSError) as error:
         progress.notice(f"What this container lacks can't be fetched from {SOURCE} now: {error}")
-        if not (folder / TEMPLATE).exists():
-            return Supplement()
-    return Supplement(
-        *(path if path.exists() else None for path in (folder / INDEXER_FILE, folder / TEMPLATE))
-    )
+        return Supplement(None, template if template.exists() else None)
+    norm = table.outer["norm"].name
+    if needs_indexer and stored_bytes(files.found[norm].extent.path, norm) != stored_bytes(indexer, norm):
+        progress.notice(
+            f"The indexer comes from {SOURCE}, but these weights differ from that model's. "
+            "If answers get worse in long contexts, try --no-dsa."
+        )
+    return Supplement(indexer if needs_indexer else None, template)
+
+
+def _is_intact(path: Path) -> bool:
+    checksum = path.with_suffix(".xxh3")
+    with path.open("rb") as file:
+        found = hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
+    return checksum.exists() and checksum.read_bytes() == found.encode()
 
 
 def _fetch(
@@ -66,7 +83,7 @@ def _fetch(
 ) -> None:
     from coli.checkpoint.hub import Repository  # slow to import, and seldom needed
 
-    repository = Repository(SOURCE, progress=progress)
+    repository = Repository(SOURCE, progress=progress, patient=False)
     published = table_of(read_json(repository.folder / CONFIG))
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
@@ -74,14 +91,19 @@ def _fetch(
         if published.layers != table.layers:
             return
         write_atomically(folder / TEMPLATE, (repository.folder / TEMPLATE).read_bytes())
-        if needs_indexer and not (folder / INDEXER_FILE).exists():
-            tensors = published.optional(INDEXER) + published.optional(DRAFT_INDEXER)
+        if needs_indexer and not (path := folder / INDEXER_FILE).exists():
+            # The final norm tells whether a container is of this very model.
+            tensors = [
+                *published.optional(INDEXER),
+                *published.optional(DRAFT_INDEXER),
+                published.outer["norm"],
+            ]
             weights = sum(len(tensor.rows) * tensor.shape[-1] for tensor in tensors)
             require_space(folder, weights, "The indexer", "set COLI_HOME to another drive")
             with progress.task(f"Fetching the indexer from {SOURCE}", weights) as advance:
-                write_atomically(
-                    folder / INDEXER_FILE, _file(_packed(repository.checkpoint(), tensors, advance))
-                )
+                content = _file(_packed(repository.checkpoint(), tensors, advance))
+            write_atomically(path.with_suffix(".xxh3"), xxhash.xxh3_64_hexdigest(content).encode())
+            write_atomically(path, content)
 
 
 def _packed(source: Checkpoint, tensors: list[Tensor], advance: Advance) -> Iterator[tuple[str, Any]]:
