@@ -1,4 +1,4 @@
-"""Long-lived buffers: page-aligned for direct reads, and costing nothing until they are touched."""
+"""Long-lived buffers: aligned for direct reads, and costing nothing until they are touched."""
 
 import mmap
 import sys
@@ -10,13 +10,17 @@ from coli.errors import ColiError
 from coli.kernels.jit import Bytes
 from coli.units import format_size
 
+HUGE_PAGE = 2 << 20
+
 
 def allocate(size: int) -> Bytes:
+    # In whole huge pages: a direct read into scattered small ones is cut into many requests.
+    mapped = size + -size % HUGE_PAGE + HUGE_PAGE
     try:
         if sys.platform == "win32":
-            memory = mmap.mmap(-1, max(size, 1))
+            memory = mmap.mmap(-1, mapped)
         else:
-            memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            memory = mmap.mmap(-1, mapped, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except (OSError, OverflowError) as error:
         raise ColiError(
             f"The system refused {format_size(size)} of memory. Lower --ram, --expert-cache or --ctx."
@@ -24,4 +28,5 @@ def allocate(size: int) -> Bytes:
     if sys.platform == "linux":
         with suppress(OSError):  # a kernel without huge pages
             memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, np.uint8, size)
+    whole = np.frombuffer(memory, np.uint8)
+    return whole[-whole.ctypes.data % HUGE_PAGE :][:size]
