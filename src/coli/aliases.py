@@ -33,10 +33,8 @@ VARIABLES = (
     Alias("PIN", "pin"),
     Alias("PIN_GB", "pin_budget"),
     Alias("COLI_MODEL_MIRROR", "mirror"),
-    Alias("COLI_DISK_WEIGHTS", "disk_weights"),
     Alias("COLI_CUDA", "cuda"),
     Alias("CUDA_EXPERT_GB", "cuda_cache"),
-    Alias("COLI_NUMA", "numa"),
 )
 FLAGS = {"--ngen": "max_tokens"}
 # In colibri these drop experts, so taking them for the flags that they resemble would mislead.

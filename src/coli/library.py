@@ -14,7 +14,7 @@ from coli.checkpoint.table import INDEXER, Role
 from coli.foreign import open_colibri
 from coli.kernels.selfcheck import check_kernels
 from coli.memory.plan import Needs
-from coli.memory.reader import READ_THREADS
+from coli.memory.reads import READ_THREADS
 from coli.models import Family
 from coli.models.base import Model
 from coli.progress import Progress

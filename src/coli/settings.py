@@ -1,7 +1,10 @@
 """Every setting, once. Flags, COLI_* variables and the keywords of `load` all come from this class."""
 
+import math
 import os
+import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
@@ -11,7 +14,7 @@ from coli.errors import ColiError, check_number
 from coli.units import parse_size
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-MAX_THREADS = 1024
+MAX_THREADS, MAX_READ_THREADS = 1024, 64
 
 
 def _size(name: str, value: Any) -> int:
@@ -47,6 +50,34 @@ def _name(name: str, value: Any) -> str:
     return os.path.expanduser(value)  # noqa: PTH111 - a Path would drop the "./" that says "not a hub id"
 
 
+def _choice(*words: str) -> Callable[[str, Any], str]:
+    def parse(name: str, value: Any) -> str:
+        if (word := str(value).strip().lower()) not in words:
+            raise ColiError(f"{name} is {value!r}. Give one of {', '.join(words)}.")
+        return word
+
+    return parse
+
+
+def _items(value: Any) -> list[Any]:
+    if isinstance(value, str):
+        return [item.strip() for item in re.split("[,;]", value) if item.strip()]
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _folders(name: str, value: Any) -> tuple[str, ...]:
+    has_comma_in_name = isinstance(value, str) and os.path.isdir(value)  # noqa: PTH112 - Path's may raise
+    return tuple(_name(name, item) for item in ([value] if has_comma_in_name else _items(value)))
+
+
+def _ratios(name: str, value: Any) -> tuple[float, ...]:
+    with suppress(TypeError, ValueError):
+        ratios = tuple(map(float, _items(value)))
+        if ratios and all(0 < ratio < math.inf for ratio in ratios):
+            return ratios
+    raise ColiError(f"{name} is {value!r}. Give a positive number for each drive, such as 9,3.")
+
+
 def _setting(
     parse: Callable[[str, Any], Any],
     metavar: str,
@@ -78,8 +109,33 @@ class Settings:
         _count(2**31), "TOKENS", "Longest sequence. Default: up to 32,768, as memory allows."
     )
     home: str | None = _setting(
-        _name, "FOLDER", "Where converted models are kept. Default: your cache folder."
+        _name, "FOLDER", "For converted models, history and profiles. Default: your cache folder."
     )
+
+    history: str = _setting(
+        _choice("learn", "frozen", "off"),
+        "learn|frozen|off",
+        "Which experts were used: kept between runs, only read, or ignored. Default: learn.",
+        default="learn",
+    )
+    pin: str | None = _setting(_name, "FILE", "A .coli_usage file, whose hottest experts stay in memory.")
+    pin_budget: int | None = _setting(_size, "SIZE", "The part of the expert cache that is pinned.")
+    prefetch: bool | None = _setting(
+        _switch, "", "Read the next layer's likely experts early. Default: while that is measured to pay."
+    )
+    trace: str | None = _setting(_name, "FILE", "Record the experts of each pass here, for `coli replay`.")
+    mirror: tuple[str, ...] = _setting(
+        _folders, "FOLDER,...", "Copies of the model on other drives, to share the reads.", default=()
+    )
+    disk_weights: tuple[float, ...] | None = _setting(
+        _ratios, "N,N,...", "Speed of the model's drive and of each mirror's. Default: measured."
+    )
+    read_threads: int | None = _setting(_count(MAX_READ_THREADS), "N", "Reads at a time. Default: 4.")
+    direct: bool | None = _setting(_switch, "", "Read past the system's page cache. Default: where allowed.")
+    numa: bool | None = _setting(
+        _switch, "", "Interleave weights over sockets and pin threads. Default: with several sockets."
+    )
+    tuned: bool = _setting(_switch, "", "Use the profile that `coli tune` saved.", default=True)
 
     float_inputs: bool = _setting(
         _switch, "", "Don't round inputs to 8 bits: slower, and changes the output.", default=False

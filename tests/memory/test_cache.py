@@ -14,6 +14,7 @@ from coli.memory.arena import allocate
 from coli.memory.cache import ExpertCache
 from coli.memory.policy import LayerPolicy
 from coli.memory.reader import Reader
+from coli.memory.reads import ReadQueue
 
 EXPERTS, PAGE = 8, 4096
 SIZES = [PAGE, 2 * PAGE, 0]  # the last layer is dense
@@ -67,7 +68,7 @@ def test_a_pass_that_needs_every_expert_flushes_nothing():
     st.lists(st.tuples(st.integers(0, 1), passes, st.booleans()), max_size=20),
 )
 def test_each_expert_arrives_once_and_whole(records, quotas, staging, trace):
-    cache = ExpertCache(records, quotas, staging, reader := Reader(""))
+    cache = ExpertCache(records, quotas, staging, reads := ReadQueue(reader := Reader("")))
     for layer, experts, abandoned in trace:
         if abandoned:
             next(cache.fetch(1 - layer, experts))
@@ -77,7 +78,7 @@ def test_each_expert_arrives_once_and_whole(records, quotas, staging, trace):
                 assert (cache.memory[offset : offset + SIZES[layer]] == layer * EXPERTS + expert).all()
             arrived += wave
         assert sorted(arrived) == sorted(experts)
-    reader.close()
+    reads.close()
     if not any(abandoned for *_, abandoned in trace):
         assert reader.bytes_read == cache.traffic.missed_bytes
         assert cache.traffic.hits + cache.traffic.misses == sum(len(experts) for _, experts, _ in trace)

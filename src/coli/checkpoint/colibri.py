@@ -86,7 +86,7 @@ class Colibri(Source):
         self, files: ColibriFiles, table: Table, name: str, indexer: Path | None, template: Path | None
     ) -> None:
         """`indexer` and `template` are files that make up for what the folder lacks."""
-        self.folder, self.name, self._paths = files.folder, name, files.paths
+        self.folder, self.name, self.files = files.folder, name, files.paths
         own = [self.folder / name for name in COMPANIONS if (self.folder / name).exists()]
         self.companions = own + (
             [template] if template and not (self.folder / template.name).exists() else []
@@ -124,7 +124,7 @@ class Colibri(Source):
     @cached_property
     def revision(self) -> str:  # type: ignore[override]
         digest = xxhash.xxh3_128((self.folder / CONFIG).read_bytes())
-        for path in self._paths:
+        for path in self.files:
             size = path.stat().st_size
             digest.update(f"{path.name} {size}".encode())
             for start in range(0, size, max(_SAMPLE_BYTES, size // 16)):

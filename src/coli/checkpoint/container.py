@@ -145,6 +145,14 @@ class Container:
             f"If config.json was edited, delete it first. {self.remedy}"
         )
 
+    @property
+    def revision(self) -> str:
+        return self.manifest.revision
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.folder / file for file in self.layout.files]
+
     def stored(self, record: Record) -> Extent:
         return self._extents[record.name]
 

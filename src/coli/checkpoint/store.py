@@ -50,6 +50,14 @@ class Store(Protocol):
     remedy: str  # what to say when a file is damaged
     scratch_bytes: int  # the most that a reading thread holds beside a record's own buffer
 
+    @property
+    def revision(self) -> str:
+        """Tells the model from any other, wherever it lies. Its precisions share one."""
+
+    @property
+    def files(self) -> list[Path]:
+        """Those that hold its weights."""
+
     def stored(self, record: Record) -> Stored: ...
 
     def embedding_tile(self, disk: Disk, tile: int) -> Bytes: ...

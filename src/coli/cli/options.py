@@ -60,7 +60,7 @@ def _setting_flags() -> dict[str, Any]:
     for setting in fields(Settings):
         about = setting.metadata
         flag, help = flag_name(setting.name), f"{about['help']} [{variable_name(setting.name)}]"
-        if isinstance(setting.default, bool):
+        if not about["metavar"]:
             flags[setting.name] = Annotated[bool | None, Option(f"{flag}/--no-{flag[2:]}", help=help)]
         else:
             names = filter(None, (flag, about["short"]))

@@ -1,6 +1,7 @@
 """A model in memory, and the passes over it."""
 
 import threading
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from coli.memory.cache import ExpertCache
 from coli.memory.pages import PagePool
 from coli.memory.plan import LOGIT_ROWS, Plan
 from coli.memory.reader import Reader
+from coli.memory.reads import ReadQueue
 from coli.memory.weights import Weights
 from coli.models.base import Model
 from coli.models.batch import Batch, Sequence
@@ -31,14 +33,16 @@ class Runner:
     def __init__(self, store: Store, model: Model[Any], plan: Plan, threads: int, progress: Progress) -> None:
         self.model, self.plan, self.threads, self.progress = model, plan, threads, progress
         self.reader = Reader(store.remedy)
+        reads = ReadQueue(self.reader)
+        self._close_files = weakref.finalize(self, reads.close)
         try:
             records = [[store.stored(record) for record in layer] for layer in store.layout.experts]
-            self.cache = ExpertCache(records, plan.quotas, plan.staging_slots, self.reader)
+            self.cache = ExpertCache(records, plan.quotas, plan.staging_slots, reads)
             self.pool = PagePool(plan.ctx, model.page_bytes)
             experts = CpuExperts(store.layout, self.cache, model.activation())
-            model.attach(Weights(store, self.reader, progress), experts)
+            model.attach(Weights(store, reads, progress), experts)
         except BaseException:
-            self.reader.close()
+            self._close_files()
             raise
         self._lock = threading.RLock()
         self._idle = Sequence(self.pool)
@@ -131,4 +135,4 @@ class Runner:
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            self.reader.close()
+            self._close_files()

@@ -2,14 +2,13 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from itertools import accumulate
 
 from coli.checkpoint.store import Stored
 from coli.memory.arena import allocate
 from coli.memory.policy import LayerPolicy
-from coli.memory.reader import Reader
+from coli.memory.reads import Read, ReadQueue
 
 Wave = tuple[list[int], list[int]]  # experts that are in memory, and their offsets there
 
@@ -25,7 +24,7 @@ class Traffic:
 
 class ExpertCache:
     def __init__(
-        self, records: Sequence[Sequence[Stored]], quotas: Sequence[int], staging: int, reader: Reader
+        self, records: Sequence[Sequence[Stored]], quotas: Sequence[int], staging: int, reader: ReadQueue
     ) -> None:
         """`records` are by layer and expert; `quotas` and `staging` count slots."""
         self._records, self._reader = records, reader
@@ -45,7 +44,7 @@ class ExpertCache:
         A wave stays in place until the next one is asked for. One fetch runs at a time.
         """
         if self._unfinished:  # it failed or was interrupted, so its slots may hold anything
-            self._reader.drain()
+            self._reader.abandon(self._unfinished.reads)
             self._policies[self._unfinished.layer].clear()
         self._unfinished = fetch = _Fetch(layer)
         hits, misses = self._policies[layer].request(experts)
@@ -79,8 +78,8 @@ class ExpertCache:
                 return
             self._stage(fetch, [offset for offset in wave[1] if offset in self._staging])
             wave = [], []
-            for read in wait(fetch.reads, return_when=FIRST_COMPLETED).done:
-                read.result()
+            for read in self._reader.wait(fetch.reads):
+                read.check()
                 expert, offset = fetch.reads.pop(read)
                 wave[0].append(expert)
                 wave[1].append(offset)
@@ -92,5 +91,5 @@ class _Fetch:
 
     def __init__(self, layer: int) -> None:
         self.layer = layer
-        self.reads: dict[Future[None], tuple[int, int]] = {}  # the expert and offset of each
+        self.reads: dict[Read, tuple[int, int]] = {}  # the expert and offset of each
         self.waiting: deque[int] = deque()  # experts that wait for a staging slot

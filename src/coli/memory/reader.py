@@ -1,54 +1,43 @@
-"""Reads that bypass the page cache, which would hold a second copy of every expert outside the budget."""
+"""A model's bytes, from its files into memory, checked against their checksums."""
 
-import errno
-import os
-import sys
 import threading
-import weakref
-from concurrent.futures import Future, ThreadPoolExecutor
+import time
 from pathlib import Path
 
 import xxhash
 
 from coli.checkpoint.files import unreadable
 from coli.checkpoint.layout import ALIGNMENT, aligned
-from coli.checkpoint.store import Extent, Stored
+from coli.checkpoint.store import Extent
 from coli.errors import ColiError
 from coli.kernels.jit import Bytes
 from coli.memory.arena import allocate
+from coli.memory.direct import UncachedFile
 
-READ_THREADS = 4
 VERIFIED_AT_ONCE = 4 << 20
+READ_AT_ONCE = 32 << 20  # so that even a slow drive shows signs of life
+STALL_SECONDS = 60.0
 
 
 class Reader:
-    """A `Disk` with a pool of threads. `remedy` is what to say when a file is damaged."""
+    """A `Disk` that threads share. `remedy` is what to say when a file is damaged."""
 
-    def __init__(self, remedy: str) -> None:
+    def __init__(self, remedy: str, direct: bool = True) -> None:
         self.bytes_read = 0
-        self._remedy = remedy
-        self._descriptors: dict[Path, int] = {}
+        self._remedy, self._direct = remedy, direct
+        self._files: dict[Path, UncachedFile] = {}
         self._verified: set[Extent] = set()
+        self._under_way: dict[int, tuple[Path, float]] = {}  # by thread, with the time when it began
         self._lock = threading.Lock()
         self._scratch = threading.local()
-        self._pool: ThreadPoolExecutor | None = None
-        self._process = os.getpid()
-        weakref.finalize(self, _close_all, self._descriptors).atexit = False
 
-    def submit(self, record: Stored, buffer: Bytes) -> Future[None]:
-        return self._threads().submit(record.fill, self, buffer)
-
-    def verify(self, extent: Extent) -> Future[None]:
+    def verify(self, extent: Extent) -> None:
         """Compare the checksum of an extent that is never read whole."""
-
-        def compare() -> None:
-            digest = xxhash.xxh3_64()
-            for start in range(0, extent.size, VERIFIED_AT_ONCE):
-                size = min(VERIFIED_AT_ONCE, extent.size - start)
-                digest.update(self.borrow(Extent(extent.path, extent.start + start, size)).data)
-            self._compare(extent, digest.hexdigest())
-
-        return self._threads().submit(compare)
+        digest = xxhash.xxh3_64()
+        for start in range(0, extent.size, VERIFIED_AT_ONCE):
+            size = min(VERIFIED_AT_ONCE, extent.size - start)
+            digest.update(self.borrow(Extent(extent.path, extent.start + start, size)).data)
+        self._compare(extent, digest.hexdigest())
 
     def read(self, extent: Extent, buffer: Bytes) -> None:
         """An extent's checksum is compared the first time."""
@@ -65,17 +54,29 @@ class Reader:
         self._read(extent.path, extent.start - skipped, buffer[:size], skipped + extent.size)
         return buffer[skipped : skipped + extent.size]
 
+    def refuse_if_stalled(self) -> None:
+        """A read can't be taken back, and may still write to its buffer, so nothing may go on without it."""
+        for path, since in list(self._under_way.values()):
+            if time.monotonic() - since > STALL_SECONDS:
+                raise ColiError(
+                    f"{path} has not answered a read for {STALL_SECONDS:.0f} s. "
+                    "Check the drive and its connection, and try again."
+                )
+
     def _read(self, path: Path, start: int, buffer: Bytes, needed: int) -> None:
         """Fill the buffer, of which the file may end after `needed` bytes."""
-        target, done = buffer.data, 0
+        done, thread = 0, threading.get_ident()
         try:
             while done < needed:
-                count = os.preadv(self._descriptor(path), [target[done:]], start + done)
+                self._under_way[thread] = path, time.monotonic()
+                count = self._file(path).read_into(buffer[done : done + READ_AT_ONCE], start + done)
                 if not count:
                     raise ColiError(f"{path} was cut off while in use. {self._remedy}")
                 done += count
         except OSError as error:
             raise unreadable(path, error, self._remedy) from error
+        finally:
+            self._under_way.pop(thread, None)
         with self._lock:
             self.bytes_read += done
 
@@ -84,42 +85,16 @@ class Reader:
             raise ColiError(f"{extent.path} is damaged: a record fails its checksum. {self._remedy}")
         self._verified.add(extent)
 
-    def _threads(self) -> ThreadPoolExecutor:
-        if not self._pool or self._process != os.getpid():  # a fork inherits the pool, but not its threads
-            self._pool, self._process = ThreadPoolExecutor(READ_THREADS, "coli-reader"), os.getpid()
-        return self._pool
+    def _file(self, path: Path) -> UncachedFile:
+        with self._lock:
+            if path not in self._files:
+                self._files[path] = UncachedFile(path, self._direct)
+            return self._files[path]
 
-    def drain(self) -> None:
-        """Drop the reads that haven't begun, and wait for the rest."""
-        if self._pool:
-            self._pool.shutdown(cancel_futures=True)
-            self._pool = None
+    def forked(self) -> None:
+        """Forget the parent's threads, which a child doesn't have."""
+        self._lock, self._under_way = threading.Lock(), {}
 
     def close(self) -> None:
-        self.drain()
-        _close_all(self._descriptors)
-
-    def _descriptor(self, path: Path) -> int:
-        with self._lock:
-            if path not in self._descriptors:
-                self._descriptors[path] = _open_uncached(path)
-            return self._descriptors[path]
-
-
-def _close_all(descriptors: dict[Path, int]) -> None:
-    while descriptors:
-        os.close(descriptors.popitem()[1])
-
-
-def _open_uncached(path: Path) -> int:
-    try:
-        descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_DIRECT", 0))
-    except OSError as error:
-        if error.errno != errno.EINVAL:
-            raise
-        descriptor = os.open(path, os.O_RDONLY)  # this file system has no direct reads
-    if sys.platform == "darwin":
-        import fcntl
-
-        fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
-    return descriptor
+        while self._files:
+            self._files.popitem()[1].close()

@@ -11,28 +11,28 @@ from coli.kernels.encodings import TILE
 from coli.kernels.jit import Bytes, Floats, Ints, Rows
 from coli.kernels.matmul import Matrix
 from coli.memory.arena import allocate
-from coli.memory.reader import Reader
+from coli.memory.reads import ReadQueue
 from coli.progress import Progress
 
 
 class Weights:
     """Gives a family its tensors by the table's names: a `Matrix` for each matrix, floats for each vector."""
 
-    def __init__(self, store: Store, reader: Reader, progress: Progress) -> None:
-        self._store, self._reader, layout = store, reader, store.layout
+    def __init__(self, store: Store, reader: ReadQueue, progress: Progress) -> None:
+        self._store, self._reader, layout = store, reader.reader, store.layout
         records = [layout.outer, *layout.dense]
         *starts, size = accumulate((record.size for record in records), initial=0)
         memory = allocate(size)
         placed = [(record, memory[start:]) for record, start in zip(records, starts, strict=True)]
         reads = []
         if layout.embedding and isinstance(embedding := store.stored(layout.embedding), Extent):
-            reads.append((reader.verify(embedding), embedding.size))
+            reads.append((reader.run(lambda: reader.reader.verify(embedding)), embedding.size))
         reads += [(reader.submit(store.stored(record), buffer), record.size) for record, buffer in placed]
         with progress.task("Loading dense weights", sum(size for _, size in reads)) as advance:
             for read, size in sorted(
                 reads, key=lambda pair: pair[1] > layout.dense[0].size
             ):  # the long ones last
-                read.result()
+                reader.finish(read)
                 advance(size)
         self.outer, *self._layers = (_tensors(record, buffer) for record, buffer in placed)
 

@@ -1,0 +1,46 @@
+"""A file that is read past the page cache, which would hold a second copy of it outside the budget."""
+
+import errno
+import io
+import os
+import sys
+import threading
+from pathlib import Path
+
+from coli.kernels.jit import Bytes
+
+
+class UncachedFile:
+    """Threads may share one. While it is `direct`, starts, lengths and buffers must be aligned."""
+
+    def __init__(self, path: Path, direct: bool = True) -> None:
+        """Without direct reads, by choice or because they are refused, pages are dropped once read."""
+        self.path, self.direct = path, direct and hasattr(os, "O_DIRECT")
+        self._position = threading.Lock()
+        flags = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+        try:
+            descriptor = os.open(path, flags | (getattr(os, "O_DIRECT", 0) if self.direct else 0))
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            descriptor, self.direct = os.open(path, flags), False
+        self._file = io.FileIO(descriptor)
+        if sys.platform == "darwin" and direct:
+            import fcntl
+
+            fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
+            self.direct = True
+
+    def read_into(self, buffer: Bytes, start: int) -> int:
+        """One read, which may be short. 0 is the end of the file."""
+        if not hasattr(os, "preadv"):  # Windows, where threads share the file's position
+            with self._position:
+                self._file.seek(start)
+                return self._file.readinto(buffer.data) or 0
+        count = os.preadv(self._file.fileno(), [buffer.data], start)
+        if count and not self.direct and hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self._file.fileno(), start, count, os.POSIX_FADV_DONTNEED)
+        return count
+
+    def close(self) -> None:
+        self._file.close()

@@ -1,0 +1,175 @@
+"""The order in which the disk works: what is needed now, then what soon will be, and guesses when idle."""
+
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from enum import IntEnum
+from functools import partial
+
+from coli.checkpoint.store import Stored
+from coli.errors import ColiError
+from coli.kernels.jit import Bytes
+from coli.memory.reader import Reader
+
+READ_THREADS = 4
+IDLE_DEPTH = 2  # optional reads begin while fewer than this are under way, so the drive never runs dry
+_WATCH_SECONDS = 0.5
+
+
+class Urgency(IntEnum):
+    NEEDED = 0
+    SOON = 1
+    GUESSED = 2
+    WARMING = 3
+
+
+class Read:
+    __slots__ = ("begun", "done", "error", "job", "urgency")
+
+    def __init__(self, job: Callable[[], object], urgency: Urgency) -> None:
+        self.job, self.urgency = job, urgency
+        self.begun = self.done = False
+        self.error: BaseException | None = None
+
+    def check(self) -> None:
+        if self.error:
+            raise self.error
+
+
+class ReadQueue:
+    """Threads that work for a `Reader`. They are daemons, so a dead drive can't keep the process alive."""
+
+    def __init__(self, reader: Reader, threads: int = READ_THREADS) -> None:
+        self.reader, self.threads = reader, threads
+        self._queues = [deque[Read]() for _ in Urgency]
+        self._running: set[Read] = set()
+        self._closed = False
+        self._start_afresh()
+        _open_queues.add(self)
+
+    def _start_afresh(self) -> None:
+        lock = threading.Lock()
+        self._work, self._finished = threading.Condition(lock), threading.Condition(lock)
+        self._hired = 0
+
+    def submit(self, record: Stored, buffer: Bytes, urgency: Urgency = Urgency.NEEDED) -> Read:
+        return self.run(partial(record.fill, self.reader, buffer), urgency)
+
+    def run(self, job: Callable[[], object], urgency: Urgency = Urgency.NEEDED) -> Read:
+        read = Read(job, urgency)
+        with self._work:
+            self._queues[urgency].append(read)
+            self._wake()
+        return read
+
+    def hasten(self, read: Read) -> None:
+        """It is needed now."""
+        with self._work:
+            if not read.begun and read.urgency:
+                read.urgency = Urgency.NEEDED  # its old entry is skipped when its turn comes
+                self._queues[Urgency.NEEDED].append(read)
+                self._wake()
+
+    def cancel(self, read: Read) -> bool:
+        """False if it has begun: then its buffer is in use until it is done."""
+        with self._work:
+            if read.begun:
+                return False
+            read.begun = read.done = True
+            return True
+
+    def wait(self, reads: Collection[Read]) -> list[Read]:
+        """Those of the reads that are done, once any is."""
+        with self._finished:
+            self._wake()
+            while not (done := [read for read in reads if read.done]):
+                self.reader.refuse_if_stalled()
+                self._finished.wait(_WATCH_SECONDS)
+        return done
+
+    def finish(self, read: Read) -> None:
+        self.hasten(read)
+        self.wait([read])
+        read.check()
+
+    def abandon(self, reads: Collection[Read]) -> None:
+        """Afterwards none of them touches its buffer."""
+        for read in [read for read in reads if not self.cancel(read)]:
+            self.wait([read])
+
+    def _wake(self) -> None:
+        if self._closed:
+            raise ColiError("This engine is closed. Load the model again.")
+        while self._hired < self.threads:
+            threading.Thread(target=self._serve, name=f"coli-reader-{self._hired}", daemon=True).start()
+            self._hired += 1
+        if self._turn():
+            self._work.notify()
+
+    def _turn(self) -> deque[Read] | None:
+        """The queue whose first read may begin."""
+        for urgency, queue in enumerate(self._queues):
+            while queue and queue[0].begun:
+                queue.popleft()
+            if queue:
+                depth = self.threads if urgency <= Urgency.SOON else min(IDLE_DEPTH, self.threads)
+                return queue if len(self._running) < depth else None
+        return None
+
+    def _serve(self) -> None:
+        while read := self._take():
+            try:
+                read.job()
+            except BaseException as error:
+                read.error = error
+            with self._finished:
+                read.done = True
+                self._running.remove(read)
+                self._finished.notify_all()
+
+    def _take(self) -> Read | None:
+        with self._work:
+            while not self._closed:
+                if queue := self._turn():
+                    read = queue.popleft()
+                    read.begun = True
+                    self._running.add(read)
+                    if self._turn():
+                        self._work.notify()
+                    return read
+                self._work.wait()
+        return None
+
+    def _forked(self) -> None:
+        self._start_afresh()
+        self.reader.forked()
+        while self._running:
+            read = self._running.pop()
+            read.begun = False
+            self._queues[read.urgency].appendleft(read)
+
+    def close(self) -> None:
+        with self._work, suppress(ColiError):  # a stalled read is left behind
+            self._closed = True
+            for queue in self._queues:
+                queue.clear()
+            self._work.notify_all()
+            while self._running:
+                self.reader.refuse_if_stalled()
+                self._finished.wait(_WATCH_SECONDS)
+        self.reader.close()
+
+
+_open_queues: weakref.WeakSet[ReadQueue] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for queue in _open_queues:
+        queue._forked()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
