@@ -3,34 +3,114 @@
 Each layer has its own quota: one cache for all, if smaller than a token's experts, would never hit.
 """
 
-from collections import OrderedDict
+from collections.abc import Sequence
+
+from coli.kernels.jit import Floats
+from coli.memory.demand import Demand
+
+PINNED_PART = 16  # by default one slot in so many is pinned
+REPIN_PASSES = 32
+REPIN_MARGIN = 1.25  # how much hotter than a pinned expert another must be to take its pin
+_PIN_WORTH = 2.0  # more than any share
 
 
 class LayerPolicy:
-    """Keeps the most recently used experts in slots 0 to quota - 1."""
+    """Keeps the experts that are likeliest to be chosen soon in slots 0 to quota - 1."""
 
-    def __init__(self, quota: int) -> None:
-        self.quota = quota
-        self._slots: OrderedDict[int, int] = OrderedDict()  # by expert, the least recently used first
+    def __init__(
+        self, quota: int, experts: int = 0, history: Sequence[float] = (), pinned: int | None = None
+    ) -> None:
+        """`experts` is how many the layer has, or 0 if unknown; `history` is their past use, at any scale.
 
-    def request(self, experts: list[int]) -> tuple[dict[int, int], dict[int, int | None]]:
-        """Place the distinct experts of one pass, given with the most deserving first.
+        `pinned` slots are for the experts that are hottest in the long run.
+        """
+        self.quota, self._experts, self._pinned_slots = quota, experts, pinned
+        self._demand = Demand(experts, history)
+        self._slots: dict[int, int] = {}  # by expert
+        self._free = list(reversed(range(quota)))
+        self.pins: list[int] = []  # never evicted, and admitted when they miss
+        self._repin()
+
+    def __contains__(self, expert: int) -> bool:
+        return expert in self._slots
+
+    def request(
+        self, experts: list[int], rows: list[int] | None = None
+    ) -> tuple[dict[int, int], dict[int, int | None]]:
+        """Place the distinct experts of one pass. `rows` counts who chose each; None is a single token.
 
         Returns the hits and the misses, each with its slot. A miss that isn't admitted has none. No
         expert of the pass loses its slot to another, so a prompt that needs them all flushes nothing.
         """
+        if not experts:
+            return {}, {}
+        self._demand.add(experts, rows)
+        self._passes_to_repin -= 1
         slots = self._slots
         hits = {expert: slots[expert] for expert in experts if expert in slots}
-        for expert in reversed(hits):
-            slots.move_to_end(expert)
         if len(hits) == len(experts):
             return hits, {}
-        misses: dict[int, int | None] = {expert: None for expert in experts if expert not in hits}
-        admitted = list(misses)[: self.quota - len(hits)]
-        for expert in reversed(admitted):
-            slot = len(slots) if len(slots) < self.quota else slots.popitem(last=False)[1]
-            misses[expert] = slots[expert] = slot
-        return hits, misses
+        missed = [expert for expert in experts if expert not in hits]
+        if len(hits) < self.quota:
+            self._admit(missed, hits)
+        return hits, {expert: slots.get(expert) for expert in missed}
 
-    def clear(self) -> None:
-        self._slots.clear()
+    def resize(self, quota: int) -> list[tuple[int, int, int]]:
+        """Drop the least valuable experts that don't fit. Returns the moves (expert, old slot, new slot)."""
+        self.quota = quota
+        self._repin()
+        kept = sorted(self._slots, key=self._worth(self._demand.lately()).__getitem__, reverse=True)[:quota]
+        self._slots = slots = {expert: self._slots[expert] for expert in kept}
+        self._free = sorted(set(range(quota)) - set(slots.values()), reverse=True)
+        moves = [(expert, slot, self._free.pop()) for expert, slot in slots.items() if slot >= quota]
+        slots.update((expert, slot) for expert, _, slot in moves)
+        return moves
+
+    def warm(self) -> dict[int, int]:
+        """Give the free slots to the absent experts most worth having, best first."""
+        wanted = range(self._experts) if 0 < self._experts <= self.quota else self._demand.ever_used()
+        absent = [expert for expert in wanted if expert not in self._slots]
+        absent.sort(key=self._worth(self._demand.lately()).__getitem__, reverse=True)
+        placed = {expert: self._free.pop() for expert in absent[: len(self._free)]}
+        self._slots |= placed
+        return placed
+
+    def forget(self, expert: int) -> None:
+        """Free its slot, if it has one, and keep what was learned."""
+        if expert in self._slots:
+            self._free.append(self._slots.pop(expert))
+
+    def take_usage(self) -> list[float]:
+        """How many rows chose each expert since the last call."""
+        return self._demand.take_usage()
+
+    def _admit(self, missed: list[int], hits: dict[int, int]) -> None:
+        """The best misses take the free slots, and then those of experts that are worth less."""
+        slots, free = self._slots, self._free
+        if self._passes_to_repin <= 0:
+            self._repin()
+        worth = self._worth(self._demand.soon()).__getitem__
+        victims = sorted((expert for expert in slots if expert not in hits), key=worth, reverse=True)
+        for expert in sorted(missed, key=worth, reverse=True):
+            if free:
+                slots[expert] = free.pop()
+            elif victims and worth(expert) > worth(victims[-1]):
+                slots[expert] = slots.pop(victims.pop())
+            else:
+                break
+
+    def _worth(self, shares: Floats) -> list[float]:
+        worth: list[float] = shares.tolist()
+        for expert in self.pins:
+            worth[expert] += _PIN_WORTH
+        return worth
+
+    def _repin(self) -> None:
+        self._passes_to_repin = REPIN_PASSES
+        count = (
+            self.quota // PINNED_PART if self._pinned_slots is None else min(self._pinned_slots, self.quota)
+        )
+        heat = self._demand.lasting().tolist()
+        for expert in self.pins:
+            heat[expert] *= REPIN_MARGIN
+        self.pins = sorted(self._demand.ever_used(), key=heat.__getitem__, reverse=True)[:count]

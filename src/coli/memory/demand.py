@@ -1,0 +1,103 @@
+"""A forecast of which of a layer's experts the next tokens will choose.
+
+It has two sources. Each expert's share of the choices, fading at several speeds, gives recency and frequency.
+And text repeats itself: what followed earlier tokens routed like this one is likely to follow again.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+
+from coli.kernels.demand import add_sequels, count_token
+from coli.kernels.jit import Floats
+
+# benchmarks/cache_prompts.py says what these were fitted on.
+HALF_LIVES = np.array([1, 8, 64, 256], np.float32)  # of the shares, in tokens
+BLEND = np.array([0.15, 0.3, 0.45, 0.1], np.float32)
+MOST_TOKENS = np.array([1, 2, 16, 16], np.float32)  # that one pass counts as, so that a prompt erases nothing
+REMEMBERED = 1024  # tokens
+BY_AGE = (0.1 + 0.9 * 0.5 ** (np.arange(REMEMBERED) / 128)).astype(np.float32)
+BY_LAG = np.array([1, 0.3], np.float32)  # votes for the next token's experts, and for the one after
+SHARPNESS = 8  # a token's vote is the part of its experts that it has in common, to this power
+SHARES_VOTE = 0.2
+
+_STEPS = (1 - 0.5 ** (1 / HALF_LIVES)).astype(np.float32)
+
+
+class Demand:
+    def __init__(self, experts: int, history: Sequence[float]) -> None:
+        self.experts = experts = max(experts, len(history))
+        past = np.pad(np.array(history, np.float64), (0, experts - len(history)))
+        self._in_history = past > 0
+        self._shares = np.zeros((len(HALF_LIVES), experts), np.float32)
+        self._shares[1:] = past / (past.sum() or 1)
+        self._totals, self._marks = np.zeros((2, experts), np.int64)
+        self._ring = np.empty((REMEMBERED, 0), np.uint16)
+        self._tokens = 0  # that went into the ring
+        self._after_token = False
+
+    def add(self, experts: list[int], rows: list[int] | None) -> None:
+        if (highest := max(experts)) >= self.experts:
+            self._grow(highest + 1)
+        self._after_token = rows is None
+        if rows is None:
+            if len(experts) != self._ring.shape[1]:
+                self._ring, self._tokens = np.empty((REMEMBERED, len(experts)), np.uint16), 0
+            self._ring[self._tokens % REMEMBERED] = experts
+            count_token.run(self._ring, self._tokens, self._shares, _STEPS, self._totals)
+            self._tokens += 1
+        else:
+            counts = np.zeros(self.experts, np.int64)
+            counts[experts] = rows
+            steps = _steps_of_pass(min(max(rows), int(MOST_TOKENS[-1])))
+            self._shares += steps * ((counts / sum(rows)).astype(np.float32) - self._shares)
+            self._totals += counts
+
+    def soon(self) -> Floats:
+        """Each expert's likely share of the next few tokens' choices."""
+        shares = self.lately()
+        if not self._after_token:
+            return shares
+        votes, by_overlap = shares * SHARES_VOTE, _by_overlap(self._ring.shape[1])
+        total = add_sequels.run(self._ring, self._tokens - 1, by_overlap, BY_AGE, BY_LAG, self._marks, votes)
+        return votes / (total + SHARES_VOTE)
+
+    def lately(self) -> Floats:
+        """The same from recency and frequency alone, which holds for longer."""
+        shares: Floats = BLEND @ self._shares
+        return shares
+
+    def lasting(self) -> Floats:
+        """Each expert's share over hundreds of tokens."""
+        shares: Floats = self._shares[-1]
+        return shares
+
+    def ever_used(self) -> list[int]:
+        used: list[int] = np.flatnonzero(self._in_history | (self._totals > 0)).tolist()
+        return used
+
+    def take_usage(self) -> list[float]:
+        usage: list[float] = self._totals.astype(float).tolist()
+        self._in_history |= self._totals > 0
+        self._totals[:] = 0
+        return usage
+
+    def _grow(self, experts: int) -> None:
+        added, self.experts = (0, experts - self.experts), experts
+        self._shares = np.pad(self._shares, ((0, 0), added))
+        self._in_history = np.pad(self._in_history, added)
+        self._totals, self._marks = np.pad(self._totals, added), np.pad(self._marks, added)
+
+
+@cache
+def _by_overlap(k: int) -> Floats:
+    """Below half the votes would be too small to be worth counting."""
+    common = np.arange(k + 1, dtype=np.float32) / k
+    return np.where(common >= 0.5, common**SHARPNESS, 0)
+
+
+@cache
+def _steps_of_pass(tokens: int) -> Floats:
+    steps = 1 - 0.5 ** (np.minimum(tokens, MOST_TOKENS) / HALF_LIVES)
+    return steps.astype(np.float32)[:, None]
