@@ -9,7 +9,8 @@ import numpy as np
 from coli.engine import Engine
 from coli.kernels.jit import IntRows, Rows
 from coli.kernels.rowwise import top_k
-from coli.memory.policy import LayerPolicy
+from coli.memory.replay import lru_hits
+from coli.memory.traces import Request
 from coli.models.blocks import sigmoid_router
 
 
@@ -52,12 +53,11 @@ class Routing:
         return Routing(*({n: rows[-tokens:] for n, rows in by.items()} for by in (self.chosen, self.guessed)))
 
     def hit_rates(self, slots: int) -> list[float]:
-        """Of each layer's cache, from cold."""
-        rates = []
-        for chosen in self.chosen.values():
-            policy = LayerPolicy(slots)
-            rates.append(sum(len(policy.request(row)[0]) for row in chosen.tolist()) / chosen.size)
-        return rates
+        """Of each layer under LRU, from cold: a measure of the routing that no change of policy moves."""
+        return [
+            sum(lru_hits([Request(row) for row in chosen.tolist()], slots)) / chosen.size
+            for chosen in self.chosen.values()
+        ]
 
     def recalls(self) -> list[float]:
         return [
