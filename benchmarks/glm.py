@@ -4,7 +4,9 @@ import argparse
 import json
 import math
 import sys
+import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from statistics import mean, median
 
@@ -15,7 +17,9 @@ from common import conclude, machine, output_of, spread
 import coli
 from coli.checkpoint.table import Role
 from coli.decoding.meter import Meter
+from coli.decoding.runner import Cancelled
 from coli.memory.machine import peak_rss_bytes
+from coli.memory.pages import pages_for
 from coli.models.batch import Sequence
 
 random = np.random.default_rng(0)
@@ -54,8 +58,8 @@ def within_budget(engine) -> dict[str, bool]:
     return {f"peak RSS within the budget ({peak / 1e9:.2f} of {budget / 1e9:.2f} GB)": peak <= budget}
 
 
-def whole(model: str, ram: str) -> None:
-    engine = coli.load(model, ram=ram)
+def whole(model: str, ram: str, prompt: int) -> None:
+    engine = coli.load(model, ram=ram, history="frozen")
     ready = time.time() - psutil.Process().create_time()
     describe(engine)
 
@@ -66,15 +70,17 @@ def whole(model: str, ram: str) -> None:
     targets, before = {f"ready in 15 s ({ready:.1f})": ready <= 15}, probe()
     with engine.runner.sequence([]) as sequence:
         feed(engine, sequence, 3, 1)
-    for name, steps, rows, least in (("decode", 16, 1, 0.7), ("prompt", 1, 512, 0.5)):
+    runs = [("decode", 16, 1, 0.7 if engine.plan.streamed_bytes else 0.85), ("prompt", 1, prompt, 0.5)]
+    for name, steps, rows, least in runs if prompt else runs[:1]:
         with engine.runner.sequence([]) as sequence:
             seconds, missed, hit_rate = feed(engine, sequence, steps, rows)
         after = probe()
         speed, before = {key: mean((before[key], after[key])) for key in after}, after
         integers, floats = operations(engine, rows)
+        experts = (missed - engine.plan.streamed_bytes) / (1 - hit_rate)
         times = {
             "disk": missed / speed["disk"],
-            "memory": (engine.plan.dense_bytes + missed / (1 - hit_rate)) / speed["memory"],
+            "memory": (engine.plan.needs.dense + experts) / speed["memory"],
             "arithmetic": integers / speed["integers"] + floats / speed["floats"],
         }
         share = max(times.values()) / seconds
@@ -87,8 +93,33 @@ def whole(model: str, ram: str) -> None:
     conclude(targets | within_budget(engine))
 
 
+def fullest(model: str, ram: str) -> None:
+    """The most memory that any prompt takes: the last block of a full context, after the cache has filled.
+
+    The earlier tokens' state is simulated, and the pass ends after the first two layers with experts.
+    """
+    engine = coli.load(model, ram=ram, history="frozen")
+    describe(engine)
+    runner, plan, cancel = engine.runner, engine.plan, threading.Event()
+    with runner.sequence([]) as sequence:
+        feed(engine, sequence, 2, 1)
+    with runner.sequence([]) as sequence:
+        sequence.tokens = [0] * (plan.ctx - plan.block_rows)
+        sequence.pages = [runner.pool.take() for _ in range(pages_for(plan.ctx))]
+        with runner.memory.serving(1):
+            runner.pool.memory[:] = 0x11
+        layers = iter(range(next(n for n, (count, _) in enumerate(plan.needs.experts) if count) + 1))
+        block = random.integers(engine.vocab_size, size=plan.block_rows).tolist()
+        with suppress(Cancelled):
+            runner.forward([(sequence, block)], lambda _: next(layers, None) is None and cancel.set(), cancel)
+    with runner.sequence([]) as sequence:
+        feed(engine, sequence, 2, 1)
+    print(f"a block of {plan.block_rows:,} at the end of {plan.ctx:,} tokens")
+    conclude(within_budget(engine))
+
+
 def long(model: str, ram: str) -> None:
-    engine = coli.load(model, ram=ram, ctx=10_240)
+    engine = coli.load(model, ram=ram, ctx=10_240, history="frozen")
     describe(engine)
     near, far = Sequence(engine.runner.pool), Sequence(engine.runner.pool)
     print(f"a prompt of 10,000: {10_000 / feed(engine, far, 1, 10_000)[0]:.1f} tok/s")
@@ -106,7 +137,10 @@ def long(model: str, ram: str) -> None:
 
 
 def layouts(model: str, ram: str, tiles: str) -> None:
-    engines, ratios = [coli.load(folder, ram=ram, ctx=1024) for folder in (model, tiles)], []
+    engines, ratios = (
+        [coli.load(folder, ram=ram, ctx=1024, history="frozen") for folder in (model, tiles)],
+        [],
+    )
     for engine in engines:
         describe(engine)
     sequences = [Sequence(engine.runner.pool) for engine in engines]
@@ -125,11 +159,12 @@ def layouts(model: str, ram: str, tiles: str) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
-    for function, ram in ((whole, "20GB"), (long, "6GB"), (layouts, "6GB")):
+    for function, ram in ((whole, "20GB"), (fullest, "20GB"), (long, "6GB"), (layouts, "6GB")):
         command = commands.add_parser(function.__name__)
         command.set_defaults(function=function)
         command.add_argument("model")
         command.add_argument("--ram", default=ram)
+    commands.choices["whole"].add_argument("--prompt", type=int, default=512, help="its tokens; 0 for none")
     command.add_argument("tiles", help="what `coli convert` makes of the model, a container of colibri's")
     arguments = vars(parser.parse_args())
     arguments.pop("function")(**arguments)

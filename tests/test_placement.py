@@ -78,7 +78,7 @@ def test_any_order_of_reads(folder, expected, monkeypatch):
         finished.append(extent)
 
     monkeypatch.setattr(Reader, "read", late_read)
-    with coli.load(folder, expert_cache=cache_of(folder, 7)) as engine:
+    with coli.load(folder, expert_cache=cache_of(folder, 7), prefetch=True) as engine:
         assert same_bits(in_chunks(engine, 5), expected)
     assert started != finished
 

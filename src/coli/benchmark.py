@@ -34,8 +34,13 @@ def bench(engine: Engine, prompt_tokens: int, decode_tokens: int, seed: int = 0)
                 with meter.step(phase, rows):
                     runner.next_logits(sequence, tokens, advance)
 
-    for label, steps in (("Warming up", min(decode_tokens, _WARM_UP_STEPS)), ("Measuring", decode_tokens)):
-        meter = Meter(runner, engine.synthetic)
-        run(f"{label}: prompt", meter, meter.prefill, 1, prompt_tokens)
-        run(f"{label}: decode", meter, meter.decode, steps, 1)
+    runner.memory.finish_warming(runner.progress)
+    with runner.memory.history_frozen():
+        for label, steps in (
+            ("Warming up", min(decode_tokens, _WARM_UP_STEPS)),
+            ("Measuring", decode_tokens),
+        ):
+            meter = Meter(runner, engine.synthetic)
+            run(f"{label}: prompt", meter, meter.prefill, 1, prompt_tokens)
+            run(f"{label}: decode", meter, meter.decode, steps, 1)
     return replace(meter.stats(prompt_tokens, 0, decode_tokens), bytes_read=engine.bytes_read)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from coli.assembly import assemble
 from coli.chat.messages import Messages, Tools
 from coli.chat.stream import AnswerStream
 from coli.chat.tokenizer import TOKENIZER, Tokenizer
@@ -27,7 +28,10 @@ from coli.errors import ColiError, ContextOverflow, check_number
 from coli.kernels.team import team
 from coli.library import open_model
 from coli.memory import machine
-from coli.memory.plan import Needs, Plan, make_plan
+from coli.memory.needs import Needs
+from coli.memory.plan import Plan, make_plan
+from coli.memory.reads import READ_THREADS
+from coli.profiles import tuned
 from coli.progress import Progress, StderrProgress
 from coli.settings import Settings
 from coli.sources import convert_model
@@ -85,11 +89,12 @@ class Engine:
         """`announce` is called once the plan is made, before any weights are loaded."""
         rss_before = machine.rss_bytes()
         budget = machine.memory_budget(settings.ram, progress)
-        self.name, self.threads = settings.model, settings.threads or machine.default_threads()
-        team.use(self.threads)
+        team.use(settings.threads or machine.default_threads())
         opened = open_model(settings, progress, lambda needs: self._plan(needs, budget, settings))
         store, config = opened.store, opened.model.config
-        self.folder, self.precision = store.folder, store.layout.precision
+        settings = tuned(settings, store, progress)
+        self.name, self.threads = settings.model, settings.threads or machine.default_threads()
+        self.store, self.folder, self.precision = store, store.folder, store.layout.precision
         self.vocab_size: int = config.vocab_size
         self._longest: int = config.max_position_embeddings
         self.synthetic = is_synthetic(self.folder)
@@ -98,10 +103,12 @@ class Engine:
 
         # A tokenizer takes tens of megabytes, and so does a first start's compiling: both are measured.
         machine.return_free_memory()
-        self.plan = self._plan(opened.needs(), budget, settings, max(0, machine.rss_bytes() - rss_before))
+        needs = opened.needs(settings.read_threads or READ_THREADS)
+        self.plan = self._plan(needs, budget, settings, max(0, machine.rss_bytes() - rss_before))
         if announce:
             announce(self)
-        self._runner: Runner | None = Runner(store, opened.model, self.plan, self.threads, progress)
+        memory = assemble(store, self.plan, settings, progress)
+        self._runner: Runner | None = Runner(opened.model, memory, self.threads, progress)
 
     @staticmethod
     def _plan(needs: Needs, budget: int, settings: Settings, grown: int = 0) -> Plan:

@@ -13,7 +13,7 @@ from coli.checkpoint.store import Store
 from coli.checkpoint.table import INDEXER, Role
 from coli.foreign import open_colibri
 from coli.kernels.selfcheck import check_kernels
-from coli.memory.plan import Needs
+from coli.memory.needs import Needs
 from coli.memory.reads import READ_THREADS
 from coli.models import Family
 from coli.models.base import Model
@@ -28,11 +28,11 @@ class Opened:
     model: Model[Any]
     template: Path | None = None  # a chat template to use if the model's folder has none
 
-    def needs(self) -> Needs:
-        return _needs(self.model, self.store.layout, READ_THREADS * self.store.scratch_bytes)
+    def needs(self, readers: int = READ_THREADS) -> Needs:
+        return needs_of(self.model, self.store.layout, readers * self.store.scratch_bytes)
 
 
-def _needs(model: Model[Any], layout: Layout, runtime: int) -> Needs:
+def needs_of(model: Model[Any], layout: Layout, runtime: int) -> Needs:
     longest, chosen = model.config.max_position_embeddings, model.config.num_experts_per_tok
     return Needs.of(
         layout, model.page_bytes, longest, chosen, runtime, model.dense_rows, model.extra_row_bytes
@@ -43,7 +43,7 @@ def open_model(settings: Settings, progress: Progress, affordable: Callable[[Nee
     """`affordable` may refuse the model before it is downloaded or converted."""
 
     def before_converting(family: Family, layout: Layout) -> None:
-        affordable(_needs(family.model_class(family.config, layout.precision.state_bytes), layout, 0))
+        affordable(needs_of(family.model_class(family.config, layout.precision.state_bytes), layout, 0))
 
     folder, template = (
         runnable_folder(settings.model, settings.home_folder, progress, before_converting),
@@ -59,14 +59,17 @@ def open_model(settings: Settings, progress: Progress, affordable: Callable[[Nee
         store, template = open_colibri(folder, settings.model, family, settings.home_folder, progress)
     _warn_of_coarse_weights(store.layout, progress)
     if settings.float_inputs:
-        progress.notice("Inputs stay floats: this is several times slower, and changes the output a little.")
+        progress.notice("Inputs stay floats: this is slower, and changes the output a little.")
         store.layout = store.layout.with_float_inputs()
-    precision = store.layout.precision
-    model = family.model_class(
-        _with_kept_keys(family.config, store.layout, settings, progress), precision.state_bytes
-    )
-    check_kernels(precision.encodings, model.kernel_checks(), progress)
+    model = sized_model(family, store.layout, settings, progress)
+    check_kernels(store.layout.precision.encodings, model.kernel_checks(), progress)
     return Opened(store, model, template)
+
+
+def sized_model(family: Family, layout: Layout, settings: Settings, progress: Progress) -> Model[Any]:
+    """It has no weights yet."""
+    config = _with_kept_keys(family.config, layout, settings, progress)
+    return family.model_class(config, layout.precision.state_bytes)
 
 
 def _with_kept_keys(config: Any, layout: Layout, settings: Settings, progress: Progress) -> Any:

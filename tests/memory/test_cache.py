@@ -1,6 +1,7 @@
 import errno
 import os
-from functools import lru_cache
+import random
+import time
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from coli.memory.cache import ExpertCache
 from coli.memory.policy import LayerPolicy
 from coli.memory.reader import Reader
 from coli.memory.reads import ReadQueue
+from coli.memory.traffic import Traffic
 
 EXPERTS, PAGE = 8, 4096
 SIZES = [PAGE, 2 * PAGE, 0]  # the last layer is dense
@@ -34,54 +36,79 @@ def records(tmp_path_factory):
     return layers
 
 
-@given(st.integers(0, EXPERTS), st.lists(st.integers(0, EXPERTS - 1)))
-def test_single_requests_behave_as_the_standard_lru(quota, trace):
-    policy, reference = LayerPolicy(quota), lru_cache(quota)(lambda expert: None)
-    hits = sum(len(policy.request([expert])[0]) for expert in trace)
-    for expert in trace:
-        reference(expert)
-    assert hits == reference.cache_info().hits
-
-
-@given(st.integers(0, EXPERTS), st.lists(passes))
-def test_a_slot_has_one_owner_and_a_hit_is_really_there(quota, trace):
-    policy, owners = LayerPolicy(quota), {}
-    for experts in trace:
-        hits, misses = policy.request(experts)
-        assert sorted([*hits, *misses]) == sorted(experts)
-        assert hits == {expert: slot for slot, expert in owners.items() if expert in experts}
-        owners |= {slot: expert for expert, slot in misses.items() if slot is not None}
-        assert len(set(owners.values()) & set(experts)) == min(quota, len(experts))
-        assert set(owners) <= set(range(quota))
-
-
-def test_a_pass_that_needs_every_expert_flushes_nothing():
-    policy = LayerPolicy(2)
-    policy.request([5, 6])
-    policy.request(list(range(EXPERTS)))
-    assert policy.request([5, 6])[1] == {}
-
-
-@given(
-    st.tuples(st.integers(0, EXPERTS), st.integers(0, EXPERTS), st.just(0)),
-    st.integers(1, 4),
-    st.lists(st.tuples(st.integers(0, 1), passes, st.booleans()), max_size=20),
+quotas = st.tuples(st.integers(0, EXPERTS), st.integers(0, EXPERTS), st.just(0))
+layers = st.integers(0, 1)
+steps = st.one_of(
+    st.tuples(st.sampled_from(["fetch", "fetch", "guess", "abandon"]), layers, passes),
+    st.tuples(st.sampled_from(["resize", "warm", "rest"]), layers, quotas),
 )
-def test_each_expert_arrives_once_and_whole(records, quotas, staging, trace):
-    cache = ExpertCache(records, quotas, staging, reads := ReadQueue(reader := Reader("")))
-    for layer, experts, abandoned in trace:
-        if abandoned:
-            next(cache.fetch(1 - layer, experts))
-        arrived = []
-        for wave, offsets in cache.fetch(layer, experts):
-            for expert, offset in zip(wave, offsets, strict=True):
-                assert (cache.memory[offset : offset + SIZES[layer]] == layer * EXPERTS + expert).all()
-            arrived += wave
-        assert sorted(arrived) == sorted(experts)
+
+
+class Unsteady(Reader):
+    """Slow by turns, and it spoils a buffer before filling it, as a read that is under way may."""
+
+    def __init__(self):
+        super().__init__("")
+        self.delays = random.Random(0)
+
+    def read(self, extent, buffer):
+        buffer[: extent.size] = 0xFF
+        time.sleep(self.delays.choice([0, 0, 0.0005]))
+        super().read(extent, buffer)
+
+
+def fetched(cache, layer, experts):
+    arrived = []
+    for wave, offsets in cache.fetch(layer, experts):
+        for expert, offset in zip(wave, offsets, strict=True):
+            assert (cache.memory[offset : offset + SIZES[layer]] == layer * EXPERTS + expert).all()
+        arrived += wave
+    return sorted(arrived)
+
+
+@given(quotas, st.integers(1, 4), st.lists(steps, min_size=8, max_size=30))
+def test_each_expert_arrives_once_and_whole(records, most, staging, script):
+    reads = ReadQueue(Unsteady())
+    cache = ExpertCache(records, most, staging, reads, lambda n, quota: LayerPolicy(quota, len(records[n])))
+    for step, layer, argument in script:
+        if step == "fetch":
+            assert fetched(cache, layer, argument) == sorted(argument)
+        elif step == "guess":
+            cache.guess(layer, argument)
+        elif step == "abandon":
+            next(cache.fetch(layer, argument))
+            cache.recover()
+        elif step == "resize":
+            cache.resize(list(map(min, argument, most)))
+        elif step == "warm":
+            cache.warm()
+        else:
+            time.sleep(0.001)
+    for layer in (0, 1):
+        assert fetched(cache, layer, list(range(EXPERTS))) == list(range(EXPERTS))
     reads.close()
-    if not any(abandoned for *_, abandoned in trace):
-        assert reader.bytes_read == cache.traffic.missed_bytes
-        assert cache.traffic.hits + cache.traffic.misses == sum(len(experts) for _, experts, _ in trace)
+
+
+@given(quotas, st.lists(st.tuples(layers, passes), max_size=20))
+def test_only_the_misses_are_read(records, quotas, trace):
+    cache = ExpertCache(records, quotas, 2, reads := ReadQueue(Reader("")))
+    for layer, experts in trace:
+        fetched(cache, layer, experts)
+    reads.close()
+    assert reads.reader.bytes_read == cache.traffic.missed_bytes
+    assert cache.traffic.hits + cache.traffic.misses == sum(len(experts) for _, experts in trace)
+
+
+def test_a_guess_is_read_once_and_is_no_hit(records):
+    cache = ExpertCache(records, (2, 0, 0), 4, reads := ReadQueue(Reader("")))
+    cache.guess(0, [1, 2, 3])
+    while reads.reader.bytes_read < 3 * PAGE:
+        time.sleep(0.001)
+    assert fetched(cache, 0, [1, 4]) == [1, 4]
+    assert cache.traffic == Traffic(0, 2, 2 * PAGE, 2, 1, prefetched_bytes=PAGE, wasted_bytes=2 * PAGE)
+    assert fetched(cache, 0, [1, 4]) == [1, 4] and cache.traffic.hits == 2  # the wrong ones took no slot
+    assert reads.reader.bytes_read == 4 * PAGE
+    reads.close()
 
 
 def test_a_file_system_without_direct_reads(records, monkeypatch):

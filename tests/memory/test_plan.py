@@ -1,29 +1,41 @@
 import re
+from itertools import pairwise
+from operator import le
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from coli import ColiError
+from coli.memory.pages import pages_for
 from coli.memory.plan import BudgetTooSmall, Needs, make_plan
 from coli.units import parse_size
 
-models = st.builds(
-    Needs,
-    runtime=st.integers(10**8, 10**9),
-    dense=st.integers(10**4, 10**10),
-    experts=st.builds(
-        lambda dense, sparse, count, size: [(0, 0)] * dense + [(count, size)] * sparse,
-        *(st.integers(0, 3), st.integers(1, 40), st.integers(1, 64), st.integers(4096, 2 * 10**7)),
-    ),
-    page=st.integers(10**3, 10**7),
-    row=st.integers(10**3, 10**6),
-    longest=st.integers(1, 10**6),
-)
-GRANITE = Needs(2 * 10**8, 133 * 10**6, [(32, 835_584)] * 24, 3_145_728, 80_000, 131_072)
+
+@st.composite
+def models(draw):
+    dense, sparse = draw(st.integers(0, 3)), draw(st.integers(1, 40))
+    small, large = draw(st.integers(10**3, 10**8)), draw(st.integers(10**3, 4 * 10**8))
+    layers = (large,) * dense + (small,) * sparse
+    return Needs(
+        runtime=draw(st.integers(10**8, 10**9)),
+        dense=sum(layers) + draw(st.integers(10**3, 10**9)),
+        experts=[(0, 0)] * dense + [(draw(st.integers(1, 64)), draw(st.integers(4096, 2 * 10**7)))] * sparse,
+        page=draw(st.integers(10**3, 10**7)),
+        row=draw(st.integers(10**3, 10**6)),
+        longest=draw(st.integers(1, 10**6)),
+        layers=layers,
+    )
 
 
-@given(models, st.integers(0, 10**11), st.none() | st.integers(0, 10**10), st.none() | st.integers(1, 10**5))
+budgets = st.floats(8, 11).map(lambda power: int(10**power))
+GRANITE = Needs(2 * 10**8, 133 * 10**6, [(32, 835_584)] * 24, 3_145_728, 80_000, 131_072, (3_400_000,) * 24)
+GLM_LAYERS = (220 * 10**6,) * 3 + (116 * 10**6,) * 75
+GLM_EXPERTS = [(0, 0)] * 3 + [(256, 20_054_016)] * 75
+GLM = Needs(42 * 10**7, 10**9 + sum(GLM_LAYERS), GLM_EXPERTS, 6_100_000, 340_000, 10**6, GLM_LAYERS)
+
+
+@given(models(), budgets, st.none() | st.integers(0, 10**10), st.none() | st.integers(1, 10**5))
 def test_a_plan_fits_its_budget_or_names_one_that_would_do(needs, budget, cache, ctx):
     ctx = ctx and min(ctx, needs.longest)
     try:
@@ -32,7 +44,17 @@ def test_a_plan_fits_its_budget_or_names_one_that_would_do(needs, budget, cache,
         assert error.floor > budget
         budget = parse_size(re.search(r"--ram (\S+)", str(error))[1])
         plan = make_plan(needs, budget, cache, ctx)
-    assert plan.total_bytes <= budget
+    assert plan.bytes_in_use() <= plan.total_bytes <= budget
+    assert plan.dense_bytes + plan.streamed_bytes == needs.dense
+    assert not (plan.streamed_bytes and plan.expert_cache_bytes and cache is None)
+    earlier, pages = plan.at_start, pages_for(plan.ctx)
+    for share in (0.1, 0.5, 0.9, 1):
+        demand = int(share * pages), int(share * plan.block_rows)
+        assert plan.bytes_in_use(*demand) <= plan.total_bytes
+        streamed, quotas = later = plan.placement(*demand)
+        assert streamed[: len(earlier.streamed)] == earlier.streamed and all(map(le, quotas, earlier.quotas))
+        assert plan.lent_bytes or later == plan.at_start
+        earlier = later
     assert cache is None or plan.expert_cache_bytes <= cache
     assert plan.ctx == (ctx or plan.ctx) <= needs.longest and plan.state_bytes >= plan.ctx / 64 * needs.page
     assert plan.staging_slots >= 2 and plan.block_rows >= 1
@@ -45,9 +67,17 @@ def test_plenty_of_memory_holds_every_expert_and_the_default_context():
     assert (sum(plan.quotas), plan.ctx) == (768, 32_768)
 
 
-def test_the_context_gives_way_before_the_cache_does():
-    plan = make_plan(GRANITE, 15 * 10**8)
-    assert sum(plan.quotas) == 768 and 4096 < plan.ctx < 32_768
+def test_an_unused_context_is_lent_to_the_cache():
+    plan = make_plan(GLM, 20 * 10**9, ctx=32_768)
+    assert plan.expert_cache_bytes > 0.9 * (20 * 10**9 - GLM.dense) and not plan.streamed_bytes
+    assert sum(plan.placement(512, 1).quotas) < 0.7 * sum(plan.quotas)
+
+
+def test_dense_layers_stream_evenly_when_they_do_not_fit():
+    plan = make_plan(GLM, 6 * 10**9)
+    assert plan.dense_bytes > 4.9 * 10**9 and plan.ctx > 25_000
+    streamed = sorted(plan.at_start.streamed)
+    assert streamed[0] >= 3 and max(after - before for before, after in pairwise(streamed)) <= 3
 
 
 def test_the_refusal_names_the_users_own_choices():

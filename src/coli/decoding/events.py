@@ -22,6 +22,9 @@ class Stats:
     peak_rss_bytes: int
     experts_by_tier: dict[str, int]
     synthetic: bool = False  # the model's weights are random
+    prefetch_recall: float | None = None  # of the experts that were needed, in the layers that were guessed
+    prefetched_bytes: int = 0  # of right guesses
+    wasted_bytes: int = 0  # of wrong ones
 
     def __str__(self) -> str:
         speeds = [
@@ -34,6 +37,9 @@ class Stats:
         ]
         read, memory = format_size(self.bytes_read), format_size(self.peak_rss_bytes)
         figures = [*speeds, f"hit rate {self.hit_rate:.0%}", f"read {read}", f"peak memory {memory}"]
+        if self.prefetch_recall is not None:
+            wasted = format_size(self.wasted_bytes)
+            figures.insert(-1, f"lookahead recall {self.prefetch_recall:.0%}, wasted {wasted}")
         return labelled(" | ".join(figures), self.synthetic)
 
 

@@ -39,7 +39,8 @@ class Meter:
         phase.missed_bytes += self._traffic.missed_bytes - missed
 
     def stats(self, prompt_tokens: int, cached_tokens: int, generated_tokens: int) -> Stats:
-        hits, misses = self._traffic.hits - self._before.hits, self._traffic.misses - self._before.misses
+        traffic = self._traffic - self._before
+        hits, misses = traffic.hits, traffic.misses
         return Stats(
             prompt_tokens=prompt_tokens,
             cached_tokens=cached_tokens,
@@ -53,4 +54,7 @@ class Meter:
             peak_rss_bytes=peak_rss_bytes(),
             experts_by_tier={"cpu": hits + misses, "cuda": 0, "wgpu": 0, "cluster": 0},
             synthetic=self._synthetic,
+            prefetch_recall=traffic.foreseen / traffic.foreseeable if traffic.foreseeable else None,
+            prefetched_bytes=traffic.prefetched_bytes,
+            wasted_bytes=traffic.wasted_bytes,
         )

@@ -9,17 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from coli.checkpoint.store import Store
 from coli.errors import ColiError
 from coli.experts.cpu import CpuExperts
 from coli.kernels.jit import Floats, Rows
 from coli.kernels.team import team
-from coli.memory.cache import ExpertCache
-from coli.memory.pages import PagePool
-from coli.memory.plan import LOGIT_ROWS, Plan
-from coli.memory.reader import Reader
-from coli.memory.reads import ReadQueue
-from coli.memory.weights import Weights
+from coli.memory.hierarchy import Hierarchy
+from coli.memory.needs import LOGIT_ROWS
 from coli.models.base import Model
 from coli.models.batch import Batch, Sequence
 from coli.progress import Advance, Progress
@@ -30,19 +25,17 @@ class Cancelled(Exception):
 
 
 class Runner:
-    def __init__(self, store: Store, model: Model[Any], plan: Plan, threads: int, progress: Progress) -> None:
-        self.model, self.plan, self.threads, self.progress = model, plan, threads, progress
-        self.reader = Reader(store.remedy)
-        reads = ReadQueue(self.reader)
-        self._close_files = weakref.finalize(self, reads.close)
+    def __init__(self, model: Model[Any], memory: Hierarchy, threads: int, progress: Progress) -> None:
+        """It takes the memory over, and closes it."""
+        self.model, self.memory, self.threads, self.progress = model, memory, threads, progress
+        self.plan, self.cache, self.pool = memory.plan, memory.cache, memory.pool
+        self.reader = memory.reads.reader
+        self._close_memory = weakref.finalize(self, memory.close)
         try:
-            records = [[store.stored(record) for record in layer] for layer in store.layout.experts]
-            self.cache = ExpertCache(records, plan.quotas, plan.staging_slots, reads)
-            self.pool = PagePool(plan.ctx, model.page_bytes)
-            experts = CpuExperts(store.layout, self.cache, model.activation())
-            model.attach(Weights(store, reads, progress), experts)
+            model.attach(memory.weights, CpuExperts(memory, model.activation()))
+            memory.load(progress)
         except BaseException:
-            self._close_files()
+            self._close_memory()
             raise
         self._lock = threading.RLock()
         self._idle = Sequence(self.pool)
@@ -89,19 +82,24 @@ class Runner:
             snapshots = [sequence.snapshot() for sequence, _ in parts]
             try:
                 batch = Batch(parts)
-                layers = self.model.forward(batch)
-                while not (cancel and cancel.is_set()):
-                    next(layers)
-                    if advance:
-                        advance(len(batch.tokens) / self.model.config.num_hidden_layers)
-                raise Cancelled
-            except StopIteration as end:
-                hidden: Rows = end.value
-                return hidden
+                with self.memory.serving(len(batch.tokens)):
+                    return self._run(batch, advance, cancel)
             except BaseException:
                 for (sequence, _), snapshot in zip(parts, snapshots, strict=True):
                     sequence.restore(snapshot)
                 raise
+
+    def _run(self, batch: Batch, advance: Advance | None, cancel: threading.Event | None) -> Rows:
+        layers = self.model.forward(batch)
+        try:
+            while not (cancel and cancel.is_set()):
+                next(layers)
+                if advance:
+                    advance(len(batch.tokens) / self.model.config.num_hidden_layers)
+        except StopIteration as end:
+            hidden: Rows = end.value
+            return hidden
+        raise Cancelled
 
     def logits(self, hidden: Rows) -> Rows:
         logits = self.model.logits(hidden)
@@ -135,4 +133,4 @@ class Runner:
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            self._close_files()
+            self._close_memory()

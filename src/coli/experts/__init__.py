@@ -13,3 +13,9 @@ class Pending(Protocol):
 class Experts(Protocol):
     def start(self, layer: int, x: Rows, chosen: IntRows, gates: Rows) -> Pending:
         """Begin on rows x [rows, hidden], given their experts and gates [rows, k]. Reads start here."""
+
+    def wants_guess(self, layer: int) -> bool:
+        """Whether it is worth guessing this layer's experts, if there is such a layer."""
+
+    def expect(self, layer: int, chosen: IntRows) -> None:
+        """The next `start` will probably be given these [rows, k], each row's likeliest first."""

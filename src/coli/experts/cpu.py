@@ -3,23 +3,37 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from coli.checkpoint.layout import Layout, Record
+import numpy as np
+
+from coli.checkpoint.layout import Record
 from coli.checkpoint.table import Expert
 from coli.kernels.jit import Bytes, IntRows, Rows
 from coli.kernels.mixture import ExpertLayout, Mixture
-from coli.memory.cache import ExpertCache, Wave
+from coli.memory.cache import Wave
+from coli.memory.hierarchy import Hierarchy
 
 
 class CpuExperts:
-    def __init__(self, layout: Layout, cache: ExpertCache, activation: Any) -> None:
-        self._cache = cache
+    def __init__(self, memory: Hierarchy, activation: Any) -> None:
+        self._memory, self._cache = memory, memory.cache
         self._layers = {
-            index: _describe(records, activation) for index, records in enumerate(layout.experts) if records
+            index: _describe(records, activation)
+            for index, records in enumerate(memory.layout.experts)
+            if records
         }
 
     def start(self, layer: int, x: Rows, chosen: IntRows, gates: Rows) -> "_Pending":
         mixture = Mixture(self._layers[layer], x, chosen, gates)
-        return _Pending(mixture, self._cache.memory, self._cache.fetch(layer, mixture.experts))
+        rows = np.bincount(chosen.ravel())[mixture.experts].tolist() if len(x) > 1 else None
+        if self._memory.trace:
+            self._memory.trace.add(layer, mixture.experts, rows)
+        return _Pending(mixture, self._cache.memory, self._cache.fetch(layer, mixture.experts, rows))
+
+    def wants_guess(self, layer: int) -> bool:
+        return self._memory.guessing and layer in self._layers
+
+    def expect(self, layer: int, chosen: IntRows) -> None:
+        self._cache.guess(layer, list(dict.fromkeys(chosen.T.ravel().tolist())))
 
 
 def _describe(records: list[Record], activation: Any) -> ExpertLayout:

@@ -1,5 +1,6 @@
 """Long-lived buffers: aligned for direct reads, and costing nothing until they are touched."""
 
+import ctypes
 import mmap
 import sys
 from contextlib import suppress
@@ -30,3 +31,16 @@ def allocate(size: int) -> Bytes:
             memory.madvise(mmap.MADV_HUGEPAGE)
     whole = np.frombuffer(memory, np.uint8)
     return whole[-whole.ctypes.data % HUGE_PAGE :][:size]
+
+
+def release(tail: Bytes) -> None:
+    """Give the system the memory under the end of a buffer. It stays usable, but loses its content."""
+    start = tail.ctypes.data + -tail.ctypes.data % mmap.PAGESIZE
+    stop = tail.ctypes.data + len(tail)
+    if start >= stop:
+        return
+    address, length = ctypes.c_void_p(start), ctypes.c_size_t(stop + -stop % HUGE_PAGE - start)
+    if sys.platform == "win32":
+        ctypes.windll.kernel32.VirtualUnlock(address, length)  # of unlocked pages, it trims the working set
+    else:
+        ctypes.CDLL(None).madvise(address, length, getattr(mmap, "MADV_FREE_REUSABLE", mmap.MADV_DONTNEED))

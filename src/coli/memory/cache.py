@@ -1,89 +1,24 @@
 """The expert cache: one buffer of slots, a policy for each layer, and staging for what isn't admitted."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+from collections.abc import Callable, Iterator, Sequence
+from itertools import zip_longest
+from typing import NamedTuple
 
 from coli.checkpoint.store import Stored
-from coli.memory.arena import allocate
+from coli.memory.arena import allocate, release
+from coli.memory.plan import dealt
 from coli.memory.policy import LayerPolicy
-from coli.memory.reads import Read, ReadQueue
+from coli.memory.reads import Read, ReadQueue, Urgency
+from coli.memory.traffic import Traffic
 
 Wave = tuple[list[int], list[int]]  # experts that are in memory, and their offsets there
 
 
-@dataclass
-class Traffic:
-    """An expert counts once for a pass, however many rows chose it."""
-
-    hits: int = 0
-    misses: int = 0
-    missed_bytes: int = 0
-
-
-class ExpertCache:
-    def __init__(
-        self, records: Sequence[Sequence[Stored]], quotas: Sequence[int], staging: int, reader: ReadQueue
-    ) -> None:
-        """`records` are by layer and expert; `quotas` and `staging` count slots."""
-        self._records, self._reader = records, reader
-        self._sizes = [max((record.size for record in layer), default=0) for layer in records]
-        *self._starts, end = accumulate(
-            (n * size for n, size in zip(quotas, self._sizes, strict=True)), initial=0
-        )
-        self._staging = [end + slot * max(self._sizes) for slot in range(staging)]
-        self._policies = [LayerPolicy(quota) for quota in quotas]
-        self._unfinished: _Fetch | None = None
-        self.memory = allocate(end + staging * max(self._sizes))
-        self.traffic = Traffic()
-
-    def fetch(self, layer: int, experts: list[int]) -> Iterator[Wave]:
-        """Start reading the misses now. The hits come first, and then the misses as they arrive.
-
-        A wave stays in place until the next one is asked for. One fetch runs at a time.
-        """
-        if self._unfinished:  # it failed or was interrupted, so its slots may hold anything
-            self._reader.abandon(self._unfinished.reads)
-            self._policies[self._unfinished.layer].clear()
-        self._unfinished = fetch = _Fetch(layer)
-        hits, misses = self._policies[layer].request(experts)
-        start, size = self._starts[layer], self._sizes[layer]
-        self.traffic.hits += len(hits)
-        if misses:
-            self.traffic.misses += len(misses)
-            self.traffic.missed_bytes += sum(self._records[layer][expert].disk_bytes for expert in misses)
-            for expert, slot in misses.items():
-                if slot is None:
-                    fetch.waiting.append(expert)
-                else:
-                    self._read(fetch, expert, start + slot * size)
-            self._stage(fetch, self._staging)
-        return self._waves(fetch, (list(hits), [start + slot * size for slot in hits.values()]))
-
-    def _read(self, fetch: "_Fetch", expert: int, offset: int) -> None:
-        read = self._reader.submit(self._records[fetch.layer][expert], self.memory[offset:])
-        fetch.reads[read] = expert, offset
-
-    def _stage(self, fetch: "_Fetch", free: list[int]) -> None:
-        for offset in free[: len(fetch.waiting)]:
-            self._read(fetch, fetch.waiting.popleft(), offset)
-
-    def _waves(self, fetch: "_Fetch", wave: Wave) -> Iterator[Wave]:
-        while self._unfinished is fetch:
-            if wave[0]:
-                yield wave
-            if not fetch.reads and not fetch.waiting:
-                self._unfinished = None
-                return
-            self._stage(fetch, [offset for offset in wave[1] if offset in self._staging])
-            wave = [], []
-            for read in self._reader.wait(fetch.reads):
-                read.check()
-                expert, offset = fetch.reads.pop(read)
-                wave[0].append(expert)
-                wave[1].append(offset)
-        raise RuntimeError("another fetch began before this one ended")
+class _Arrival(NamedTuple):
+    expert: int
+    offset: int
+    home: int | None = None  # where it is to be kept, if a guess has put it in staging
 
 
 class _Fetch:
@@ -91,5 +26,208 @@ class _Fetch:
 
     def __init__(self, layer: int) -> None:
         self.layer = layer
-        self.reads: dict[Read, tuple[int, int]] = {}  # the expert and offset of each
+        self.reads: dict[Read, _Arrival] = {}
         self.waiting: deque[int] = deque()  # experts that wait for a staging slot
+
+
+class _Guess:
+    __slots__ = ("experts", "layer", "reads", "waiting")
+
+    def __init__(self, layer: int, experts: list[int], absent: list[int]) -> None:
+        self.layer, self.experts = layer, experts
+        self.reads: dict[Read, _Arrival] = {}
+        self.waiting = deque(absent)
+
+
+class ExpertCache:
+    """One thread at a time may use it. Only reads happen on others."""
+
+    def __init__(
+        self,
+        records: Sequence[Sequence[Stored]],
+        quotas: Sequence[int],
+        staging: int,
+        reads: ReadQueue,
+        new_policy: Callable[[int, int], LayerPolicy] = lambda _layer, quota: LayerPolicy(quota),
+    ) -> None:
+        """`records` are by layer and expert. `staging` counts slots, and `quotas` the most of each layer."""
+        self._records, self._reads, self._new_policy = records, reads, new_policy
+        self._sizes = [max((record.size for record in layer), default=0) for layer in records]
+        end = self._first_slot = staging * max(self._sizes)
+        self._offsets: list[list[int]] = [[] for _ in records]  # by layer and slot
+        for layer in dealt(tuple(quotas)):
+            self._offsets[layer].append(end)
+            end += self._sizes[layer]
+        self.memory = allocate(end)
+        self.policies = [new_policy(layer, quota) for layer, quota in enumerate(quotas)]
+        self.traffic = Traffic()
+        self._warming: list[dict[int, tuple[int, Read]]] = [{} for _ in records]  # by layer and slot
+        self._torn: set[int] = set()  # layers that are being changed
+        self._clear_staging()
+
+    def _clear_staging(self) -> None:
+        self._free_staging = list(range(0, self._first_slot, max(self._sizes)))
+        self._spoiled: dict[Read, int] = {}  # wrong guesses that are still under way, and their offsets
+        self._fetch: _Fetch | None = None
+        self._guess: _Guess | None = None
+
+    def fetch(self, layer: int, experts: list[int], rows: list[int] | None = None) -> Iterator[Wave]:
+        """Start reading the misses now. The hits come first, and then the misses as they arrive.
+
+        A wave stays in place until the next one is asked for. One fetch runs at a time.
+        """
+        if self._torn:
+            self.recover()
+        self._torn.add(layer)
+        self._fetch = fetch = _Fetch(layer)
+        hits, misses = self.policies[layer].request(experts, rows)
+        if self._warming[layer]:
+            self._meet_warming(fetch, hits, misses)
+        if self._guess:
+            self._meet_guess(fetch, self._guess, experts, misses)
+        offsets = self._offsets[layer]
+        self.traffic.hits += len(hits)
+        if len(hits) < len(experts):
+            missed = [self._records[layer][expert].disk_bytes for expert in experts if expert not in hits]
+            self.traffic.misses += len(missed)
+            self.traffic.missed_bytes += sum(missed)
+            for expert, slot in misses.items():
+                if slot is None:
+                    fetch.waiting.append(expert)
+                else:
+                    self._read(fetch, expert, offsets[slot], Urgency.NEEDED)
+            self._stage()
+        return self._waves(fetch, (list(hits), [offsets[slot] for slot in hits.values()]))
+
+    def guess(self, layer: int, experts: list[int]) -> None:
+        """The next fetch will probably be of these, the likeliest first. An idle disk may begin on them."""
+        if not self._guess:
+            policy = self.policies[layer]
+            self._guess = _Guess(layer, experts, [expert for expert in experts if expert not in policy])
+            self._stage()
+
+    def _meet_warming(self, fetch: _Fetch, hits: dict[int, int], misses: dict[int, int | None]) -> None:
+        """A hit that hasn't arrived is none. Those that are under way leave both dictionaries."""
+        warming = self._warming[fetch.layer]
+        self._reads.abandon([warming.pop(slot)[1] for slot in misses.values() if slot in warming])
+        for expert, slot in list(hits.items()):
+            if slot in warming and not (read := warming.pop(slot)[1]).arrived:
+                del hits[expert]
+                if self._reads.cancel(read) or read.error:
+                    misses[expert] = slot
+                else:
+                    fetch.reads[read] = _Arrival(expert, self._offsets[fetch.layer][slot])
+
+    def _meet_guess(
+        self, fetch: _Fetch, guess: _Guess, experts: list[int], misses: dict[int, int | None]
+    ) -> None:
+        """Right guesses that have begun join the fetch, and leave `misses`."""
+        self._guess, traffic = None, self.traffic
+        if same_layer := guess.layer == fetch.layer:
+            traffic.foreseeable += len(experts)
+            traffic.foreseen += len(set(guess.experts).intersection(experts))
+        for read, (expert, offset, _) in guess.reads.items():
+            size = self._records[guess.layer][expert].disk_bytes
+            if self._reads.cancel(read) or read.error:
+                self._free_staging.append(offset)
+            elif same_layer and expert in misses:
+                slot = misses.pop(expert)
+                home = None if slot is None else self._offsets[fetch.layer][slot]
+                fetch.reads[read] = _Arrival(expert, offset, home)
+                traffic.prefetched_bytes += size
+            else:
+                self._spoiled[read] = offset
+                traffic.wasted_bytes += size
+
+    def _read(self, job: _Fetch | _Guess, expert: int, offset: int, urgency: Urgency) -> None:
+        read = self._reads.submit(self._records[job.layer][expert], self.memory[offset:], urgency)
+        job.reads[read] = _Arrival(expert, offset)
+
+    def _stage(self) -> None:
+        """Give the free staging slots to misses, and what they leave to guesses."""
+        for read in [read for read in self._spoiled if read.done]:
+            self._free_staging.append(self._spoiled.pop(read))
+        for job, urgency in ((self._fetch, Urgency.NEEDED), (self._guess, Urgency.GUESSED)):
+            while job and job.waiting and self._free_staging:
+                self._read(job, job.waiting.popleft(), self._free_staging.pop(), urgency)
+
+    def _waves(self, fetch: _Fetch, wave: Wave) -> Iterator[Wave]:
+        arrivals: list[_Arrival] = []
+        while self._fetch is fetch:
+            if wave[0]:
+                yield wave
+                if self._fetch is not fetch:
+                    break
+            if arrivals or fetch.waiting:
+                self._vacate_staging(fetch.layer, arrivals)
+                self._stage()
+            if not fetch.reads and not fetch.waiting:
+                self._fetch = None
+                self._torn.remove(fetch.layer)
+                return
+            arrivals = []
+            for read in self._reads.wait([*fetch.reads, *(self._spoiled if fetch.waiting else ())]):
+                if read in fetch.reads:
+                    read.check()
+                    arrivals.append(fetch.reads.pop(read))
+            wave = [arrival.expert for arrival in arrivals], [arrival.offset for arrival in arrivals]
+        raise RuntimeError("another fetch began before this one ended")
+
+    def _vacate_staging(self, layer: int, arrivals: list[_Arrival]) -> None:
+        for _, offset, home in arrivals:
+            if home is not None:
+                self._move(layer, offset, home)
+            if offset < self._first_slot:
+                self._free_staging.append(offset)
+
+    def _move(self, layer: int, source: int, target: int) -> None:
+        size = self._sizes[layer]
+        self.memory[target : target + size] = self.memory[source : source + size]
+
+    def warm(self) -> None:
+        """Fill the free slots whenever the disk is idle, each layer's best first."""
+        layers = set(range(len(self.policies)))
+        self._torn |= layers
+        wanted = [policy.warm().items() for policy in self.policies]
+        for turn in zip_longest(*wanted):
+            for layer, choice in enumerate(turn):
+                if choice:
+                    expert, slot = choice
+                    record, buffer = self._records[layer][expert], self.memory[self._offsets[layer][slot] :]
+                    self._warming[layer][slot] = expert, self._reads.submit(record, buffer, Urgency.WARMING)
+        self._torn -= layers
+
+    @property
+    def warming(self) -> list[Read]:
+        return [read for layer in self._warming for _, read in layer.values() if not read.done]
+
+    def resize(self, quotas: Sequence[int]) -> None:
+        """Memory beyond the new quotas goes back to the system. The least valuable experts leave."""
+        changed = {layer for layer, quota in enumerate(quotas) if quota != self.policies[layer].quota}
+        self._torn |= changed
+        self._stop_warming(changed)
+        for layer in changed:
+            for _, old, new in self.policies[layer].resize(quotas[layer]):
+                self._move(layer, self._offsets[layer][old], self._offsets[layer][new])
+        self._torn -= changed
+        ends = [self._offsets[n][quota - 1] + self._sizes[n] for n, quota in enumerate(quotas) if quota]
+        release(self.memory[max(ends, default=self._first_slot) :])
+
+    def _stop_warming(self, layers: set[int]) -> None:
+        self._reads.abandon([read for layer in layers for _, read in self._warming[layer].values()])
+        for layer in layers:
+            for expert, read in self._warming[layer].values():
+                if not read.arrived:
+                    self.policies[layer].forget(expert)
+            self._warming[layer] = {}
+
+    def recover(self) -> None:
+        """After an error or an interrupt, which may have left anything in the slots that were changing."""
+        self._reads.drain()
+        for layer in self._torn:
+            self.policies[layer] = self._new_policy(layer, self.policies[layer].quota)
+            self._warming[layer] = {}
+        self._torn = set(range(len(self.policies)))
+        self._stop_warming(self._torn)
+        self._clear_staging()
+        self._torn = set()

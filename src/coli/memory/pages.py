@@ -4,7 +4,7 @@ import heapq
 
 from coli.errors import ColiError
 from coli.kernels.attention import PAGE_TOKENS
-from coli.memory.arena import allocate
+from coli.memory.arena import allocate, release
 
 
 def pages_for(tokens: int) -> int:
@@ -16,6 +16,8 @@ class PagePool:
         self.page_bytes = page_bytes
         self.memory = allocate(pages_for(tokens) * page_bytes)
         self._free = list(range(pages_for(tokens)))  # a heap, so that touched memory is used again first
+        self._taken: set[int] = set()
+        self.extent = 0  # one more than the highest page in use
 
     def take(self) -> int:
         if not self._free:
@@ -23,7 +25,16 @@ class PagePool:
                 "The answers in progress together need more attention state than the context holds. "
                 "Finish or close one, or raise --ctx."
             )
-        return heapq.heappop(self._free)
+        self._taken.add(page := heapq.heappop(self._free))
+        self.extent = max(self.extent, page + 1)
+        return page
 
     def give_back(self, page: int) -> None:
         heapq.heappush(self._free, page)
+        self._taken.remove(page)
+        while self.extent and self.extent - 1 not in self._taken:
+            self.extent -= 1
+
+    def trim(self) -> None:
+        """The memory beyond the pages in use goes back to the system."""
+        release(self.memory[self.extent * self.page_bytes :])

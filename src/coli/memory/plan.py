@@ -1,20 +1,28 @@
-"""Dividing one memory budget. It works on sizes alone, so a model needn't be here to be planned."""
+"""Dividing one memory budget. It works on sizes alone, so a model needn't be here to be planned.
+
+Attention state and activations take only what a pass uses. The rest is lent to weights: dense ones first.
+"""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
-from coli.checkpoint.layout import Layout
 from coli.errors import ColiError
 from coli.kernels.attention import PAGE_TOKENS
+from coli.memory.needs import Needs
 from coli.memory.pages import pages_for
 from coli.units import format_size
 
+__all__ = ["BudgetTooSmall", "Needs", "Placement", "Plan", "make_plan"]
+
 DEFAULT_CTX, LEAST_CTX = 32_768, 256
 LEAST_STAGING, MOST_STAGING = 2, 8  # two slots let a read overlap the arithmetic
+RING_SLOTS = 2  # of streamed dense layers: one in use and one on its way
 # Rows in one pass. Each pass reads the missing experts again, so streaming wants many.
 LEAST_BLOCK, CACHED_BLOCK, STREAMED_BLOCK = 16, 512, 8192
-LOGIT_ROWS = 16  # rows that go through the head together
-_BLOCK_SHARE, _STATE_SHARE = 0.15, 0.25  # of what is spare, while the experts don't all fit
+_STAGING_SHARE, _BLOCK_SHARE, _STATE_SHARE = 0.15, 0.125, 0.7  # the most of what is spare that each gets
 
 
 class BudgetTooSmall(ColiError):
@@ -35,147 +43,162 @@ class BudgetTooSmall(ColiError):
         )
 
 
-@dataclass(frozen=True)
-class Needs:
-    """What a model takes, in bytes."""
+class Placement(NamedTuple):
+    """Where the weights are during a pass."""
 
-    runtime: int  # the interpreter, its libraries, the tokenizer and the logits
-    dense: int
-    experts: list[tuple[int, int]]  # for each layer, how many it has and the size of each
-    page: int
-    row: int  # a row's activations within a pass
-    longest: int  # the model's own limit on a sequence, in tokens
-
-    @classmethod
-    def of(
-        cls,
-        layout: Layout,
-        page: int,
-        longest: int,
-        chosen: int,
-        runtime: int,
-        dense_rows: int = 0,
-        extra_row: int = 0,
-    ) -> "Needs":
-        """A token uses `chosen` experts in a layer. The last two are a `Model`'s."""
-        vocabulary, hidden = next(p.tensor.matrix_shape for p in layout.outer.parts if p.key == "head")
-        projected = max(sum(part.tensor.matrix_shape[0] for part in record.parts) for record in layout.dense)
-        width = max(
-            part.tensor.shape[-1] for r in layout.experts if r for part in r[0].parts if part.key == "down"
-        )
-        middles = chosen * layout.precision.experts.prepared_bytes(width)
-        # Every projection's output and a handful of hidden rows are alive at once; half as much again is
-        # for what the allocator holds on to.
-        projections, rest = 6 * projected, (4 * 8 * hidden + middles + extra_row) * 3 // 2
-        return cls(
-            runtime=runtime + 3 * LOGIT_ROWS * 4 * vocabulary + dense_rows * projections,
-            dense=sum(record.size for record in (layout.outer, *layout.dense)),
-            experts=[
-                (len(layer), max((record.size for record in layer), default=0)) for layer in layout.experts
-            ],
-            page=page,
-            row=rest + (0 if dense_rows else projections),
-            longest=longest,
-        )
+    streamed: tuple[int, ...]  # layers whose dense weights are read for each pass
+    quotas: tuple[int, ...]  # cache slots, by layer
 
 
 @dataclass(frozen=True)
 class Plan:
+    """`dense_bytes`, `streamed_bytes`, `expert_cache_bytes` and `quotas` hold while the context is short."""
+
+    needs: Needs = field(repr=False)
     budget_bytes: int
-    runtime_bytes: int
-    dense_bytes: int
-    expert_cache_bytes: int
-    work_bytes: int  # staging slots and activations
-    state_bytes: int
     ctx: int
     block_rows: int
     staging_slots: int
-    quotas: tuple[int, ...]  # cache slots, by layer
-    experts: int
+    fixed_quotas: tuple[int, ...] | None = field(default=None, repr=False)  # from --expert-cache
+
+    def placement(self, pages: int = 0, rows: int = 0) -> Placement:
+        """While so many pages are in use, and a pass has so many rows."""
+        needs, room = self.needs, self.budget_bytes - self._beside_weights(pages, rows)
+        room -= needs.dense + _cache_bytes(needs, self.fixed_quotas or ())
+        count, order = 0, needs.streaming_order
+        while count < len(order) and _freed_by_streaming(needs, order[:count]) < -room:
+            count += 1
+        return Placement(order[:count], self.fixed_quotas or quotas_within(needs, room))
+
+    def bytes_in_use(self, pages: int = 0, rows: int = 0) -> int:
+        """By the whole process, once the cache has filled."""
+        (streamed, quotas), needs = self.placement(pages, rows), self.needs
+        weights = needs.dense - _freed_by_streaming(needs, streamed) + _cache_bytes(needs, quotas)
+        return self._beside_weights(pages, rows) + weights
+
+    def _beside_weights(self, pages: int, rows: int) -> int:
+        needs, least_pages = self.needs, pages_for(min(LEAST_CTX, self.ctx))
+        passing = max(pages, least_pages) * needs.page + max(rows, LEAST_BLOCK) * needs.row
+        return needs.runtime + self.staging_slots * needs.slot + passing
+
+    @cached_property
+    def at_start(self) -> Placement:
+        return self.placement()
+
+    @property
+    def quotas(self) -> tuple[int, ...]:
+        return self.at_start.quotas
+
+    @property
+    def experts(self) -> int:
+        return sum(count for count, _ in self.needs.experts)
+
+    @property
+    def runtime_bytes(self) -> int:
+        return self.needs.runtime
+
+    @property
+    def streamed_bytes(self) -> int:
+        """Dense weights that are read for each token."""
+        return sum(self.needs.layers[layer] for layer in self.at_start.streamed)
+
+    @property
+    def dense_bytes(self) -> int:
+        """Those that stay in memory."""
+        return self.needs.dense - self.streamed_bytes
+
+    @property
+    def expert_cache_bytes(self) -> int:
+        return _cache_bytes(self.needs, self.quotas)
+
+    @property
+    def work_bytes(self) -> int:
+        """Staging slots, the ring for streamed layers, and the activations of a whole block."""
+        needs, ring = self.needs, _ring_bytes(self.needs, self.at_start.streamed)
+        return self.staging_slots * needs.slot + ring + self.block_rows * needs.row
+
+    @property
+    def state_bytes(self) -> int:
+        return pages_for(self.ctx) * self.needs.page
+
+    @property
+    def lent_bytes(self) -> int:
+        """What the weights must give back for a full context and a whole block."""
+        weights = self.dense_bytes + self.expert_cache_bytes
+        return max(0, self.runtime_bytes + weights + self.work_bytes + self.state_bytes - self.budget_bytes)
 
     @property
     def total_bytes(self) -> int:
-        return (
-            self.runtime_bytes
-            + self.dense_bytes
-            + self.expert_cache_bytes
-            + self.work_bytes
-            + self.state_bytes
-        )
+        """The most that the process ever takes."""
+        weights = self.dense_bytes + self.expert_cache_bytes
+        return self.runtime_bytes + weights + self.work_bytes + self.state_bytes - self.lent_bytes
 
     def __str__(self) -> str:
+        streamed = f" (and {format_size(self.streamed_bytes)} streamed)" if self.streamed_bytes else ""
+        lent = f"; the weights give up to {format_size(self.lent_bytes)} back when it is needed"
         return (
             f"{format_size(self.total_bytes)} of {format_size(self.budget_bytes)}: "
-            f"dense {format_size(self.dense_bytes)}, "
+            f"dense {format_size(self.dense_bytes)}{streamed}, "
             f"expert cache {format_size(self.expert_cache_bytes)} ({sum(self.quotas)} of {self.experts}), "
             f"context {format_size(self.state_bytes)} ({self.ctx:,} tokens), "
-            f"other {format_size(self.runtime_bytes + self.work_bytes)}"
+            f"other {format_size(self.runtime_bytes + self.work_bytes)}{lent if self.lent_bytes else ''}"
         )
 
 
 def make_plan(needs: Needs, budget: int, expert_cache: int | None = None, ctx: int | None = None) -> Plan:
-    """Give everything its least, or what the user fixed; then grow staging, block, context and cache."""
+    """Give everything its least, or what the user fixed; then grow staging, block and context."""
     if ctx and ctx > needs.longest:
         raise ColiError(f"--ctx {ctx} is more than this model can attend to. Use {needs.longest} or less.")
-    slot = max(size for _, size in needs.experts)
-    everything = _cache_bytes(needs, _quotas(needs, math.inf))
-    cache = _cache_bytes(needs, _quotas(needs, expert_cache or 0))
+    fixed_quotas = None if expert_cache is None else quotas_within(needs, expert_cache)
+    cache = _cache_bytes(needs, fixed_quotas or ())
+    everything = sum(count * size for count, size in needs.experts)
+    yielding = max(0, _freed_by_streaming(needs, needs.streaming_order))
     staging, rows, pages = LEAST_STAGING, LEAST_BLOCK, pages_for(ctx or min(LEAST_CTX, needs.longest))
 
     def spare() -> int:
-        return (
-            budget
-            - needs.runtime
-            - needs.dense
-            - cache
-            - staging * slot
-            - rows * needs.row
-            - pages * needs.page
-        )
+        passing = staging * needs.slot + rows * needs.row + pages * needs.page
+        return budget - needs.runtime - (needs.dense - yielding) - cache - passing
 
     def share(fraction: float, unit: int) -> int:
-        """How many units to add. The cache has first call on the rest, unless its size is fixed."""
-        left = spare()
-        return int(max(fraction * left, left - (everything if expert_cache is None else 0)) // unit)
+        """How many units to add: a fraction of what is spare, or all that no weights could use."""
+        useful = yielding + (everything if expert_cache is None else 0)
+        return int(max(fraction * spare(), spare() - useful) // unit)
 
     if spare() < 0:
         fixed = [f"--expert-cache ({format_size(cache)})"] if cache else []
         fixed += [f"--ctx ({format_size(pages * needs.page)})"] if ctx and ctx > LEAST_CTX else []
         raise BudgetTooSmall(budget, budget - spare(), fixed)
-    staging += min(MOST_STAGING - staging, share(_BLOCK_SHARE, slot))
+    staging += min(MOST_STAGING - staging, share(_STAGING_SHARE, needs.slot))
     longest = ctx or min(DEFAULT_CTX, needs.longest)
-    streamed = (spare() if expert_cache is None else cache) < everything
+    streamed = (spare() - yielding if expert_cache is None else cache) < everything
     wanted_rows = min(longest, STREAMED_BLOCK if streamed else CACHED_BLOCK)
     rows += max(0, min(wanted_rows - rows, int(_BLOCK_SHARE * spare() // needs.row)))
     pages += min(pages_for(longest) - pages, share(_STATE_SHARE, needs.page))
-    quotas = _quotas(needs, cache + (spare() if expert_cache is None else 0))
-    return Plan(
-        budget_bytes=budget,
-        runtime_bytes=needs.runtime,
-        dense_bytes=needs.dense,
-        expert_cache_bytes=_cache_bytes(needs, quotas),
-        work_bytes=staging * slot + rows * needs.row,
-        state_bytes=pages * needs.page,
-        ctx=min(longest, pages * PAGE_TOKENS),
-        block_rows=rows,
-        staging_slots=staging,
-        quotas=quotas,
-        experts=sum(count for count, _ in needs.experts),
-    )
+    return Plan(needs, budget, min(longest, pages * PAGE_TOKENS), rows, staging, fixed_quotas)
 
 
-def _quotas(needs: Needs, room: float) -> tuple[int, ...]:
-    """Deal slots to the layers in turn."""
+def dealt(counts: list[int] | tuple[int, ...]) -> Iterator[int]:
+    """The layer of each cache slot. They are dealt in turn, so a smaller cache is a larger one's start."""
+    for turn in range(max(counts)):
+        yield from (layer for layer, count in enumerate(counts) if turn < count)
+
+
+def quotas_within(needs: Needs, room: int) -> tuple[int, ...]:
     quotas = [0] * len(needs.experts)
-    for _ in range(max(count for count, _ in needs.experts)):
-        for layer, (count, size) in enumerate(needs.experts):
-            if quotas[layer] < count:
-                if size > room:
-                    return tuple(quotas)
-                quotas[layer] += 1
-                room -= size
+    for layer in dealt([count for count, _ in needs.experts]):
+        if (room := room - needs.experts[layer][1]) < 0:
+            break
+        quotas[layer] += 1
     return tuple(quotas)
 
 
 def _cache_bytes(needs: Needs, quotas: tuple[int, ...]) -> int:
-    return sum(quota * size for quota, (_, size) in zip(quotas, needs.experts, strict=True))
+    return sum(quota * size for quota, (_, size) in zip(quotas, needs.experts, strict=False))
+
+
+def _ring_bytes(needs: Needs, streamed: tuple[int, ...]) -> int:
+    return RING_SLOTS * max((needs.layers[layer] for layer in streamed), default=0)
+
+
+def _freed_by_streaming(needs: Needs, streamed: tuple[int, ...]) -> int:
+    return sum(needs.layers[layer] for layer in streamed) - _ring_bytes(needs, streamed)

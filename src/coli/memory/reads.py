@@ -2,9 +2,11 @@
 
 import os
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from enum import IntEnum
 from functools import partial
@@ -34,6 +36,10 @@ class Read:
         self.begun = self.done = False
         self.error: BaseException | None = None
 
+    @property
+    def arrived(self) -> bool:
+        return self.done and not self.error
+
     def check(self) -> None:
         if self.error:
             raise self.error
@@ -47,6 +53,7 @@ class ReadQueue:
         self._queues = [deque[Read]() for _ in Urgency]
         self._running: set[Read] = set()
         self._closed = False
+        self.waited = 0.0  # seconds that `wait` has taken
         self._start_afresh()
         _open_queues.add(self)
 
@@ -78,16 +85,18 @@ class ReadQueue:
         with self._work:
             if read.begun:
                 return False
-            read.begun = read.done = True
+            read.error, read.begun, read.done = CancelledError(), True, True
             return True
 
     def wait(self, reads: Collection[Read]) -> list[Read]:
         """Those of the reads that are done, once any is."""
+        began = time.perf_counter()
         with self._finished:
             self._wake()
             while not (done := [read for read in reads if read.done]):
                 self.reader.refuse_if_stalled()
                 self._finished.wait(_WATCH_SECONDS)
+        self.waited += time.perf_counter() - began
         return done
 
     def finish(self, read: Read) -> None:
@@ -99,6 +108,12 @@ class ReadQueue:
         """Afterwards none of them touches its buffer."""
         for read in [read for read in reads if not self.cancel(read)]:
             self.wait([read])
+
+    def drain(self) -> None:
+        """Abandon every read."""
+        with self._work:
+            reads = [*(read for queue in self._queues for read in queue), *self._running]
+        self.abandon(reads)
 
     def _wake(self) -> None:
         if self._closed:
@@ -126,7 +141,7 @@ class ReadQueue:
             except BaseException as error:
                 read.error = error
             with self._finished:
-                read.done = True
+                read.done, read.job = True, int  # the job holds on to a buffer
                 self._running.remove(read)
                 self._finished.notify_all()
 
@@ -152,14 +167,13 @@ class ReadQueue:
             self._queues[read.urgency].appendleft(read)
 
     def close(self) -> None:
-        with self._work, suppress(ColiError):  # a stalled read is left behind
+        with suppress(ColiError):  # a stalled read is left behind
+            self.drain()
+        with self._work:
             self._closed = True
             for queue in self._queues:
                 queue.clear()
             self._work.notify_all()
-            while self._running:
-                self.reader.refuse_if_stalled()
-                self._finished.wait(_WATCH_SECONDS)
         self.reader.close()
 
 

@@ -1,6 +1,8 @@
-"""The dense weights in memory, and the embedding, whose rows are read when a token needs them."""
+"""The dense weights: in memory, or streamed just ahead of their use. Embedding rows are read on demand."""
 
-from itertools import accumulate
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,34 +12,95 @@ from coli.checkpoint.store import Extent, Store
 from coli.kernels.encodings import TILE
 from coli.kernels.jit import Bytes, Floats, Ints, Rows
 from coli.kernels.matmul import Matrix
-from coli.memory.arena import allocate
-from coli.memory.reads import ReadQueue
+from coli.memory.arena import allocate, release
+from coli.memory.plan import RING_SLOTS
+from coli.memory.reads import Read, ReadQueue, Urgency
+from coli.memory.traffic import Traffic
 from coli.progress import Progress
 
 
 class Weights:
     """Gives a family its tensors by the table's names: a `Matrix` for each matrix, floats for each vector."""
 
-    def __init__(self, store: Store, reader: ReadQueue, progress: Progress) -> None:
-        self._store, self._reader, layout = store, reader.reader, store.layout
-        records = [layout.outer, *layout.dense]
-        *starts, size = accumulate((record.size for record in records), initial=0)
-        memory = allocate(size)
-        placed = [(record, memory[start:]) for record, start in zip(records, starts, strict=True)]
-        reads = []
+    def __init__(self, store: Store, reads: ReadQueue, kept: Sequence[int], traffic: Traffic) -> None:
+        """`kept` are the layers that have a place in memory, the first to give it up last."""
+        self._store, self._reads, self._traffic, layout = store, reads, traffic, store.layout
+        self._records, self._starts, end = layout.dense, dict[int, int](), layout.outer.size
+        for index in kept:
+            self._starts[index], end = end, end + self._records[index].size
+        self.memory = allocate(end)
+        self.outer = _tensors(layout.outer, self.memory)
+        self._slot_size = max(record.size for record in self._records)
+        self.ring = allocate(RING_SLOTS * self._slot_size)
+        self._loaded: dict[int, SimpleNamespace] = {}
+        self._streamed = sorted(set(range(len(self._records))) - set(kept))
+        self._in_ring: dict[int, tuple[int, Read]] = {}  # by layer, its slot and its read
+
+    def load(self, progress: Progress) -> None:
+        store, reads, layout = self._store, self._reads, self._store.layout
+        sizes = {reads.submit(store.stored(layout.outer), self.memory): layout.outer.size}
         if layout.embedding and isinstance(embedding := store.stored(layout.embedding), Extent):
-            reads.append((reader.run(lambda: reader.reader.verify(embedding)), embedding.size))
-        reads += [(reader.submit(store.stored(record), buffer), record.size) for record, buffer in placed]
-        with progress.task("Loading dense weights", sum(size for _, size in reads)) as advance:
-            for read, size in sorted(
-                reads, key=lambda pair: pair[1] > layout.dense[0].size
-            ):  # the long ones last
-                reader.finish(read)
-                advance(size)
-        self.outer, *self._layers = (_tensors(record, buffer) for record, buffer in placed)
+            sizes[reads.run(partial(reads.reader.verify, embedding))] = embedding.size
+        sizes |= {self._read(index, self._home(index)): self._records[index].size for index in self._starts}
+        with progress.task("Loading dense weights", sum(sizes.values())) as advance:
+            while sizes:
+                for read in reads.wait(sizes):
+                    read.check()
+                    advance(sizes.pop(read))
+        self._loaded = {index: _tensors(self._records[index], self._home(index)) for index in self._starts}
 
     def layer(self, index: int) -> SimpleNamespace:
-        return self._layers[index]
+        """A streamed layer's tensors last until another layer is asked for."""
+        if self._streamed:
+            self._read_ahead(index)
+        if index in self._loaded:
+            return self._loaded[index]
+        record = self._records[index]
+        self._traffic.missed_bytes += self._store.stored(record).disk_bytes
+        if index in self._in_ring:
+            slot, read = self._in_ring[index]
+            self._reads.finish(read)
+            return _tensors(record, self._slot(slot))
+        self._reads.finish(self._read(index, self._home(index)))  # it has got its place back
+        self._loaded[index] = _tensors(record, self._home(index))
+        return self._loaded[index]
+
+    def at_hand(self, index: int) -> SimpleNamespace | None:
+        """A layer's tensors, if there is no need to wait for them."""
+        if index in self._in_ring and self._in_ring[index][1].arrived:
+            return _tensors(self._records[index], self._slot(self._in_ring[index][0]))
+        return self._loaded.get(index)
+
+    def _read_ahead(self, index: int) -> None:
+        """Fill the ring with the streamed layers from this one on, and then with the next pass's first."""
+        first, count = bisect_left(self._streamed, index), len(self._streamed)
+        upcoming = [self._streamed[(first + step) % count] for step in range(min(RING_SLOTS, count))]
+        for layer, (_, read) in list(self._in_ring.items()):
+            if layer not in upcoming or read.error:
+                self._reads.abandon([read])
+                del self._in_ring[layer]
+        for layer in upcoming:
+            if layer not in self._in_ring:
+                slot = min(set(range(RING_SLOTS)) - {slot for slot, _ in self._in_ring.values()})
+                self._in_ring[layer] = slot, self._read(layer, self._slot(slot), Urgency.SOON)
+
+    def stream(self, layers: Sequence[int]) -> None:
+        """From now on these are streamed, and their memory goes back to the system."""
+        self._reads.abandon([read for _, read in self._in_ring.values()])
+        self._in_ring, self._streamed = {}, sorted(layers)
+        self._loaded = {index: tensors for index, tensors in self._loaded.items() if index not in layers}
+        release(self.ring)
+        if starts := [self._starts[index] for index in layers if index in self._starts]:
+            release(self.memory[min(starts) :])
+
+    def _home(self, index: int) -> Bytes:
+        return self.memory[self._starts[index] :]
+
+    def _slot(self, slot: int) -> Bytes:
+        return self.ring[slot * self._slot_size :]
+
+    def _read(self, index: int, buffer: Bytes, urgency: Urgency = Urgency.NEEDED) -> Read:
+        return self._reads.submit(self._store.stored(self._records[index]), buffer, urgency)
 
     def embed(self, tokens: Ints) -> Rows:
         if not (record := self._store.layout.embedding):
@@ -45,9 +108,14 @@ class Weights:
             return rows
         encoding, columns = record.parts[0].encoding, record.parts[0].tensor.shape[-1]
         out, (tiles, lanes) = np.empty((len(tokens), columns), np.float32), np.divmod(tokens, TILE)
-        for tile in set(tiles.tolist()):
-            data = self._store.embedding_tile(self._reader, tile).reshape(encoding.tiled_shape(TILE, columns))
+
+        def take(tile: int) -> None:
+            data = self._store.embedding_tile(self._reads.reader, tile)
+            data = data.reshape(encoding.tiled_shape(TILE, columns))
             out[tiles == tile] = encoding.decode_rows(data, lanes[tiles == tile])[:, :columns]
+
+        for read in [self._reads.run(partial(take, tile)) for tile in set(tiles.tolist())]:
+            self._reads.finish(read)
         return out
 
 

@@ -3,19 +3,29 @@
 from abc import ABC, abstractmethod
 from collections.abc import Generator
 from functools import partial
-from typing import Any, Generic, TypeVar
+from types import SimpleNamespace
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from coli.checkpoint.table import Table
 from coli.experts import Experts
 from coli.kernels import selfcheck
 from coli.kernels.activations import swiglu
-from coli.kernels.jit import Rows
+from coli.kernels.jit import IntRows, Rows
 from coli.memory.weights import Weights
 from coli.models.batch import Batch
 from coli.models.config import Config
 
 C = TypeVar("C", bound=Config)
 Residual = Any  # what passes from layer to layer is the family's own affair
+
+
+class Routed(NamedTuple):
+    h: Rows  # what the experts take: [rows, hidden]
+    chosen: IntRows  # [rows, k], the likeliest first
+    gates: Rows
 
 
 class Model(ABC, Generic[C]):
@@ -49,6 +59,11 @@ class Model(ABC, Generic[C]):
         batch.commit()
         return hidden
 
+    def look_ahead(self, index: int, x: Residual) -> None:
+        """Guess the next layer's experts from the residual as it is now. A guess only starts reads."""
+        if self.experts.wants_guess(index + 1) and (w := self.weights.at_hand(index + 1)):
+            self.experts.expect(index + 1, self.route(w, x).chosen)
+
     @staticmethod
     @abstractmethod
     def tensors(config: C) -> Table: ...
@@ -64,10 +79,18 @@ class Model(ABC, Generic[C]):
         return 0
 
     @abstractmethod
+    def attention_products(self, keys: NDArray[np.float64]) -> NDArray[np.float64]:
+        """For a forecast: the multiplications, in all layers, of queries that have so many keys each."""
+
+    @abstractmethod
     def embed(self, batch: Batch) -> Residual: ...
 
     @abstractmethod
     def layer(self, index: int, x: Residual, batch: Batch) -> Residual: ...
+
+    @abstractmethod
+    def route(self, w: SimpleNamespace, x: Residual) -> Routed:
+        """With the weights of a layer that has experts."""
 
     @abstractmethod
     def finish(self, x: Residual) -> Rows: ...

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any, ClassVar, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from coli.checkpoint.table import Expert, Heads, LayerTable, Role, Table, Tensor
 from coli.kernels import selfcheck
@@ -13,7 +14,7 @@ from coli.kernels.indexer import select_keys
 from coli.kernels.jit import Rows
 from coli.kernels.latent import MAX_WIDTH, Selection, TokenRows, latent_attention
 from coli.kernels.rowwise import accumulate, layer_norm, rms_norm
-from coli.models.base import Model
+from coli.models.base import Model, Routed
 from coli.models.batch import Batch
 from coli.models.blocks import Rope, decoder_table, mlp, sigmoid_router
 from coli.models.config import Count, DecoderConfig, bad_config
@@ -123,6 +124,13 @@ class Glm(Model[GlmConfig]):
     def extra_row_bytes(self) -> int:
         return 4 * self.config.index_topk * self.config.sparse
 
+    def attention_products(self, keys: NDArray[np.float64]) -> NDArray[np.float64]:
+        config = self.config
+        attend = config.num_attention_heads * (2 * config.kv_lora_rank + config.qk_rope_head_dim)
+        rate = len(self.index_keys) * config.index_n_heads * config.index_head_dim
+        attended: NDArray[np.float64] = keys.clip(0, config.index_topk)
+        return config.num_hidden_layers * attend * attended + rate * keys
+
     def kernel_checks(self) -> list[selfcheck.Check]:
         latent = partial(selfcheck.check_latent_attention, self.state_bytes)
         return [selfcheck.check_rowwise, selfcheck.check_gates, selfcheck.check_mixture, latent]
@@ -144,16 +152,23 @@ class Glm(Model[GlmConfig]):
             h = rms_norm(x[rows], w.input_norm, config.rms_norm_eps)
             accumulate(x[rows], self.attention(index, w, h, batch, rows))
 
-        h, routed = rms_norm(x, w.post_attention_norm, config.rms_norm_eps), None
         if config.routes(index):
-            k, scale = config.num_experts_per_tok, config.routed_scaling_factor
-            chosen, gates = sigmoid_router(w.router(h), w.router_bias, k, config.norm_topk_prob, scale)
+            h, chosen, gates = self.route(w, x)
             routed = self.experts.start(index, h, chosen, gates)  # reads begin here
+        else:
+            h, routed = rms_norm(x, w.post_attention_norm, config.rms_norm_eps), None
         for rows in parts:
             accumulate(x[rows], mlp(h[rows], w.gate, w.up, w.down))
+        self.look_ahead(index, x)
         if routed:
             accumulate(x, routed.result())
         return x
+
+    def route(self, w: SimpleNamespace, x: Rows) -> Routed:
+        config = self.config
+        h, k = rms_norm(x, w.post_attention_norm, config.rms_norm_eps), config.num_experts_per_tok
+        scale = config.routed_scaling_factor
+        return Routed(h, *sigmoid_router(w.router(h), w.router_bias, k, config.norm_topk_prob, scale))
 
     def attention(self, index: int, w: SimpleNamespace, h: Rows, batch: Batch, rows: slice) -> Rows:
         """Absorbed: a head's key matrix is applied to its query, and its value matrix to its result."""

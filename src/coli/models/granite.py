@@ -1,13 +1,15 @@
 """Granite MoE (IBM): a pre-norm decoder with four fixed multipliers, and experts stacked in two tensors."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from coli.checkpoint.table import Expert, LayerTable, Role, Table, Tensor
 from coli.kernels.jit import Rows
 from coli.kernels.rowwise import accumulate, rms_norm
-from coli.models.base import Model
+from coli.models.base import Model, Routed
 from coli.models.batch import Batch
 from coli.models.blocks import RotaryAttention, attention_tensors, decoder_table, softmax_router
 from coli.models.config import GroupedQueryConfig
@@ -61,6 +63,9 @@ class Granite(Model[GraniteConfig]):
     def page_bytes(self) -> int:
         return self.attention.page_bytes
 
+    def attention_products(self, keys: NDArray[np.float64]) -> NDArray[np.float64]:
+        return self.attention.products * keys
+
     def embed(self, batch: Batch) -> Rows:
         return self.weights.embed(batch.tokens) * np.float32(self.config.embedding_multiplier)
 
@@ -70,10 +75,14 @@ class Granite(Model[GraniteConfig]):
         attended = self.attention(index, w.q(h), w.k(h), w.v(h), batch)
         accumulate(x, w.o(attended), config.residual_multiplier)
 
-        h = rms_norm(x, w.post_attention_norm, config.rms_norm_eps)
-        chosen, gates = softmax_router(w.router(h), config.num_experts_per_tok, renormalise=True)
-        accumulate(x, self.experts.start(index, h, chosen, gates).result(), config.residual_multiplier)
+        routed = self.experts.start(index, *self.route(w, x))  # reads begin here
+        self.look_ahead(index, x)
+        accumulate(x, routed.result(), config.residual_multiplier)
         return x
+
+    def route(self, w: SimpleNamespace, x: Rows) -> Routed:
+        h = rms_norm(x, w.post_attention_norm, self.config.rms_norm_eps)
+        return Routed(h, *softmax_router(w.router(h), self.config.num_experts_per_tok, renormalise=True))
 
     def finish(self, x: Rows) -> Rows:
         return rms_norm(x, self.weights.outer.norm, self.config.rms_norm_eps)

@@ -1,11 +1,15 @@
 """OLMoE (Allen AI): a pre-norm decoder with norms on queries and keys, and gates that needn't sum to one."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace
+
+import numpy as np
+from numpy.typing import NDArray
 
 from coli.checkpoint.table import Expert, LayerTable, Role, Table, Tensor
 from coli.kernels.jit import Rows
 from coli.kernels.rowwise import accumulate, rms_norm
-from coli.models.base import Model
+from coli.models.base import Model, Routed
 from coli.models.batch import Batch
 from coli.models.blocks import RotaryAttention, attention_tensors, decoder_table, softmax_router
 from coli.models.config import GroupedQueryConfig
@@ -54,6 +58,9 @@ class Olmoe(Model[OlmoeConfig]):
     def page_bytes(self) -> int:
         return self.attention.page_bytes
 
+    def attention_products(self, keys: NDArray[np.float64]) -> NDArray[np.float64]:
+        return self.attention.products * keys
+
     def embed(self, batch: Batch) -> Rows:
         return self.weights.embed(batch.tokens)
 
@@ -67,10 +74,15 @@ class Olmoe(Model[OlmoeConfig]):
             q, k, v = (values.clip(-config.clip_qkv, config.clip_qkv) for values in (q, k, v))
         accumulate(x, w.o(self.attention(index, q, k, v, batch)))
 
-        h = rms_norm(x, w.post_attention_norm, config.rms_norm_eps)
-        chosen, gates = softmax_router(w.router(h), config.num_experts_per_tok, config.norm_topk_prob)
-        accumulate(x, self.experts.start(index, h, chosen, gates).result())
+        routed = self.experts.start(index, *self.route(w, x))  # reads begin here
+        self.look_ahead(index, x)
+        accumulate(x, routed.result())
         return x
+
+    def route(self, w: SimpleNamespace, x: Rows) -> Routed:
+        config = self.config
+        h = rms_norm(x, w.post_attention_norm, config.rms_norm_eps)
+        return Routed(h, *softmax_router(w.router(h), config.num_experts_per_tok, config.norm_topk_prob))
 
     def finish(self, x: Rows) -> Rows:
         return rms_norm(x, self.weights.outer.norm, self.config.rms_norm_eps)

@@ -1,0 +1,27 @@
+"""From settings and a plan to a memory hierarchy."""
+
+from pathlib import Path
+
+from coli.checkpoint.store import Store
+from coli.memory.hierarchy import Hierarchy, Learning
+from coli.memory.history import History
+from coli.memory.plan import Plan
+from coli.memory.reader import Reader
+from coli.memory.reads import READ_THREADS, ReadQueue
+from coli.memory.traces import TraceWriter
+from coli.progress import Progress
+from coli.settings import Settings
+
+
+def assemble(store: Store, plan: Plan, settings: Settings, progress: Progress) -> Hierarchy:
+    experts, pin = (
+        [len(layer) for layer in store.layout.experts],
+        Path(settings.pin) if settings.pin else None,
+    )
+    history = History.open(
+        settings.home_folder, store.revision, experts, settings.history, pin, store.folder, progress
+    )
+    reader = Reader(store.remedy, settings.direct is not False)
+    trace = TraceWriter(Path(settings.trace), experts, progress) if settings.trace else None
+    learning = Learning(history, settings.pin_budget, settings.prefetch, trace)
+    return Hierarchy(store, plan, ReadQueue(reader, settings.read_threads or READ_THREADS), learning)

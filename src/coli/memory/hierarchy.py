@@ -1,0 +1,128 @@
+"""Disk, dense weights, expert cache and attention state as one memory, rearranged between passes."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from coli.checkpoint.store import Store
+from coli.memory.cache import ExpertCache
+from coli.memory.history import History
+from coli.memory.lookahead import Lookahead, Timing
+from coli.memory.machine import return_free_memory
+from coli.memory.pages import PagePool
+from coli.memory.plan import LEAST_BLOCK, Placement, Plan, quotas_within
+from coli.memory.policy import LayerPolicy
+from coli.memory.reads import ReadQueue
+from coli.memory.traces import TraceWriter
+from coli.memory.weights import Weights
+from coli.progress import Progress
+
+SECONDS_BETWEEN_SAVES = 60.0
+
+
+@dataclass(frozen=True)
+class Learning:
+    """How the hierarchy anticipates the router."""
+
+    history: History
+    pin_bytes: int | None = None
+    prefetch: bool | None = None
+    trace: TraceWriter | None = None
+
+
+class Hierarchy:
+    def __init__(self, store: Store, plan: Plan, reads: ReadQueue, learning: Learning) -> None:
+        """Nothing is read or touched until `load`."""
+        self.layout, self.plan, self.reads, self.trace = store.layout, plan, reads, learning.trace
+        self._history, needs = learning.history, plan.needs
+        self._placement: Placement | None = plan.at_start
+        pinned = None if learning.pin_bytes is None else quotas_within(needs, learning.pin_bytes)
+
+        def new_policy(layer: int, quota: int) -> LayerPolicy:
+            usage = learning.history.usage[layer]
+            return LayerPolicy(quota, needs.experts[layer][0], usage, pinned[layer] if pinned else None)
+
+        records = [[store.stored(record) for record in layer] for layer in store.layout.experts]
+        self.cache = ExpertCache(records, plan.quotas, plan.staging_slots, reads, new_policy)
+        kept = needs.streaming_order[len(plan.at_start.streamed) :][::-1]
+        self.weights = Weights(store, reads, kept, self.cache.traffic)
+        self.pool = PagePool(plan.ctx, needs.page)
+        self.lookahead, self.guessing = Lookahead(learning.prefetch, needs.slot), False
+        self._lends, self._demand = bool(plan.lent_bytes), (0, LEAST_BLOCK)
+        self._unfinished, self._learns, self._saved = False, True, time.monotonic()
+
+    def load(self, progress: Progress) -> None:
+        self.weights.load(progress)
+        self.cache.warm()
+
+    @contextmanager
+    def serving(self, rows: int) -> Iterator[None]:
+        """For one pass, whose pages have been taken but not yet written."""
+        if self._unfinished:
+            self.cache.recover()
+            self.cache.warm()
+        self._unfinished = True
+        if self._lends and (demand := (self.pool.extent, max(rows, LEAST_BLOCK))) != self._demand:
+            self._make_room(*demand)
+        self.guessing, traffic = self.lookahead.wanted(rows), self.cache.traffic
+        began, waited, missed = time.perf_counter(), self.reads.waited, traffic.missed_bytes
+        yield
+        seconds = time.perf_counter() - began
+        self.lookahead.record(
+            Timing(rows, seconds, self.reads.waited - waited, traffic.missed_bytes - missed)
+        )
+        self._unfinished = False
+        if time.monotonic() - self._saved > SECONDS_BETWEEN_SAVES:
+            self.save_history()
+
+    def _make_room(self, pages: int, rows: int) -> None:
+        """Whatever shrinks does so before anything grows."""
+        (pages_before, rows_before), before = self._demand, self._placement
+        self._demand, self._placement = (0, 0), None  # unknown, should this be interrupted
+        if pages < pages_before or not before:
+            self.pool.trim()
+        if rows < rows_before or not before:
+            return_free_memory()
+        placement = self.plan.placement(pages, rows)
+        if not before or placement.streamed != before.streamed:
+            self.weights.stream(placement.streamed)
+        if not before or placement.quotas != before.quotas:
+            self.cache.resize(placement.quotas)
+            self.cache.warm()
+        self._demand, self._placement = (pages, rows), placement
+
+    def read_with(self, threads: int, direct: bool) -> None:
+        self.cache.recover()  # which leaves no read under way
+        self.reads.threads = threads
+        self.reads.reader.use_direct(direct)
+
+    def finish_warming(self, progress: Progress) -> None:
+        with progress.task("Warming the cache", len(reads := self.cache.warming)) as advance:
+            for read in reads:
+                self.reads.hasten(read)
+            for read in reads:
+                self.reads.wait([read])
+                advance(1)
+
+    @contextmanager
+    def history_frozen(self) -> Iterator[None]:
+        """For passes that say nothing of the user, such as a benchmark's."""
+        self.save_history()
+        learned, self._learns = self._learns, False
+        try:
+            yield
+        finally:
+            self.save_history()
+            self._learns = learned
+
+    def save_history(self) -> None:
+        used, self._saved = [policy.take_usage() for policy in self.cache.policies], time.monotonic()
+        if self._learns and any(map(any, used)):
+            self._history.save(used)
+
+    def close(self) -> None:
+        self.reads.close()
+        self.save_history()
+        if self.trace:
+            self.trace.close()

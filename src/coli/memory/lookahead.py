@@ -1,0 +1,67 @@
+"""Whether reading ahead on the router's early guesses pays. It sees only the times of passes.
+
+Guesses win on a disk with idle time, and lose where they take cores or bandwidth from needed work. So now
+and then one pass runs the other way, and is compared with the passes on either side of it.
+"""
+
+import math
+from typing import NamedTuple
+
+MOST_ROWS = 8  # a larger pass needs more experts than an idle moment could fetch
+LARGE_EXPERT_BYTES = 4_000_000  # beside such a read, the cost of a guess is small: lookahead starts on
+_FIRST_BELIEF = 0.03
+_TRIAL_COST = 0.004  # the share of all time that trials may lose, once the gain is known
+_LEAST_GAP, _MOST_GAP = 2, 128  # in passes
+_REMEMBERED_TRIALS = 8
+_OUTLIER = 0.3  # more than guessing can do to a pass: something else has happened
+
+
+class Timing(NamedTuple):
+    rows: int
+    seconds: float
+    waited: float  # for the disk
+    missed_bytes: int
+
+
+class Lookahead:
+    def __init__(self, forced: bool | None, expert_bytes: int) -> None:
+        self.forced = forced
+        self.gain = _FIRST_BELIEF if expert_bytes >= LARGE_EXPERT_BYTES else -_FIRST_BELIEF
+        self._trials, self._until_trial = 0, _LEAST_GAP
+        self._before: Timing | None = None
+        self._trial: Timing | None = None
+        self._all_cached = False
+
+    def wanted(self, rows: int) -> bool:
+        """For the next pass."""
+        if rows > MOST_ROWS or self.forced is not None:
+            return rows <= MOST_ROWS and bool(self.forced)
+        return not self._all_cached and (self.gain > 0) != self._trial_is_due(rows)
+
+    def _trial_is_due(self, rows: int) -> bool:
+        comparable = self._before is not None and self._before.rows == rows
+        return self._until_trial <= 0 and comparable and not self._trial
+
+    def record(self, timing: Timing) -> None:
+        """Of a pass that ran as `wanted` said."""
+        if timing.rows > MOST_ROWS or self.forced is not None:
+            return
+        was_idle, self._all_cached = self._all_cached, not timing.missed_bytes
+        if was_idle or self._all_cached:
+            self._before = self._trial = None
+            self._until_trial = max(self._until_trial, _LEAST_GAP)
+        elif self._trial_is_due(timing.rows):
+            self._trial, self._until_trial = timing, _LEAST_GAP
+        else:
+            if self._trial and self._before and self._trial.rows == timing.rows:
+                self._judge(self._before, self._trial, timing)
+            self._before, self._trial, self._until_trial = timing, None, self._until_trial - 1
+
+    def _judge(self, before: Timing, trial: Timing, after: Timing) -> None:
+        waited, missed = before.waited + after.waited, before.missed_bytes + after.missed_bytes
+        usual = (before.seconds + after.seconds - waited) / 2 + waited * trial.missed_bytes / missed
+        loss = max(-_OUTLIER, min(_OUTLIER, math.log(trial.seconds / usual)))
+        self._trials = min(self._trials + 1, _REMEMBERED_TRIALS)
+        self.gain += ((loss if self.gain > 0 else -loss) - self.gain) / (self._trials + 1)
+        affordable = abs(self.gain) / _TRIAL_COST
+        self._until_trial = round(max(_LEAST_GAP, min(affordable, 2 ** (self._trials + 1), _MOST_GAP)))

@@ -1,0 +1,69 @@
+"""What a model takes of memory, counted from the bytes of its records."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import median
+
+from coli.checkpoint.layout import Layout
+
+LOGIT_ROWS = 16  # rows that go through the head together
+_GOLDEN = (5**0.5 - 1) / 2  # any number of its multiples, modulo 1, are evenly spread
+
+
+@dataclass(frozen=True)
+class Needs:
+    """In bytes."""
+
+    runtime: int  # the interpreter, its libraries, the tokenizer and the logits
+    dense: int
+    experts: list[tuple[int, int]]  # for each layer, how many it has and the size of each
+    page: int
+    row: int  # a row's activations within a pass
+    longest: int  # the model's own limit on a sequence, in tokens
+    layers: tuple[int, ...] = ()  # each layer's part of `dense`, which can be streamed
+
+    @classmethod
+    def of(
+        cls,
+        layout: Layout,
+        page: int,
+        longest: int,
+        chosen: int,
+        runtime: int,
+        dense_rows: int = 0,
+        extra_row: int = 0,
+    ) -> "Needs":
+        """A token uses `chosen` experts in a layer. The last two are a `Model`'s."""
+        vocabulary, hidden = next(p.tensor.matrix_shape for p in layout.outer.parts if p.key == "head")
+        projected = max(sum(part.tensor.matrix_shape[0] for part in record.parts) for record in layout.dense)
+        width = max(
+            part.tensor.shape[-1] for r in layout.experts if r for part in r[0].parts if part.key == "down"
+        )
+        middles = chosen * layout.precision.experts.prepared_bytes(width)
+        # Every projection's output and a handful of hidden rows are alive at once; half as much again is
+        # for what the allocator holds on to.
+        projections, rest = 6 * projected, (4 * 8 * hidden + middles + extra_row) * 3 // 2
+        return cls(
+            runtime=runtime + 3 * LOGIT_ROWS * 4 * vocabulary + dense_rows * projections,
+            dense=sum(record.size for record in (layout.outer, *layout.dense)),
+            experts=[
+                (len(layer), max((record.size for record in layer), default=0)) for layer in layout.experts
+            ],
+            page=page,
+            row=rest + (0 if dense_rows else projections),
+            longest=longest,
+            layers=tuple(record.size for record in layout.dense),
+        )
+
+    @cached_property
+    def slot(self) -> int:
+        return max(size for _, size in self.experts)
+
+    @cached_property
+    def streaming_order(self) -> tuple[int, ...]:
+        """Layers as they leave memory: spread out, to keep the disk evenly busy, and outsized ones last."""
+        outsized = 1.5 * median(self.layers or [0])
+        order = sorted(
+            range(len(self.layers)), key=lambda n: (self.layers[n] > outsized, (n + 1) * _GOLDEN % 1)
+        )
+        return tuple(order)

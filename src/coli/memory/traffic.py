@@ -1,0 +1,19 @@
+"""What the memory hierarchy has done, in counters that only grow."""
+
+from dataclasses import dataclass, fields
+
+
+@dataclass
+class Traffic:
+    """An expert counts once for a pass, however many rows chose it."""
+
+    hits: int = 0
+    misses: int = 0  # right guesses too
+    missed_bytes: int = 0  # of those, and of streamed dense layers
+    foreseeable: int = 0  # experts that were needed in a layer for which there was a guess
+    foreseen: int = 0  # those of them that it named
+    prefetched_bytes: int = 0  # of right guesses that were on their way when they were needed
+    wasted_bytes: int = 0  # of wrong guesses
+
+    def __sub__(self, earlier: "Traffic") -> "Traffic":
+        return Traffic(*(getattr(self, f.name) - getattr(earlier, f.name) for f in fields(self)))

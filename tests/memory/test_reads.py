@@ -1,0 +1,50 @@
+import threading
+
+import pytest
+
+from coli.memory.reader import Reader
+from coli.memory.reads import ReadQueue, Urgency
+
+
+@pytest.fixture
+def reads():
+    yield (queue := ReadQueue(Reader(""), threads=3))
+    queue.close()
+
+
+def block(reads, count):
+    """So many needed reads are under way, each until its event is set."""
+    begun, gates = threading.Semaphore(0), [threading.Event() for _ in range(count)]
+    for gate in gates:
+        reads.run(lambda gate=gate: (begun.release(), gate.wait(30)))
+        begun.acquire()
+    return gates
+
+
+def test_the_most_urgent_read_goes_first(reads):
+    reads.threads, order = 1, []
+    (gate,) = block(reads, 1)
+    queued = [reads.run(lambda u=urgency: order.append(u), urgency) for urgency in reversed(Urgency)]
+    reads.hasten(reads.run(lambda: order.append("hastened"), Urgency.WARMING))
+    assert reads.cancel(dropped := reads.run(lambda: order.append("cancelled")))
+    gate.set()
+    reads.wait(queued[:1])
+    assert order == [Urgency.NEEDED, "hastened", Urgency.SOON, Urgency.GUESSED, Urgency.WARMING]
+    assert dropped.done and not dropped.arrived
+
+
+def test_a_guess_waits_for_an_idle_disk_though_a_thread_is_free(reads):
+    gates = block(reads, 2)
+    guess = reads.run(int, Urgency.GUESSED)
+    for _ in range(20):
+        reads.finish(reads.run(int))
+    assert not guess.begun
+    gates[0].set()
+    assert reads.wait([guess]) == [guess]
+    gates[1].set()
+
+
+def test_an_error_belongs_to_its_read_alone(reads):
+    with pytest.raises(ZeroDivisionError):
+        reads.finish(reads.run(lambda: 1 / 0))
+    reads.finish(reads.run(int))
