@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from coli.cli import app
 from coli.progress import Progress
 
 ROOT = Path(__file__).parent.parent
@@ -20,6 +21,12 @@ def run_coli(*arguments, stdin=b"", status=0, **options):
     out, err = result.stdout.decode(), result.stderr.decode()
     assert result.returncode == status and "Traceback" not in err, err
     return out, err
+
+
+def call_coli(capsys, *arguments):
+    """The same in this process, which is quicker. A refusal is raised."""
+    app(list(map(str, arguments)), standalone_mode=False)
+    return capsys.readouterr()
 
 
 def refusal(*arguments, **options):

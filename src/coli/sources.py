@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from coli.checkpoint.hub import Repository
 
 HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
+GIVE_A_CONFIG = f"Give a model's {CONFIG}, its folder, or a hub id such as owner/name."
 _SNAPSHOT = "snapshot"  # a link to a container that was downloaded whole
 
 
@@ -84,26 +85,16 @@ def runnable_folder(
     before_converting: Callable[[Family, Layout], None] = lambda _family, _layout: None,
 ) -> Path:
     """An absolute path. `before_converting` may refuse the model before its weights are fetched or read."""
-    path, models = Path(name).resolve(), home.resolve() / "models"
+    path = Path(name).resolve()
     if path.is_dir() and _runs_where_it_lies(path):
         return path
-    if path.exists():
-        cached = _folder_for_local(path, models)
-    else:
-        cached = models / name.replace("/", "--")
-        if HUB_ID.fullmatch(name) and _finished_revision(cached):
-            return cached  # without asking the hub, so that starts are quick and work offline
-        if HUB_ID.fullmatch(name) and (cached / _SNAPSHOT / CONFIG).exists():
-            return (cached / _SNAPSHOT).resolve()
+    if not path.exists() and (kept := kept_folder(name, home)):
+        return kept  # without asking the hub, so that starts are quick and work offline
+    cached = _cache_folder(name, home)
     source = _Source.find(name, cached, progress)
-    if is_container(source.folder):
-        manifest = read_manifest(source.folder)
-        table = source.family.table.without(manifest.omitted)
-        before_converting(source.family, Layout(table, manifest.precision, manifest.stored_experts))
-    elif source.is_hub_container:  # colibri's, which is no smaller than this
-        table = source.family.table.without([INDEXER])
-        before_converting(source.family, Layout(table, Precision.choose(table, "q4", "q4")))
-    source.fetch_container()
+    if source.is_hub_container:
+        before_converting(source.family, source.least_container_layout())
+        source.fetch_container()
     if _runs_where_it_lies(source.folder):
         with suppress(OSError):  # it only spares the next start a look at the hub
             cached.mkdir(parents=True, exist_ok=True)
@@ -119,6 +110,32 @@ def runnable_folder(
         Conversion(source.checkpoint, layout, cached, progress).run(replace=True)
     follow_companions(source.checkpoint, cached, progress)
     return cached
+
+
+def config_path(name: str, progress: Progress | None = None) -> Path:
+    """Of a config file, a folder or a hub id. From the hub come the small files alone."""
+    path = Path(name).expanduser()
+    if not path.exists():
+        if name.endswith(".json") or not HUB_ID.fullmatch(name):
+            raise ColiError(f"There is no file or folder {name}. {GIVE_A_CONFIG}")
+        from coli.checkpoint.hub import Repository  # slow to import, and seldom needed
+
+        path = Repository(name, None, progress).folder
+    return path / CONFIG if path.is_dir() else path
+
+
+def kept_folder(name: str, home: Path) -> Path | None:
+    """What an earlier run has converted or downloaded for this folder or hub id."""
+    if not (Path(name).is_dir() or (HUB_ID.fullmatch(name) and not Path(name).exists())):
+        return None
+    if _finished_revision(cached := _cache_folder(name, home)):
+        return cached
+    return (cached / _SNAPSHOT).resolve() if (cached / _SNAPSHOT / CONFIG).exists() else None
+
+
+def _cache_folder(name: str, home: Path) -> Path:
+    path, models = Path(name).resolve(), home.resolve() / "models"
+    return _folder_for_local(path, models) if path.exists() else models / name.replace("/", "--")
 
 
 def _folder_for_local(source: Path, models: Path) -> Path:
@@ -178,6 +195,15 @@ class _Source:
     @property
     def is_hub_container(self) -> bool:
         return bool(self.repository and self.repository.is_container)
+
+    def least_container_layout(self) -> Layout:
+        """Of a container whose weights are still on the hub. colibri's is no smaller than ours."""
+        if is_container(self.folder):
+            manifest = read_manifest(self.folder)
+            table = self.family.table.without(manifest.omitted)
+            return Layout(table, manifest.precision, manifest.stored_experts)
+        table = self.family.table.without([INDEXER])
+        return Layout(table, Precision.choose(table, "q4", "q4"))
 
     def fetch_container(self) -> None:
         if self.repository and self.is_hub_container:

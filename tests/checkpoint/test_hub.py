@@ -19,6 +19,7 @@ from coli.checkpoint import download
 from coli.checkpoint.hub import Repository
 from coli.checkpoint.published import Checkpoint, read_config
 from coli.models import Family
+from coli.planning.subject import Subject
 from coli.progress import Progress
 from coli.sources import runnable_folder
 
@@ -59,6 +60,12 @@ def weight_bytes(folder):
 
 def ask(model, **options):
     return run_coli("run", "sky", "--max-tokens=8", "-m", model, **options)
+
+
+def test_a_plan_downloads_no_weights(hub, tmp_path):
+    subject = Subject.find(MODEL, tmp_path / "home", Progress())
+    assert subject.disk_bytes > 0 and not subject.store
+    assert not [path for path in hub.requests if path.endswith(".safetensors")] and not hub.sent
 
 
 def test_a_model_is_fetched_once_and_then_needs_no_hub(hub, checkpoint, container):

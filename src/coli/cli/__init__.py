@@ -10,9 +10,11 @@ import typer
 from coli.cli.bench import bench
 from coli.cli.chat import chat
 from coli.cli.convert import convert
+from coli.cli.plan import plan
 from coli.cli.run import run
 from coli.cli.score import score
 from coli.cli.synth import synth
+from coli.cli.tune import tune
 from coli.errors import ColiError
 from coli.terminal import note
 
@@ -24,7 +26,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 110},
 )
-for command in (run, chat, score, bench, convert, synth):
+for command in (run, chat, score, plan, tune, bench, convert, synth):
     app.command()(command)
 
 

@@ -22,16 +22,21 @@ _DIM, _UNDIM = "\x1b[2m", "\x1b[22m"
 def start_engine(settings: Settings, chat_switches: dict[str, Any] | None = None) -> "Engine":
     """For a chat, the template and its switches are tried before the wait for the weights."""
     from coli.engine import Engine
-    from coli.kernels.isa import NATIVE
 
-    def announce(engine: Engine) -> None:
-        threads = f"{engine.threads} thread{'s' * (engine.threads > 1)}"
-        name = labelled(engine.name, engine.synthetic)
-        note(f"{name}: {engine.precision}; {threads}, {NATIVE.name}\nmemory {engine.plan}")
+    def planned(engine: Engine) -> None:
+        announce(engine)
         if chat_switches is not None:
             engine.tokenizer.encode_chat([{"role": "user", "content": "?"}], **chat_switches)
 
-    return Engine(settings, StderrProgress(), announce)
+    return Engine(settings, StderrProgress(), planned)
+
+
+def announce(engine: "Engine") -> None:
+    from coli.kernels.isa import NATIVE
+
+    threads = f"{engine.threads} thread{'s' * (engine.threads > 1)}"
+    name = labelled(engine.name, engine.synthetic)
+    note(f"{name}: {engine.precision}; {threads}, {NATIVE.name}\nmemory {engine.plan}")
 
 
 @contextmanager

@@ -7,12 +7,11 @@ from typing import Any
 from coli.chat.tokenizer import TOKENIZER
 from coli.checkpoint.files import read_json, read_text
 from coli.checkpoint.published import COMPANIONS, CONFIG
-from coli.errors import ColiError, check_number
+from coli.errors import check_number
 from coli.models import Family
-from coli.sources import HUB_ID
+from coli.sources import GIVE_A_CONFIG, config_path
 from coli.synthetic.text import text_files
 
-_REMEDY = f"Give a model's {CONFIG}, its folder, or a hub id such as owner/name."
 _BY_LAYER = ("layer_types", "indexer_types", "_pattern")  # how keys end that have an item for each layer
 
 
@@ -25,15 +24,8 @@ class Original:
 
     @classmethod
     def find(cls, name: str) -> "Original":
-        path = Path(name).expanduser()
-        if not path.exists():
-            if name.endswith(".json") or not HUB_ID.fullmatch(name):
-                raise ColiError(f"There is no file or folder {name}. {_REMEDY}")
-            from coli.checkpoint.hub import Repository  # slow to import, and seldom needed
-
-            path = Repository(name).folder
-        path = path / CONFIG if path.is_dir() else path
-        config = read_json(path, _REMEDY)
+        path = config_path(name)
+        config = read_json(path, GIVE_A_CONFIG)
         return cls(name, path.parent, config, Family.of(config, name))
 
     def cut(self, layers: int | None, draft: bool) -> dict[str, Any]:

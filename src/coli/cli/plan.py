@@ -1,0 +1,107 @@
+"""`coli plan`: what goes where, and how fast it will be."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from coli.cli.options import AsJson, with_settings
+from coli.cli.output import print_json
+from coli.errors import ColiError
+from coli.progress import StderrProgress
+from coli.settings import Settings
+from coli.terminal import printable
+from coli.units import format_duration, format_size, parse_size
+
+if TYPE_CHECKING:
+    from coli.planning.outlook import Outlook
+
+_REMEDIES = {
+    "disk": "more --ram, a faster drive or a --mirror would help",
+    "memory": "only faster memory or more cores would help",
+}
+
+
+@with_settings
+def plan(
+    source: Annotated[
+        str | None, Argument(help="A config.json, a folder or a hub id. Default: the model.")
+    ] = None,
+    *,
+    experts: Annotated[
+        str | None, Option("--experts", metavar="q2|q3|q4|q8|f32", help="As if converted to this.")
+    ] = None,
+    dense: Annotated[str | None, Option("--dense", metavar="q4|q8|f32", help="The same.")] = None,
+    disk_speed: Annotated[
+        str | None, Option("--disk-speed", metavar="SIZE", help="A second's reads. Default: measured.")
+    ] = None,
+    as_json: AsJson = False,
+    settings: Settings,
+) -> None:
+    """Show what goes where and how fast it will be. No weights are downloaded."""
+    speed = None if disk_speed is None else parse_size(disk_speed.lower().removesuffix("/s"))
+    if speed == 0:
+        raise ColiError("--disk-speed is 0. Give what the drive reads in a second, such as 3GB.")
+    from coli.planning.outlook import outlook
+
+    if source is not None:
+        settings = replace(settings, model=Settings.resolve({"model": source}, {}).model)
+    result = outlook(settings, StderrProgress(), experts, dense, speed)
+    if as_json:
+        print_json(result.figures())
+    else:
+        print(printable("\n".join([*_memory_lines(result), "", *_speed_lines(result)])), flush=True)
+
+
+def _row(label: str, figure: str, remark: str = "") -> str:
+    return f"  {label:<15}{figure:>11}   {remark}".rstrip()
+
+
+def _memory_lines(result: "Outlook") -> list[str]:
+    plan = result.plan
+    streamed = f"another {format_size(plan.streamed_bytes)} is read for each token" * bool(
+        plan.streamed_bytes
+    )
+    lines = [
+        f"{result.name}: {result.precision}; {result.threads} thread{'s' * (result.threads > 1)}",
+        "",
+        f"Memory: {format_size(plan.bytes_in_use())} with a short context, at most "
+        f"{format_size(plan.total_bytes)}, of a budget of {format_size(plan.budget_bytes)}",
+        _row("dense weights", format_size(plan.dense_bytes), streamed),
+        _row(
+            "expert cache", format_size(plan.expert_cache_bytes), f"{sum(plan.quotas):,} of {plan.experts:,}"
+        ),
+        _row("context", format_size(plan.state_bytes), f"when all {plan.ctx:,} tokens are in use"),
+        _row(
+            "work", format_size(plan.work_bytes), f"when a prompt runs {plan.block_rows:,} tokens at a time"
+        ),
+        _row("runtime", format_size(plan.runtime_bytes)),
+    ]
+    if plan.lent_bytes:
+        lines.append(
+            f"  The weights borrow {format_size(plan.lent_bytes)} of context and work while it is unused."
+        )
+    return lines
+
+
+def _speed_lines(result: "Outlook") -> list[str]:
+    forecast, free, tokens = result.forecast, result.free_disk_bytes, result.prompt_tokens
+    room = "there already" if free is None else f"{format_size(free)} is free"
+    if free is not None and free < result.disk_bytes:
+        room = f"only {room}: free some, or convert to another drive"
+    speed = f"{forecast.decode_tok_s:.{0 if forecast.decode_tok_s >= 10 else 2}f} tok/s"
+    reads = f"{forecast.hit_rate:.0%} hits, {format_size(forecast.bytes_per_token)} read for each token"
+    prompt = f"for {tokens:,} tokens, bound by {forecast.prompt_bottleneck}"
+    return [
+        f"Disk: {result.drive}, at {format_size(result.disk_speed)}/s",
+        _row("model", format_size(result.disk_bytes), room),
+        "",
+        "Speed, predicted",
+        _row("decode", speed, reads),
+        _row("bottleneck", forecast.bottleneck, _REMEDIES[forecast.bottleneck]),
+        _row(
+            "long prompt",
+            format_duration(forecast.prompt_seconds),
+            prompt + "; it needs a larger --ctx" * (tokens > result.plan.ctx),
+        ),
+    ]

@@ -1,0 +1,1 @@
+"""What running a model would be like on this machine, worked out without its weights."""

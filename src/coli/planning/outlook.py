@@ -1,0 +1,130 @@
+"""`plan`: a model, the settings and this machine, to what goes where and how fast it will be."""
+
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from coli.chat.tokenizer import TOKENIZER
+from coli.checkpoint.files import existing_parent
+from coli.checkpoint.precision import Precision
+from coli.engine import INTERPRETER_BYTES
+from coli.errors import ColiError
+from coli.kernels.selfcheck import check_kernels
+from coli.kernels.team import team
+from coli.library import needs_of, sized_model
+from coli.memory import machine
+from coli.memory.drives import read_speed
+from coli.memory.plan import Plan, make_plan
+from coli.memory.reads import READ_THREADS
+from coli.planning import speeds
+from coli.planning.forecast import LONG_PROMPT, Forecast, Speeds, forecast
+from coli.planning.subject import Subject
+from coli.profiles import tuned
+from coli.progress import Progress
+from coli.settings import Settings
+from coli.units import format_size
+
+# What an engine measures as it starts, a plan has to estimate.
+_KERNEL_BYTES, _BYTES_PER_TOKEN, _BYTES_PER_EXPERT = 30_000_000, 600, 2_000
+
+
+@dataclass(frozen=True)
+class Outlook:
+    name: str
+    precision: Precision
+    threads: int
+    plan: Plan
+    disk_bytes: int
+    drive: Path  # a folder on the drive that holds the model, or would
+    free_disk_bytes: int | None  # None if the model is there already
+    disk_speed: float
+    prompt_tokens: int
+    forecast: Forecast
+
+    def figures(self) -> dict[str, Any]:
+        sizes = "budget dense streamed expert_cache state work runtime lent total"
+        return {
+            "model": self.name,
+            "experts": self.precision.experts.name,
+            "dense": self.precision.dense.name,
+            "threads": self.threads,
+            **{f"{name}_bytes": getattr(self.plan, f"{name}_bytes") for name in sizes.split()},
+            "rss_bytes": self.plan.bytes_in_use(),
+            "ctx": self.plan.ctx,
+            "cached_experts": sum(self.plan.quotas),
+            "expert_count": self.plan.experts,
+            "disk_bytes": self.disk_bytes,
+            "free_disk_bytes": self.free_disk_bytes,
+            "disk_speed": self.disk_speed,
+            "prompt_tokens": self.prompt_tokens,
+            **self.forecast._asdict(),
+        }
+
+
+def outlook(
+    settings: Settings,
+    progress: Progress,
+    experts: str | None = None,
+    dense: str | None = None,
+    disk_speed: float | None = None,
+) -> Outlook:
+    subject = Subject.find(settings.model, settings.home_folder, progress, experts, dense)
+    store = subject.store
+    if store:
+        settings = tuned(settings, store, progress)
+    layout = subject.layout.with_float_inputs() if settings.float_inputs else subject.layout
+    model = sized_model(subject.family, layout, settings, progress)
+    readers, threads = settings.read_threads or READ_THREADS, settings.threads or machine.default_threads()
+    needs = needs_of(model, layout, readers * store.scratch_bytes if store else 0)
+    needs = replace(needs, runtime=needs.runtime + INTERPRETER_BYTES + _loaded_bytes(subject))
+    plan = make_plan(needs, _budget(settings.ram, progress), settings.expert_cache, settings.ctx)
+
+    drive = store.folder if store else settings.home_folder
+    encodings = layout.precision.encodings
+    team.use(threads)
+    check_kernels(encodings, (), progress)
+    with progress.task("Measuring this machine", 1 + len(encodings)) as advance:
+        disk_speed = disk_speed or _disk_speed(subject, drive, needs.slot, readers)
+        advance(1)
+        token, block, room = {}, {}, min(plan.budget_bytes, machine.default_budget()) // 4
+        for encoding in encodings:
+            token[encoding], block[encoding] = speeds.token_rate(encoding, room), speeds.block_rate(encoding)
+            advance(1)
+    prompt = min(LONG_PROMPT, needs.longest)
+    return Outlook(
+        name=settings.model,
+        precision=layout.precision,
+        threads=threads,
+        plan=plan,
+        disk_bytes=subject.disk_bytes,
+        drive=drive,
+        free_disk_bytes=None if store else shutil.disk_usage(existing_parent(drive)).free,
+        disk_speed=disk_speed,
+        prompt_tokens=prompt,
+        forecast=forecast(model, layout, plan, Speeds(disk_speed, token, block), prompt),
+    )
+
+
+def _budget(ram: int | None, progress: Progress) -> int:
+    """Unlike a run, a plan may be for a larger machine."""
+    if ram is not None and machine.memory_budget(ram, Progress()) < ram:
+        progress.notice(f"This machine can't give {format_size(ram)}, so the plan is for one that can.")
+    return machine.default_budget() if ram is None else ram
+
+
+def _loaded_bytes(subject: Subject) -> int:
+    has_tokenizer = not subject.store or (subject.store.folder / TOKENIZER).exists()
+    tokenizer = _BYTES_PER_TOKEN * subject.family.config.vocab_size if has_tokenizer else 0
+    return int(_KERNEL_BYTES + tokenizer + _BYTES_PER_EXPERT * sum(map(len, subject.layout.experts)))
+
+
+def _disk_speed(subject: Subject, drive: Path, size: int, readers: int) -> float:
+    try:
+        if subject.store:
+            return read_speed(subject.store.files, size, 4 * speeds.TRIAL_SECONDS, readers)
+        return speeds.empty_drive_speed(drive, size, readers)
+    except OSError as error:
+        raise ColiError(
+            f"Can't measure the drive of {drive}: {error.strerror}. Give its speed, as in --disk-speed 3GB."
+        ) from error
