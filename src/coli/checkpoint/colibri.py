@@ -165,6 +165,11 @@ class _Scattered(NamedTuple):
     def disk_bytes(self) -> int:
         return sum(self.packed[part.tensor.name].disk_bytes for part in self.record.parts)
 
+    @property
+    def extents(self) -> list[Extent]:
+        tensors = (self.packed[part.tensor.name] for part in self.record.parts)
+        return [extent for tensor in tensors for extent in (tensor.codes, tensor.scales) if extent]
+
     def fill(self, disk: Disk, buffer: Bytes) -> None:
         for part in self.record.parts:
             deque(self.packed[part.tensor.name].pieces(disk, part, buffer[part.start : part.stop]), maxlen=0)

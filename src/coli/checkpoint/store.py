@@ -25,6 +25,10 @@ class Stored(Protocol):
     @property
     def disk_bytes(self) -> int: ...
 
+    @property
+    def extents(self) -> list["Extent"]:
+        """All that `fill` may read."""
+
     def fill(self, disk: Disk, buffer: Bytes) -> None: ...
 
 
@@ -39,6 +43,10 @@ class Extent(NamedTuple):
     @property
     def disk_bytes(self) -> int:
         return self.size
+
+    @property
+    def extents(self) -> list["Extent"]:
+        return [self]
 
     def fill(self, disk: Disk, buffer: Bytes) -> None:
         disk.read(self, buffer)
