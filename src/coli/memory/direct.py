@@ -44,3 +44,8 @@ class UncachedFile:
 
     def close(self) -> None:
         self._file.close()
+
+    def __del__(self) -> None:
+        # A file that failed is only let go: closed under another thread, its number could name another file.
+        if hasattr(self, "_file"):
+            self.close()

@@ -1,0 +1,124 @@
+"""The copies of a model, and where in each a byte of the model's files lies."""
+
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from operator import attrgetter
+from pathlib import Path
+from typing import NamedTuple
+
+from coli.progress import Progress
+
+Stamp = tuple[int, int]  # a file's size and date
+
+
+def stamp_of(path: Path) -> Stamp:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+class Span(NamedTuple):
+    """Bytes of one of the model's files, which a mirror has in `file` at `offset`."""
+
+    start: int
+    stop: int
+    file: str
+    offset: int = 0
+
+
+class Place(NamedTuple):
+    path: Path
+    start: int
+    stamp: Stamp | None = None  # as it was when the file was checked
+    keep_open: bool = True
+
+
+class Copy:
+    """The primary: the model's own folder, which holds everything."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.speed: float | None = None  # in bytes a second; None if it wasn't measured
+        self.weight = 1.0  # what reads are split by
+        self.share = 1.0  # of the experts
+
+    def locate(self, path: Path, start: int, size: int) -> Place | None:
+        """Where it has those bytes of the model's file, if it has them all."""
+        return Place(path, start)
+
+
+class Mirror(Copy, ABC):
+    remedy: str  # what to say when it is damaged
+    whole = False  # whether it has all of the model's weight files
+
+    @property
+    @abstractmethod
+    def files(self) -> list[Path]: ...
+
+
+class PlainMirror(Mirror):
+    """Some or all of the model's files, under their own names."""
+
+    remedy = "Copy the model's files there again, or leave it out of --mirror."
+
+    def __init__(self, folder: Path, stamps: Mapping[Path, Stamp], whole: bool) -> None:
+        """`stamps` are those of the copies, by the model's own file."""
+        super().__init__(folder)
+        self.whole = whole
+        self._files = {path: (folder / path.name, stamp) for path, stamp in stamps.items()}
+
+    def locate(self, path: Path, start: int, size: int) -> Place | None:
+        found = self._files.get(path)
+        return Place(found[0], start, found[1]) if found else None
+
+    @property
+    def files(self) -> list[Path]:
+        return [path for path, _ in self._files.values()]
+
+
+class StagedMirror(Mirror):
+    """What `coli mirror` wrote. It has too many files to keep them open."""
+
+    def __init__(self, folder: Path, spans: Mapping[Path, Iterable[Span]], remedy: str) -> None:
+        super().__init__(folder)
+        self.remedy = remedy
+        self._spans = {path: _outermost(its) for path, its in spans.items()}
+
+    def locate(self, path: Path, start: int, size: int) -> Place | None:
+        spans = self._spans.get(path, [])
+        after = bisect_right(spans, start, key=attrgetter("start"))
+        if not after or (span := spans[after - 1]).stop < start + size:
+            return None
+        return Place(self.folder / span.file, span.offset + start - span.start, keep_open=False)
+
+    @property
+    def files(self) -> list[Path]:
+        names = {span.file for spans in self._spans.values() for span in spans}
+        return [self.folder / name for name in sorted(names)]
+
+
+def _outermost(spans: Iterable[Span]) -> list[Span]:
+    """In order, and none within another: so the last to start before a byte reaches furthest past it."""
+    kept: list[Span] = []
+    for span in sorted(spans, key=lambda span: (span.start, -span.stop)):
+        if not kept or span.stop > kept[-1].stop:
+            kept.append(span)
+    return kept
+
+
+@dataclass
+class Mirrors:
+    primary: Copy
+    others: list[Mirror] = field(default_factory=list)
+    progress: Progress = field(default_factory=Progress)
+    checksummed: bool = True  # whether the model's records have checksums
+    share: float = 0.0  # of the experts, that some mirror holds
+
+    @property
+    def combined_speed(self) -> float | None:
+        """For experts that are chosen evenly. None unless the drives were measured."""
+        if self.primary.speed is None:
+            return None
+        total = self.primary.speed + sum(mirror.speed or 0 for mirror in self.others)
+        return min(total, self.primary.speed / (1 - self.share)) if self.share < 1 else total
