@@ -1,0 +1,194 @@
+"""Opening a model's mirrors: each is checked against the primary, and all the drives are measured."""
+
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+
+from coli.checkpoint.container import MANIFEST, Container, Manifest
+from coli.checkpoint.files import unreadable
+from coli.checkpoint.layout import ALIGNMENT
+from coli.checkpoint.store import Extent, Store
+from coli.errors import ColiError
+from coli.memory.copies import Copy, Mirror, Mirrors, PlainMirror, Span, StagedMirror, stamp_of
+from coli.memory.crew import Crew
+from coli.memory.drives import read_speed
+from coli.memory.mirror_index import INDEX, MirrorIndex, mend_command, record_file, size_of
+from coli.progress import Progress
+
+MEASURE_SECONDS = 0.25
+_MEASURED_READ, _MEASURED_FILES = 4 << 20, 200
+_SAMPLES_OF_A_FILE, _SAMPLED_RECORDS = 3, 32
+_LONGEST_HEADER = 4 << 20
+
+
+def open_mirrors(
+    store: Store, folders: Sequence[str | Path], weights: Sequence[float] | None, progress: Progress
+) -> Mirrors:
+    """It only reads. `weights`, the primary's first, stand in for measured speeds."""
+    if weights and len(weights) != 1 + len(folders):
+        raise ColiError(
+            f"--disk-weights needs {1 + len(folders)} number{'s' * bool(folders)}, not {len(weights)}. "
+            "Give one for the model's own drive, and then one for each folder in --mirror."
+        )
+    mirrors = Mirrors(Copy(store.folder), progress=progress, checksummed=isinstance(store, Container))
+    for number, folder in enumerate(_distinct(store.folder, folders), 1):
+        try:
+            if mirror := _open(store, folder, progress):
+                mirror.weight = weights[number] if weights else 1
+                mirrors.others.append(mirror)
+            else:
+                progress.notice(
+                    f"The mirror {folder} is absent or holds no weights, so it is left out. "
+                    "That costs only speed."
+                )
+        except OSError as error:
+            _leave_out(folder, error, progress)
+    if weights:
+        mirrors.primary.weight = weights[0]
+    elif mirrors.others:
+        _measure(store, mirrors)
+    if mirrors.others:
+        _count_experts(store, mirrors)
+    return mirrors
+
+
+def _distinct(primary: Path, folders: Sequence[str | Path]) -> list[Path]:
+    paths: list[Path] = []
+    for path in (Path(folder).absolute() for folder in folders):
+        if same_folder(path, primary):
+            raise ColiError(f"The mirror {path} is the model's own folder. Give a copy on another drive.")
+        if any(same_folder(path, other) for other in paths):
+            raise ColiError(f"The mirror {path} is given twice. Name each once.")
+        paths.append(path)
+    return paths
+
+
+def same_folder(one: Path, other: Path) -> bool:
+    try:
+        return one.samefile(other)
+    except OSError:
+        return one == other
+
+
+def _leave_out(folder: Path, error: OSError, progress: Progress) -> None:
+    progress.notice(
+        f"The mirror {folder} can't be read ({error.strerror}), so it is left out. Check its drive."
+    )
+
+
+def _open(store: Store, folder: Path, progress: Progress) -> Mirror | None:
+    if not folder.exists():
+        return None
+    if not folder.is_dir():
+        raise ColiError(f"The mirror {folder} is a file. Give the folder that holds the copy.")
+    return _open_staged(store, folder, progress) if (folder / INDEX).exists() else open_plain(store, folder)
+
+
+def open_plain(store: Store, folder: Path) -> PlainMirror | None:
+    """None for a folder without weights, such as the mount point of a drive that is unplugged."""
+
+    def stale(cause: str) -> ColiError:
+        return ColiError(f"The mirror {folder} is no copy of {store.folder}: {cause}. {PlainMirror.remedy}")
+
+    stamps = {path: stamp_of(folder / path.name) for path in store.files if (folder / path.name).exists()}
+    if not stamps:
+        if any(folder.glob("*.safetensors")):
+            raise stale("it holds another model's files")
+        return None
+    if isinstance(store, Container) and (folder / MANIFEST).exists():
+        try:
+            theirs, ours = Manifest.read(folder / MANIFEST), store.manifest
+        except ColiError as error:
+            raise stale(f"its {MANIFEST} can't be read") from error
+        if theirs.revision != ours.revision:
+            raise stale("it is another model or revision")
+        if any(theirs.checksums.get(path.name) != ours.checksums[path.name] for path in stamps):
+            raise stale("it has another precision, or other weights")
+    for path, (size, _) in stamps.items():
+        if size != (own := path.stat().st_size):
+            cause = "was cut off, or is another model's" if size < own else "is another model's"
+            raise stale(f"{path.name} has {size:,} bytes and not {own:,}, so it {cause}")
+        with path.open("rb", buffering=0) as original, (folder / path.name).open("rb", buffering=0) as copy:
+            header = min(8 + int.from_bytes(original.read(8), "little"), _LONGEST_HEADER)
+            samples = [(0, header), *((start, ALIGNMENT) for start in _sample_starts(size))]
+            if any(_bytes_at(original, *sample) != _bytes_at(copy, *sample) for sample in samples):
+                raise stale(f"{path.name} has other bytes")
+    return PlainMirror(folder, stamps, whole=len(stamps) == len(store.files))
+
+
+def _sample_starts(size: int) -> list[int]:
+    """The end is among them: a copy that reserved its space and was stopped has zeros there."""
+    last = max(0, size - ALIGNMENT)
+    return [last * number // _SAMPLES_OF_A_FILE for number in range(1, _SAMPLES_OF_A_FILE + 1)]
+
+
+def _bytes_at(file: BinaryIO, start: int, size: int) -> bytes:
+    file.seek(start)
+    return file.read(size)
+
+
+def _open_staged(store: Store, folder: Path, progress: Progress) -> StagedMirror | None:
+    index, remedy = MirrorIndex.read(folder, store), f"Run `{mend_command(store, folder)}`, which mends it."
+    paths, spans, missing = {path.name: path for path in store.files}, defaultdict[Path, list[Span]](list), 0
+    step = max(1, len(index.checksums) // _SAMPLED_RECORDS)
+    for number, (ranges, checksum) in enumerate(index.checksums.items()):
+        name, offset = record_file(checksum), 0
+        try:
+            if (folder / name).stat().st_size != size_of(ranges):
+                raise ColiError(f"{folder / name} was cut off or changed, so the mirror is stale. {remedy}")
+            if ranges and number % step == 0:
+                with paths[ranges[0].file].open("rb") as original, (folder / name).open("rb") as copy:
+                    if not copy.read(ALIGNMENT).startswith(_bytes_at(original, ranges[0].start, ALIGNMENT)):
+                        raise ColiError(f"{folder / name} has other bytes than the model. {remedy}")
+        except FileNotFoundError:  # `coli mirror` may be dropping it at this moment
+            missing += 1
+            continue
+        for file, start, size in ranges:
+            spans[paths[file]].append(Span(start, start + size, name, offset))
+            offset += size
+    if missing and spans:
+        progress.notice(f"The mirror {folder} lacks {missing:,} of its files. {remedy}")
+    return StagedMirror(folder, spans, remedy) if spans else None
+
+
+def _measure(store: Store, mirrors: Mirrors) -> None:
+    """All at once, so that folders on one device or one bus share its speed, as they will in use."""
+
+    def speed(files: list[Path]) -> float | OSError:
+        some = random.sample(files, min(len(files), _MEASURED_FILES))
+        try:
+            return max(1.0, read_speed(some, size, MEASURE_SECONDS))
+        except OSError as error:
+            return error
+
+    size = min(_MEASURED_READ, max(record.size for layer in store.layout.experts for record in layer[:1]))
+    crew, others = Crew(), list(mirrors.others)
+    try:
+        own, *speeds = crew.run([partial(speed, copy) for copy in (store.files, *(m.files for m in others))])
+    finally:
+        crew.dismiss()
+    if isinstance(own, OSError):
+        raise unreadable(Path(own.filename or store.folder), own, store.remedy) from own
+    mirrors.primary.speed = mirrors.primary.weight = own
+    for mirror, found in zip(others, speeds, strict=True):
+        if isinstance(found, OSError):
+            _leave_out(mirror.folder, found, mirrors.progress)
+            mirrors.others.remove(mirror)
+        else:
+            mirror.speed = mirror.weight = found
+
+
+def _count_experts(store: Store, mirrors: Mirrors) -> None:
+    def holds(mirror: Mirror, extents: list[Extent]) -> bool:
+        return all(mirror.locate(extent.path, extent.start, extent.size) for extent in extents)
+
+    records = [record for layer in store.layout.experts for record in layer]
+    anywhere: set[int] = set()
+    for mirror in mirrors.others:
+        held = [n for n, r in enumerate(records) if mirror.whole or holds(mirror, store.stored(r).extents)]
+        mirror.share = len(held) / len(records)
+        anywhere.update(held)
+    mirrors.share = len(anywhere) / len(records)
