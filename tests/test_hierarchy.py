@@ -17,7 +17,7 @@ from support import Notices, random_tokens, same_bits
 
 import coli
 from coli import benchmark
-from coli.memory import reader
+from coli.memory import files
 from coli.memory.arena import allocate, release
 from coli.memory.direct import UncachedFile
 from coli.memory.plan import make_plan
@@ -129,7 +129,7 @@ def test_a_read_error_fails_one_request_and_names_the_file(squeezed, expected, s
 def test_a_drive_that_stops_answering_fails_the_request_until_it_is_back(folder, expected, file, monkeypatch):
     back = threading.Event()
     with coli.load(folder, expert_cache=0) as engine:
-        monkeypatch.setattr(reader, "STALL_SECONDS", 0.05)
+        monkeypatch.setattr(files, "STALL_SECONDS", 0.05)
         monkeypatch.setattr("coli.memory.reads._WATCH_SECONDS", 0.02)
         disturb(monkeypatch, lambda path: back.wait(30) and None if path.stem == file else None)
         for _ in range(2):

@@ -5,6 +5,7 @@ from pathlib import Path
 from coli.checkpoint.store import Store
 from coli.memory.hierarchy import Hierarchy, Learning
 from coli.memory.history import History
+from coli.memory.mirrors import open_mirrors
 from coli.memory.plan import Plan
 from coli.memory.reader import Reader
 from coli.memory.reads import READ_THREADS, ReadQueue
@@ -21,7 +22,8 @@ def assemble(store: Store, plan: Plan, settings: Settings, progress: Progress) -
     history = History.open(
         settings.home_folder, store.revision, experts, settings.history, pin, store.folder, progress
     )
-    reader = Reader(store.remedy, settings.direct is not False)
+    mirrors = open_mirrors(store, settings.mirror, settings.disk_weights, progress)
+    reader = Reader(store.remedy, settings.direct is not False, mirrors)
     trace = TraceWriter(Path(settings.trace), experts, progress) if settings.trace else None
     learning = Learning(history, settings.pin_budget, settings.prefetch, trace)
     return Hierarchy(store, plan, ReadQueue(reader, settings.read_threads or READ_THREADS), learning)

@@ -10,7 +10,9 @@ import typer
 from coli.cli.bench import bench
 from coli.cli.chat import chat
 from coli.cli.convert import convert
+from coli.cli.mirror import mirror
 from coli.cli.plan import plan
+from coli.cli.replay import replay
 from coli.cli.run import run
 from coli.cli.score import score
 from coli.cli.synth import synth
@@ -26,7 +28,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 110},
 )
-for command in (run, chat, score, plan, tune, bench, convert, synth):
+for command in (run, chat, score, plan, tune, bench, convert, synth, mirror, replay):
     app.command()(command)
 
 

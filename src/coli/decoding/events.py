@@ -25,6 +25,7 @@ class Stats:
     prefetch_recall: float | None = None  # of the experts that were needed, in the layers that were guessed
     prefetched_bytes: int = 0  # of right guesses
     wasted_bytes: int = 0  # of wrong ones
+    bytes_by_drive: dict[str, int] = field(default_factory=dict)  # by folder: the model's, then its mirrors
 
     def __str__(self) -> str:
         speeds = [

@@ -28,6 +28,7 @@ class Meter:
         self._synthetic = synthetic
         self._traffic, self._reader = runner.cache.traffic, runner.reader
         self._before, self._bytes_before = replace(self._traffic), self._reader.bytes_read
+        self._drives_before = self._reader.bytes_by_drive
         self.prefill, self.decode = Phase(), Phase()
 
     @contextmanager
@@ -57,4 +58,8 @@ class Meter:
             prefetch_recall=traffic.foreseen / traffic.foreseeable if traffic.foreseeable else None,
             prefetched_bytes=traffic.prefetched_bytes,
             wasted_bytes=traffic.wasted_bytes,
+            bytes_by_drive={
+                folder: size - self._drives_before[folder]
+                for folder, size in self._reader.bytes_by_drive.items()
+            },
         )

@@ -8,6 +8,7 @@ from typing import Any
 from coli.chat.tokenizer import TOKENIZER
 from coli.checkpoint.files import existing_parent
 from coli.checkpoint.precision import Precision
+from coli.checkpoint.store import Store
 from coli.engine import INTERPRETER_BYTES
 from coli.errors import ColiError
 from coli.kernels.selfcheck import check_kernels
@@ -15,6 +16,7 @@ from coli.kernels.team import team
 from coli.library import needs_of, sized_model
 from coli.memory import machine
 from coli.memory.drives import read_speed
+from coli.memory.mirrors import open_mirrors
 from coli.memory.plan import Plan, make_plan
 from coli.memory.reads import READ_THREADS
 from coli.planning import speeds
@@ -85,7 +87,7 @@ def outlook(
     team.use(threads)
     check_kernels(encodings, (), progress)
     with progress.task("Measuring this machine", 1 + len(encodings)) as advance:
-        disk_speed = disk_speed or _disk_speed(subject, drive, needs.slot, readers)
+        disk_speed = disk_speed or _disk_speed(store, drive, needs.slot, settings, progress)
         advance(1)
         token, block, room = {}, {}, min(plan.budget_bytes, machine.default_budget()) // 4
         for encoding in encodings:
@@ -119,11 +121,14 @@ def _loaded_bytes(subject: Subject) -> int:
     return int(_KERNEL_BYTES + tokenizer + _BYTES_PER_EXPERT * sum(map(len, subject.layout.experts)))
 
 
-def _disk_speed(subject: Subject, drive: Path, size: int, readers: int) -> float:
+def _disk_speed(store: Store | None, drive: Path, size: int, settings: Settings, progress: Progress) -> float:
+    readers = settings.read_threads or READ_THREADS
     try:
-        if subject.store:
-            return read_speed(subject.store.files, size, 4 * speeds.TRIAL_SECONDS, readers)
-        return speeds.empty_drive_speed(drive, size, readers)
+        if not store:
+            return speeds.empty_drive_speed(drive, size, readers)
+        together = open_mirrors(store, settings.mirror, None, progress).combined_speed
+        direct = settings.direct is not False
+        return together or read_speed(store.files, size, 4 * speeds.TRIAL_SECONDS, readers, direct)
     except OSError as error:
         raise ColiError(
             f"Can't measure the drive of {drive}: {error.strerror}. Give its speed, as in --disk-speed 3GB."
