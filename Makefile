@@ -3,7 +3,7 @@ PYTHON := scripts/python test
 .PHONY: test lint format
 
 test:
-	@$(PYTHON) -m pytest $(ARGS)
+	@$(PYTHON) -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint:
 	@$(PYTHON) -m ruff check .

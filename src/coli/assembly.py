@@ -6,6 +6,7 @@ from coli.checkpoint.store import Store
 from coli.memory.hierarchy import Hierarchy, Learning
 from coli.memory.history import History
 from coli.memory.mirrors import open_mirrors
+from coli.memory.numa import Numa
 from coli.memory.plan import Plan
 from coli.memory.reader import Reader
 from coli.memory.reads import READ_THREADS, ReadQueue
@@ -14,7 +15,7 @@ from coli.progress import Progress
 from coli.settings import Settings
 
 
-def assemble(store: Store, plan: Plan, settings: Settings, progress: Progress) -> Hierarchy:
+def assemble(store: Store, plan: Plan, settings: Settings, numa: Numa, progress: Progress) -> Hierarchy:
     experts, pin = (
         [len(layer) for layer in store.layout.experts],
         Path(settings.pin) if settings.pin else None,
@@ -26,4 +27,7 @@ def assemble(store: Store, plan: Plan, settings: Settings, progress: Progress) -
     reader = Reader(store.remedy, settings.direct is not False, mirrors)
     trace = TraceWriter(Path(settings.trace), experts, progress) if settings.trace else None
     learning = Learning(history, settings.pin_budget, settings.prefetch, trace)
-    return Hierarchy(store, plan, ReadQueue(reader, settings.read_threads or READ_THREADS), learning)
+    memory = Hierarchy(store, plan, ReadQueue(reader, settings.read_threads or READ_THREADS), learning)
+    for buffer in (memory.weights.memory, memory.weights.ring, memory.cache.memory, memory.pool.memory):
+        numa.interleave(buffer)
+    return memory

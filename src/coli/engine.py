@@ -29,6 +29,7 @@ from coli.kernels.team import team
 from coli.library import open_model
 from coli.memory import machine
 from coli.memory.needs import Needs
+from coli.memory.numa import Numa
 from coli.memory.plan import Plan, make_plan
 from coli.memory.reads import READ_THREADS
 from coli.profiles import tuned
@@ -80,6 +81,12 @@ def convert(
     return Converted(folder, container.manifest.precision, size, written)
 
 
+def plan_for(needs: Needs, budget: int, settings: Settings, grown: int = 0) -> Plan:
+    """`grown` is what the kernels, the tokenizer and the model's tables have added to the process."""
+    needs = replace(needs, runtime=needs.runtime + INTERPRETER_BYTES + grown)
+    return make_plan(needs, budget, settings.expert_cache, settings.ctx)
+
+
 class Engine:
     """A loaded model. Threads may share one: their passes take turns."""
 
@@ -88,12 +95,15 @@ class Engine:
     ) -> None:
         """`announce` is called once the plan is made, before any weights are loaded."""
         rss_before = machine.rss_bytes()
-        budget = machine.memory_budget(settings.ram, progress)
-        team.use(settings.threads or machine.default_threads())
-        opened = open_model(settings, progress, lambda needs: self._plan(needs, budget, settings))
+        here = machine.Machine.probe()
+        budget, self.numa = here.budget(settings.ram, progress), Numa.choose(settings.numa, here)
+        team.use(settings.threads or here.default_threads)
+        opened = open_model(settings, progress, lambda needs: plan_for(needs, budget, settings))
         store, config = opened.store, opened.model.config
         settings = tuned(settings, store, progress)
-        self.name, self.threads = settings.model, settings.threads or machine.default_threads()
+        self.name, self.threads = settings.model, settings.threads or here.default_threads
+        team.use(self.threads)
+        self.numa.pin(team.helper_ids())
         self.store, self.folder, self.precision = store, store.folder, store.layout.precision
         self.vocab_size: int = config.vocab_size
         self._longest: int = config.max_position_embeddings
@@ -104,16 +114,11 @@ class Engine:
         # A tokenizer takes tens of megabytes, and so does a first start's compiling: both are measured.
         machine.return_free_memory()
         needs = opened.needs(settings.read_threads or READ_THREADS)
-        self.plan = self._plan(needs, budget, settings, max(0, machine.rss_bytes() - rss_before))
+        self.plan = plan_for(needs, budget, settings, max(0, machine.rss_bytes() - rss_before))
         if announce:
             announce(self)
-        memory = assemble(store, self.plan, settings, progress)
+        memory = assemble(store, self.plan, settings, self.numa, progress)
         self._runner: Runner | None = Runner(opened.model, memory, self.threads, progress)
-
-    @staticmethod
-    def _plan(needs: Needs, budget: int, settings: Settings, grown: int = 0) -> Plan:
-        needs = replace(needs, runtime=needs.runtime + INTERPRETER_BYTES + grown)
-        return make_plan(needs, budget, settings.expert_cache, settings.ctx)
 
     def _read_text_settings(self, template: Path | None) -> None:
         folder = self.folder

@@ -12,7 +12,7 @@ from coli.checkpoint.published import CONFIG
 from coli.checkpoint.store import Store
 from coli.checkpoint.table import INDEXER, Role
 from coli.foreign import open_colibri
-from coli.kernels.selfcheck import check_kernels
+from coli.kernels.selfcheck import check_demand, check_kernels
 from coli.memory.needs import Needs
 from coli.memory.reads import READ_THREADS
 from coli.models import Family
@@ -62,7 +62,7 @@ def open_model(settings: Settings, progress: Progress, affordable: Callable[[Nee
         progress.notice("Inputs stay floats: this is slower, and changes the output a little.")
         store.layout = store.layout.with_float_inputs()
     model = sized_model(family, store.layout, settings, progress)
-    check_kernels(store.layout.precision.encodings, model.kernel_checks(), progress)
+    check_kernels(store.layout.precision.encodings, [*model.kernel_checks(), check_demand], progress)
     return Opened(store, model, template)
 
 

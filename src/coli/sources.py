@@ -90,7 +90,7 @@ def runnable_folder(
         return path
     if not path.exists() and (kept := kept_folder(name, home)):
         return kept  # without asking the hub, so that starts are quick and work offline
-    cached = _cache_folder(name, home)
+    cached = cache_folder(name, home)
     source = _Source.find(name, cached, progress)
     if source.is_hub_container:
         before_converting(source.family, source.least_container_layout())
@@ -128,12 +128,13 @@ def kept_folder(name: str, home: Path) -> Path | None:
     """What an earlier run has converted or downloaded for this folder or hub id."""
     if not (Path(name).is_dir() or (HUB_ID.fullmatch(name) and not Path(name).exists())):
         return None
-    if _finished_revision(cached := _cache_folder(name, home)):
+    if _finished_revision(cached := cache_folder(name, home)):
         return cached
     return (cached / _SNAPSHOT).resolve() if (cached / _SNAPSHOT / CONFIG).exists() else None
 
 
-def _cache_folder(name: str, home: Path) -> Path:
+def cache_folder(name: str, home: Path) -> Path:
+    """Where the model is converted to, whether or not that has happened."""
     path, models = Path(name).resolve(), home.resolve() / "models"
     return _folder_for_local(path, models) if path.exists() else models / name.replace("/", "--")
 

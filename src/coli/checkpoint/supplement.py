@@ -28,6 +28,10 @@ class Supplement(NamedTuple):
     template: Path | None = None
 
 
+def supplement_folder(home: Path) -> Path:
+    return home / f"supplements-v{_VERSION}" / SOURCE.replace("/", "--")
+
+
 def supplement(
     files: ColibriFiles,
     table: Table,
@@ -38,10 +42,7 @@ def supplement(
     """What is there or can be fetched for a model with this table. A failure costs only a notice."""
     if not table.optional(INDEXER):
         return Supplement()
-    folder, needs_indexer = (
-        home / f"supplements-v{_VERSION}" / SOURCE.replace("/", "--"),
-        INDEXER in files.table.omitted,
-    )
+    folder, needs_indexer = supplement_folder(home), INDEXER in files.table.omitted
     indexer, template = folder / INDEXER_FILE, folder / TEMPLATE
 
     def fits() -> bool:

@@ -10,6 +10,7 @@ import typer
 from coli.cli.bench import bench
 from coli.cli.chat import chat
 from coli.cli.convert import convert
+from coli.cli.doctor import doctor
 from coli.cli.mirror import mirror
 from coli.cli.plan import plan
 from coli.cli.replay import replay
@@ -28,7 +29,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 110},
 )
-for command in (run, chat, score, plan, tune, bench, convert, synth, mirror, replay):
+for command in (run, chat, score, plan, doctor, tune, bench, convert, synth, mirror, replay):
     app.command()(command)
 
 

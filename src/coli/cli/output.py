@@ -36,7 +36,8 @@ def announce(engine: "Engine") -> None:
 
     threads = f"{engine.threads} thread{'s' * (engine.threads > 1)}"
     name = labelled(engine.name, engine.synthetic)
-    note(f"{name}: {engine.precision}; {threads}, {NATIVE.name}\nmemory {engine.plan}")
+    numa = f", {engine.numa}" if engine.numa else ""
+    note(f"{name}: {engine.precision}; {threads}, {NATIVE.name}{numa}\nmemory {engine.plan}")
 
 
 @contextmanager

@@ -41,8 +41,8 @@ def open_mirrors(
                 mirrors.others.append(mirror)
             else:
                 progress.notice(
-                    f"The mirror {folder} is absent or holds no weights, so it is left out. "
-                    "That costs only speed."
+                    f"The mirror {folder} is absent or holds no weights, so it is left out, which costs only "
+                    "speed. Check its drive and its path."
                 )
         except OSError as error:
             _leave_out(folder, error, progress)

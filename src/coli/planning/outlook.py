@@ -1,7 +1,7 @@
 """`plan`: a model, the settings and this machine, to what goes where and how fast it will be."""
 
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ from coli.chat.tokenizer import TOKENIZER
 from coli.checkpoint.files import existing_parent
 from coli.checkpoint.precision import Precision
 from coli.checkpoint.store import Store
-from coli.engine import INTERPRETER_BYTES
+from coli.engine import plan_for
 from coli.errors import ColiError
 from coli.kernels.selfcheck import check_kernels
 from coli.kernels.team import team
@@ -17,7 +17,7 @@ from coli.library import needs_of, sized_model
 from coli.memory import machine
 from coli.memory.drives import read_speed
 from coli.memory.mirrors import open_mirrors
-from coli.memory.plan import Plan, make_plan
+from coli.memory.plan import Plan
 from coli.memory.reads import READ_THREADS
 from coli.planning import speeds
 from coli.planning.forecast import LONG_PROMPT, Forecast, Speeds, forecast
@@ -79,8 +79,7 @@ def outlook(
     model = sized_model(subject.family, layout, settings, progress)
     readers, threads = settings.read_threads or READ_THREADS, settings.threads or machine.default_threads()
     needs = needs_of(model, layout, readers * store.scratch_bytes if store else 0)
-    needs = replace(needs, runtime=needs.runtime + INTERPRETER_BYTES + _loaded_bytes(subject))
-    plan = make_plan(needs, _budget(settings.ram, progress), settings.expert_cache, settings.ctx)
+    plan = plan_for(needs, _budget(settings.ram, progress), settings, _loaded_bytes(subject))
 
     drive = store.folder if store else settings.home_folder
     encodings = layout.precision.encodings
