@@ -13,8 +13,11 @@ _FLOOR = 1e-25  # keeps fading shares out of the denormal numbers, which are slo
 
 
 @kernel
-def count_token(ring: Ring, time: int, shares: Rows, steps: Floats, totals: Ints) -> None:
-    """Move each row of `shares` by its step towards the experts of the token at `time`."""
+def count_token(ring: Ring, time: int, shares: Rows, steps: Floats, totals: Ints, last: Ints) -> None:
+    """Move each row of `shares` by its step towards the experts of the token at `time`.
+
+    `last` is when each expert was last chosen, counted in choices.
+    """
     experts = ring[time % len(ring)]
     for scale in range(len(shares)):
         row, kept = shares[scale], np.float32(1) - steps[scale]
@@ -22,8 +25,9 @@ def count_token(ring: Ring, time: int, shares: Rows, steps: Floats, totals: Ints
             row[expert] = row[expert] * kept + np.float32(_FLOOR)
         for expert in experts:
             row[expert] += steps[scale] / len(experts)
-    for expert in experts:
+    for rank, expert in enumerate(experts):
         totals[expert] += 1
+        last[expert] = (time + 1) * len(experts) - rank
 
 
 @helper

@@ -136,7 +136,7 @@ def check_gates() -> None:
 def check_demand() -> None:
     ring = np.array([[0, 1], [2, 3], [0, 1], [0, 0], [0, 0]], np.uint16)
     shares, steps = np.full((1, 4), 0.25, np.float32), np.array([0.5], np.float32)
-    demand.count_token.run(ring, 2, shares, steps, np.zeros(4, np.int64))
+    demand.count_token.run(ring, 2, shares, steps, *np.zeros((2, 4), np.int64))
     _expect("the cache's counts", shares, np.array([[3, 3, 1, 1]]) / 8)
     alike, marks = np.array([[0, 0, 1], [1, 1, 1]], np.float32), np.zeros((2, 4), np.int64)
     demand.add_sequels.run(ring, 2, 3, 1, alike, steps, marks, votes := np.zeros(4, np.float32))

@@ -17,6 +17,7 @@ HALF_LIVES = np.array([1, 8, 64, 256], np.float32)  # of the shares, in tokens
 BLEND = np.array([0.15, 0.3, 0.45, 0.1], np.float32)
 MOST_TOKENS = np.array([1, 2, 16, 16], np.float32)  # that one pass counts as, so that a prompt erases nothing
 REMEMBERED = 1024  # tokens
+STALE_TOKENS = 160  # unused for so long, an expert's few counts say less than its age
 PROMPT_ROWS = 8  # a pass in which more rows than this choose one expert starts a new answer
 EARLIER_ANSWER = 0.1  # the weight of its tokens, beside those of this answer
 BY_LAG = np.array([1, 0.3], np.float32)  # votes for the next token's experts, and for the one after
@@ -37,6 +38,7 @@ class Demand:
         self._shares = np.zeros((len(HALF_LIVES), experts), np.float32)
         self._shares[1:] = past / (past.sum() or 1)
         self._totals, self._marks = np.zeros(experts, np.int64), np.zeros((2, experts), np.int64)
+        self._last = np.zeros(experts, np.int64)
         self._ring = np.zeros((REMEMBERED, 0), np.uint16)
         self._tokens = 0  # that went into the ring
         self._answer_tokens = 0  # the last so many of them came after the latest prompt
@@ -49,8 +51,9 @@ class Demand:
         if rows is None:
             if len(experts) != self._ring.shape[1]:
                 self._ring, self._tokens = np.zeros((REMEMBERED, len(experts)), np.uint16), 0
+                self._last[:] = 0
             self._ring[self._tokens % REMEMBERED] = experts
-            count_token.run(self._ring, self._tokens, self._shares, _STEPS, self._totals)
+            count_token.run(self._ring, self._tokens, self._shares, _STEPS, self._totals, self._last)
             self._tokens += 1
             self._answer_tokens += 1
         else:
@@ -59,11 +62,12 @@ class Demand:
             steps = _steps_of_pass(min(max(rows), int(MOST_TOKENS[-1])))
             self._shares += steps * ((counts / sum(rows)).astype(np.float32) - self._shares)
             self._totals += counts
+            self._last[experts] = self._tokens * self._ring.shape[1]
             if max(rows) > PROMPT_ROWS:
                 self._answer_tokens = 0
 
     def soon(self) -> Floats:
-        """Each expert's likely share of the next few tokens' choices."""
+        """Each expert's likely share of the next few tokens' choices; stale ones are below 0, by age."""
         shares = self.lately()
         if not self._after_token:
             return shares
@@ -73,6 +77,10 @@ class Demand:
             self._ring, now, fresh, EARLIER_ANSWER, by_overlap, BY_LAG, self._marks, votes
         )
         blend: Floats = votes * ((1 - SHARES_PART) / (total + SHARES_VOTE)) + shares * SHARES_PART
+        k = self._ring.shape[1]
+        overdue = self._last - (self._tokens - STALE_TOKENS) * k
+        stale = overdue < 0
+        blend[stale] = overdue[stale] / (self._tokens * k)
         return blend
 
     def lately(self) -> Floats:
@@ -98,7 +106,7 @@ class Demand:
     def _grow(self, experts: int) -> None:
         added, self.experts = (0, experts - self.experts), experts
         self._shares = np.pad(self._shares, ((0, 0), added))
-        self._in_history = np.pad(self._in_history, added)
+        self._in_history, self._last = np.pad(self._in_history, added), np.pad(self._last, added)
         self._totals, self._marks = np.pad(self._totals, added), np.pad(self._marks, ((0, 0), added))
 
 
