@@ -1,4 +1,4 @@
-"""The cache policy's misses beside LRU's and Belady's, on real Granite routing and on a given trace."""
+"""The cache policy beside LRU and Belady, on real Granite routing and on a trace of 256 experts."""
 
 import argparse
 import tempfile

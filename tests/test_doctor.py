@@ -5,6 +5,7 @@ import shutil
 import socket
 import sys
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -147,9 +148,10 @@ def test_a_hub_id_is_looked_up_only_in_the_home(doctor, container, tmp_path):
 
 
 def test_colibris_container_is_read_through_and_nothing_is_fetched(doctor, glm_container, tmp_path):
-    folder = coli.synth(
-        glm_container, tmp_path / "colibri", layout="colibri", progress=coli.Progress()
-    ).folder
+    config = Path(shutil.copy(glm_container / "config.json", tmp_path))
+    widths = ("hidden_size", "intermediate_size", "moe_intermediate_size", "q_lora_rank", "kv_lora_rank")
+    edit_json(config, **dict.fromkeys(widths, 64), v_head_dim=32)  # colibri needs whole groups
+    folder = coli.synth(config, tmp_path / "colibri", layout="colibri", progress=coli.Progress()).folder
     edit_json(folder / "config.json", coli_synthetic=False)
     said = doctor(folder, "--deep")
     assert (

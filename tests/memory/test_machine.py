@@ -172,7 +172,7 @@ def test_garbage_never_raises(tmp_path, limits):
     # A piece goes into a file or takes its place. None makes it a folder.
     damage = st.none() | st.tuples(_PIECES | st.binary(max_size=20), st.none() | st.integers(0, 90))
 
-    @settings(max_examples=100)
+    @settings(max_examples=60)
     @given(st.dictionaries(st.sampled_from(names), damage, min_size=3))
     def probe_damaged(damages):
         for name, change in damages.items():

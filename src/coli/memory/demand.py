@@ -20,11 +20,11 @@ REMEMBERED = 1024  # tokens
 STALE_TOKENS = 160  # unused for so long, an expert's few counts say less than its age
 PROMPT_ROWS = 8  # a pass in which more rows than this choose one expert starts a new answer
 EARLIER_ANSWER = 0.1  # the weight of its tokens, beside those of this answer
-BY_LAG = np.array([1, 0.3], np.float32)  # votes for the next token's experts, and for the one after
+BY_LAG = np.array([1, 0.4, 0.2], np.float32)  # votes for the next token's experts, and for two more
 LEAST_COMMON = 0.5  # tokens with a smaller part of their experts in common don't vote, which saves time
 SHARPNESS = 8  # a token's vote is the part of its experts that it has in common, to this power
-CONTEXT_BONUS = 6  # and grows by up to so many times if the tokens before the two are alike as well
-SHARES_VOTE = 0.15  # the shares count as a vote of this weight,
+CONTEXT_BONUS = 3  # and grows by up to so many times if the tokens before the two are alike as well
+SHARES_VOTE = 0.25  # the shares count as a vote of this weight,
 SHARES_PART = 0.15  # and as this part of the forecast however many tokens vote
 
 _STEPS = (1 - 0.5 ** (1 / HALF_LIVES)).astype(np.float32)
@@ -76,12 +76,12 @@ class Demand:
         total = add_sequels.run(
             self._ring, now, fresh, EARLIER_ANSWER, by_overlap, BY_LAG, self._marks, votes
         )
-        blend: Floats = votes * ((1 - SHARES_PART) / (total + SHARES_VOTE)) + shares * SHARES_PART
+        votes *= (1 - SHARES_PART) / (total + SHARES_VOTE)
+        votes += shares * SHARES_PART
         k = self._ring.shape[1]
         overdue = self._last - (self._tokens - STALE_TOKENS) * k
-        stale = overdue < 0
-        blend[stale] = overdue[stale] / (self._tokens * k)
-        return blend
+        votes[overdue < 0] = overdue[overdue < 0] / (self._tokens * k)
+        return votes
 
     def lately(self) -> Floats:
         """The same from recency and frequency alone, which holds for longer."""
