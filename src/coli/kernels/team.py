@@ -27,6 +27,7 @@ from coli.kernels.native import atomic_add, atomic_load, atomic_swap, call, paus
 THREADS, YIELD, BUSY, UNCLAIMED, FUNCTION, ARGUMENTS, TASKS, FINISHED = 0, 1, 16, 32, 33, 34, 35, 48
 SPINS_PER_YIELD = 256
 SPINS_BEFORE_SLEEP = 200 * SPINS_PER_YIELD  # about a millisecond: longer than the gaps within a pass
+_ROLL_CALL_SPINS = 200 * SPINS_BEFORE_SLEEP
 
 Job = tuple[int, int]
 
@@ -115,6 +116,21 @@ def _assist(board: Ints, rank: int) -> None:
         spins = 0 if _run_one(board) else _wait(board, spins)
 
 
+@task
+def _answer(index: int, board: Ints, roll: Ints) -> None:
+    """Stay in the task until all threads are in one. roll[0] counts them; roll[n] is set once n were."""
+    everyone, spins = len(roll) - 1, 0
+    atomic_swap(roll, atomic_add(roll, 0, 1) + 1, 1)
+    while spins < _ROLL_CALL_SPINS and not atomic_load(roll, everyone) and not atomic_load(board, FINISHED):
+        spins = _wait(board, spins)
+    atomic_add(roll, 0, -1)
+
+
+@kernel
+def _call_roll(board: Ints, roll: Ints) -> None:
+    spread(board, len(roll) - 1, _answer(board, roll))
+
+
 class Team:
     def __init__(self) -> None:
         self._start_afresh()
@@ -157,6 +173,20 @@ class Team:
             for _, alarm in self._helpers[: self._board[THREADS] - 1]:
                 alarm.set()
         return self._board
+
+    def helper_ids(self) -> list[int]:
+        """The system's ids of the helpers now in use."""
+        return [
+            thread.native_id for thread, _ in self._helpers[: self._board[THREADS] - 1] if thread.native_id
+        ]
+
+    def roll_call(self) -> int:
+        """How many threads can be seen inside a job's tasks at the same time."""
+        roll, call_roll = np.zeros(self._board[THREADS] + 1, np.int64), _call_roll.run
+        for _ in range(3):  # a helper that is just falling asleep misses one job
+            if not roll[-1]:
+                call_roll(self.board(), roll)
+        return int(roll[1:].sum())
 
     def _serve(self, assist: Callable[[Ints, int], None], rank: int, alarm: threading.Event) -> None:
         board = self._board
