@@ -1,0 +1,170 @@
+"""Finding a model's files as a run would, and seeing what state they are in."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from coli.checkpoint.colibri import Colibri, ColibriFiles, is_colibri
+from coli.checkpoint.container import MANIFEST, Container, is_container, read_manifest
+from coli.checkpoint.conversion import holds_records, recorded
+from coli.checkpoint.files import FETCH_AGAIN, read_json
+from coli.checkpoint.layout import Layout
+from coli.checkpoint.precision import Precision
+from coli.checkpoint.published import CONFIG, Checkpoint, is_synthetic, read_config, weight_files
+from coli.checkpoint.safetensors import Header, read_header
+from coli.checkpoint.shards import shard_names
+from coli.checkpoint.store import Extent
+from coli.checkpoint.supplement import INDEXER_FILE, SOURCE, TEMPLATE, supplement_folder
+from coli.checkpoint.table import INDEXER
+from coli.doctor.findings import Finding, Level, failure_from, ok, warning
+from coli.errors import ColiError
+from coli.models import Family
+from coli.settings import Settings
+from coli.sources import HUB_ID, kept_folder
+from coli.units import format_size
+
+
+@dataclass
+class Survey:
+    """As much as could be learned: damage in one place leaves the rest to be checked."""
+
+    findings: list[Finding] = field(default_factory=list)
+    folder: Path | None = None
+    family: Family | None = None
+    layout: Layout | None = None
+    files: dict[Path, list[Extent]] = field(
+        default_factory=dict
+    )  # whole ones, with their checksummed records
+    remedy: str = FETCH_AGAIN
+    template: Path | None = None
+    scratch_bytes: int = 0
+    converts: bool = False  # whether a run would first write a container into the home
+    bytes_to_write: int = 0  # for that, where it is known
+
+    @property
+    def is_sound(self) -> bool:
+        return all(finding.level is not Level.FAILURE for finding in self.findings)
+
+
+def survey(settings: Settings) -> Survey:
+    found = Survey()
+    try:
+        _look_up(found, settings.model, settings.home_folder)
+    except (ColiError, OSError) as error:
+        if (finding := failure_from(error)) not in found.findings:
+            found.findings.append(finding)
+    return found
+
+
+def _look_up(found: Survey, name: str, home: Path) -> None:
+    path = Path(name).resolve()
+    if path.exists():
+        _folder(found, path, home)
+    elif not HUB_ID.fullmatch(name):
+        raise ColiError(f"There is no folder {name}. Give a model's folder, or a hub id such as owner/name.")
+    elif (kept := kept_folder(name, home)).is_symlink() or (kept / MANIFEST).exists():
+        _folder(found, kept.resolve(), home)
+    else:
+        _awaits_conversion(
+            found,
+            f"{name} is no folder, so it is taken for a hub id",
+            "download it and, unless it is a container, convert",
+            kept,
+        )
+
+
+def _folder(found: Survey, folder: Path, home: Path) -> None:
+    if folder.is_dir() and is_container(folder):
+        return _container(found, folder)
+    if folder.is_dir() and holds_records(folder):
+        raise ColiError(
+            f"{folder} is a container that has lost its {MANIFEST}. "
+            "Restore that file, or run the `coli convert` command that made the folder again."
+        )
+    found.family = family = Family.of(read_config(folder), str(folder))
+    found.folder = folder
+    names = shard_names(folder)
+    _read_headers(found, (folder / name for name in weight_files(folder, names)))
+    if not found.is_sound:
+        return None
+    return (
+        _colibri(found, folder, family, home)
+        if is_colibri(folder)
+        else _checkpoint(found, folder, family, home)
+    )
+
+
+def _read_headers(found: Survey, paths: Iterable[Path]) -> dict[Path, Header]:
+    headers = {}
+    for path in paths:
+        try:
+            headers[path] = read_header(path, found.remedy)
+            found.files[path] = []
+        except ColiError as error:
+            found.findings.append(failure_from(error))
+    return headers
+
+
+def _container(found: Survey, folder: Path) -> None:
+    manifest = read_manifest(folder)
+    found.folder, found.remedy = folder, manifest.remedy(folder)
+    found.family = family = Family.of(read_json(folder / CONFIG, found.remedy), str(folder))
+    table = family.table.without(manifest.omitted)
+    found.layout = layout = Layout(table, manifest.precision, manifest.stored_experts)
+    for path, header in _read_headers(found, (folder / file for file in layout.files)).items():
+        records = zip(layout.files[path.name], manifest.checksums.get(path.name, ()), strict=False)
+        if header.entries == layout.entries(path.name):
+            found.files[path] = [Extent(path, header.size + r.start, r.size, sum_) for r, sum_ in records]
+    if found.is_sound:
+        Container(folder, manifest, family.table)  # it compares the headers with the config
+        _describe(found, "a container", layout)
+    if INDEXER in layout.table.omitted:
+        _lacks_indexer(found, "Convert colibri's container again while online, which fetches it.")
+
+
+def _colibri(found: Survey, folder: Path, family: Family, home: Path) -> None:
+    store = Colibri(ColibriFiles(folder, family.table), family.table, str(folder), None, None)
+    found.layout, found.scratch_bytes = store.layout, store.scratch_bytes
+    _describe(found, "a container of colibri's", store.layout)
+    fetched = supplement_folder(home)
+    if family.table.optional(INDEXER) and not is_synthetic(folder):
+        found.template = fetched / TEMPLATE if (fetched / TEMPLATE).exists() else None
+        if INDEXER in store.layout.table.omitted and not (fetched / INDEXER_FILE).exists():
+            _lacks_indexer(found, f"Use `coli run` once while online: it fetches it from {SOURCE}.")
+
+
+def _checkpoint(found: Survey, folder: Path, family: Family, home: Path) -> None:
+    checkpoint, kept = Checkpoint(folder, str(folder)), kept_folder(str(folder), home)
+    table = checkpoint.check(family.table)
+    if (kept / MANIFEST).exists() and (copy := recorded(kept)) and copy.revision == checkpoint.revision:
+        found.findings.append(ok(f"{folder} is a published checkpoint, which runs from its converted copy."))
+        found.files = {}
+        _container(found, kept)
+        found.folder = folder  # a run takes the tokenizer and the template from the source
+        return
+    found.layout = Layout(table, Precision.choose(table, None, None))
+    lacking = (records for file, records in found.layout.files.items() if not (kept / file).exists())
+    found.bytes_to_write = sum(record.size for records in lacking for record in records)
+    _awaits_conversion(found, f"{folder} is a published checkpoint", "convert", kept)
+
+
+def _awaits_conversion(found: Survey, what: str, steps: str, kept: Path) -> None:
+    found.converts = True
+    if is_container(kept) and not (kept / MANIFEST).exists():
+        message = f"{what}, and its conversion into {kept} is unfinished."
+        found.findings.append(warning(message, "Use `coli run` with this model: it resumes the conversion."))
+    else:
+        found.findings.append(ok(f"{what}. `coli run` would first {steps} it into {kept}."))
+
+
+def _describe(found: Survey, kind: str, layout: Layout) -> None:
+    size, count = sum(path.stat().st_size for path in found.files), len(found.files)
+    folder = next(iter(found.files)).parent
+    found.findings.append(
+        ok(f"{folder} is {kind}: {layout.precision}; {format_size(size)} in {count} file{'s' * (count > 1)}.")
+    )
+
+
+def _lacks_indexer(found: Survey, fix: str) -> None:
+    message = "The weights lack the indexer, so in long contexts attention is not the real model's."
+    found.findings.append(warning(message, fix))
