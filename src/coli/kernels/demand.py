@@ -6,7 +6,7 @@ import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
-from coli.kernels.jit import Floats, Ints, Rows, kernel
+from coli.kernels.jit import Float32, Floats, IntRows, Ints, Rows, helper, kernel
 
 Ring = Annotated[NDArray[np.uint16], types.uint16[:, ::1]]  # token t's experts are in row t % its length
 _FLOOR = 1e-25  # keeps fading shares out of the denormal numbers, which are slow
@@ -26,28 +26,54 @@ def count_token(ring: Ring, time: int, shares: Rows, steps: Floats, totals: Ints
         totals[expert] += 1
 
 
+@helper
+def _mark(ring: Ring, row: int, marks: Ints, value: int) -> None:
+    for rank in range(ring.shape[1]):
+        marks[ring[row, rank]] = value
+
+
+@helper
+def _overlap(ring: Ring, row: int, marks: Ints) -> int:
+    common = 0
+    for rank in range(ring.shape[1]):
+        common += marks[ring[row, rank]]
+    return common
+
+
 @kernel
 def add_sequels(
-    ring: Ring, now: int, by_overlap: Floats, by_age: Floats, by_lag: Floats, marks: Ints, votes: Floats
+    ring: Ring,
+    now: int,
+    fresh: int,
+    stale: Float32,
+    by_overlap: Rows,
+    by_lag: Floats,
+    marks: IntRows,
+    votes: Floats,
 ) -> float:
-    """Earlier tokens vote for the experts that came after them, the more the more they resemble token `now`.
+    """Earlier tokens vote for the experts that came after them, by how much they resemble token `now`.
 
-    Returns the sum of the votes. `marks` is scratch, all zero before and after.
+    `by_overlap` weighs the experts in common with it [0], and those between the tokens before the two [1].
+    Tokens before the last `fresh` count only `stale` times as much.
+    Returns the sum of the votes. `marks` [2, experts] is scratch, all zero before and after.
     """
     length, k = ring.shape
     latest, total, share = now % length, 0.0, np.float32(1 / k)
-    for rank in range(k):
-        marks[ring[latest, rank]] = 1
-    for age in range(1, min(now + 1, length)):
-        row, overlap = latest - age, 0  # a negative row counts from the end, as the ring needs
-        for rank in range(k):
-            overlap += marks[ring[row, rank]]
-        if by_overlap[overlap]:
+    current, previous = marks[0], marks[1]
+    _mark(ring, latest, current, 1)
+    _mark(ring, latest - 1, previous, 1)  # a negative row counts from the end, as the ring needs
+    for age in range(1, min(now + 1, length - 1)):
+        row = latest - age
+        common = _overlap(ring, row, current)
+        if by_overlap[0, common] > 0:
+            weight = by_overlap[0, common] * by_overlap[1, _overlap(ring, row - 1, previous)]
+            if age >= fresh:
+                weight *= stale
             for lag in range(min(age, len(by_lag))):
-                vote = by_overlap[overlap] * by_age[age] * by_lag[lag]
-                total += vote
+                total += weight * by_lag[lag]
+                vote = weight * by_lag[lag] * share
                 for rank in range(k):
-                    votes[ring[row + 1 + lag, rank]] += vote * share
-    for rank in range(k):
-        marks[ring[latest, rank]] = 0
+                    votes[ring[row + 1 + lag, rank]] += vote
+    _mark(ring, latest, current, 0)
+    _mark(ring, latest - 1, previous, 0)
     return total

@@ -10,17 +10,21 @@ from functools import cache
 import numpy as np
 
 from coli.kernels.demand import add_sequels, count_token
-from coli.kernels.jit import Floats
+from coli.kernels.jit import Floats, Rows
 
 # benchmarks/cache_prompts.py says what these were fitted on.
 HALF_LIVES = np.array([1, 8, 64, 256], np.float32)  # of the shares, in tokens
 BLEND = np.array([0.15, 0.3, 0.45, 0.1], np.float32)
 MOST_TOKENS = np.array([1, 2, 16, 16], np.float32)  # that one pass counts as, so that a prompt erases nothing
 REMEMBERED = 1024  # tokens
-BY_AGE = (0.1 + 0.9 * 0.5 ** (np.arange(REMEMBERED) / 128)).astype(np.float32)
-BY_LAG = np.array([1, 0.3], np.float32)  # votes for the next token's experts, and for the one after
+PROMPT_ROWS = 8  # a pass in which more rows than this choose one expert starts a new answer
+EARLIER_ANSWER = 0.1  # the weight of its tokens, beside those of this answer
+BY_LAG = np.array([1, 0.4, 0.2], np.float32)  # votes for the next token's experts, and for two more
+LEAST_COMMON = 0.5  # tokens with a smaller part of their experts in common don't vote, which saves time
 SHARPNESS = 8  # a token's vote is the part of its experts that it has in common, to this power
-SHARES_VOTE = 0.2
+CONTEXT_BONUS = 3  # and grows by up to so many times if the tokens before the two are alike as well
+SHARES_VOTE = 0.25  # the shares count as a vote of this weight,
+SHARES_PART = 0.15  # and as this part of the forecast however many tokens vote
 
 _STEPS = (1 - 0.5 ** (1 / HALF_LIVES)).astype(np.float32)
 
@@ -32,9 +36,10 @@ class Demand:
         self._in_history = past > 0
         self._shares = np.zeros((len(HALF_LIVES), experts), np.float32)
         self._shares[1:] = past / (past.sum() or 1)
-        self._totals, self._marks = np.zeros((2, experts), np.int64)
-        self._ring = np.empty((REMEMBERED, 0), np.uint16)
+        self._totals, self._marks = np.zeros(experts, np.int64), np.zeros((2, experts), np.int64)
+        self._ring = np.zeros((REMEMBERED, 0), np.uint16)
         self._tokens = 0  # that went into the ring
+        self._answer_tokens = 0  # the last so many of them came after the latest prompt
         self._after_token = False
 
     def add(self, experts: list[int], rows: list[int] | None) -> None:
@@ -43,16 +48,19 @@ class Demand:
         self._after_token = rows is None
         if rows is None:
             if len(experts) != self._ring.shape[1]:
-                self._ring, self._tokens = np.empty((REMEMBERED, len(experts)), np.uint16), 0
+                self._ring, self._tokens = np.zeros((REMEMBERED, len(experts)), np.uint16), 0
             self._ring[self._tokens % REMEMBERED] = experts
             count_token.run(self._ring, self._tokens, self._shares, _STEPS, self._totals)
             self._tokens += 1
+            self._answer_tokens += 1
         else:
             counts = np.zeros(self.experts, np.int64)
             counts[experts] = rows
             steps = _steps_of_pass(min(max(rows), int(MOST_TOKENS[-1])))
             self._shares += steps * ((counts / sum(rows)).astype(np.float32) - self._shares)
             self._totals += counts
+            if max(rows) > PROMPT_ROWS:
+                self._answer_tokens = 0
 
     def soon(self) -> Floats:
         """Each expert's likely share of the next few tokens' choices."""
@@ -60,8 +68,11 @@ class Demand:
         if not self._after_token:
             return shares
         votes, by_overlap = shares * SHARES_VOTE, _by_overlap(self._ring.shape[1])
-        total = add_sequels.run(self._ring, self._tokens - 1, by_overlap, BY_AGE, BY_LAG, self._marks, votes)
-        return votes / (total + SHARES_VOTE)
+        now, fresh = self._tokens - 1, self._answer_tokens
+        total = add_sequels.run(
+            self._ring, now, fresh, EARLIER_ANSWER, by_overlap, BY_LAG, self._marks, votes
+        )
+        return votes * ((1 - SHARES_PART) / (total + SHARES_VOTE)) + shares * SHARES_PART
 
     def lately(self) -> Floats:
         """The same from recency and frequency alone, which holds for longer."""
@@ -87,14 +98,14 @@ class Demand:
         added, self.experts = (0, experts - self.experts), experts
         self._shares = np.pad(self._shares, ((0, 0), added))
         self._in_history = np.pad(self._in_history, added)
-        self._totals, self._marks = np.pad(self._totals, added), np.pad(self._marks, added)
+        self._totals, self._marks = np.pad(self._totals, added), np.pad(self._marks, ((0, 0), added))
 
 
 @cache
-def _by_overlap(k: int) -> Floats:
-    """Below half the votes would be too small to be worth counting."""
-    common = np.arange(k + 1, dtype=np.float32) / k
-    return np.where(common >= 0.5, common**SHARPNESS, 0)
+def _by_overlap(k: int) -> Rows:
+    common = np.arange(k + 1) / k
+    own = np.where(common >= LEAST_COMMON, common**SHARPNESS, 0)
+    return np.array([own, 1 + CONTEXT_BONUS * common**4], np.float32)
 
 
 @cache
