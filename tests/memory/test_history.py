@@ -70,7 +70,8 @@ import sys
 from pathlib import Path
 from coli.memory import history
 history.HALF_LIFE, history.LOCK_SECONDS = 1e9, 60
-one = history.History.open(Path(sys.argv[1]), "org/model@1", {EXPERTS}, "learn", None, Path(sys.argv[1]), None)
+home = Path(sys.argv[1])
+one = history.History.open(home, "org/model@1", {EXPERTS}, "learn", None, home, None)
 print(flush=True)
 input()
 for _ in range(20):
@@ -114,7 +115,8 @@ def test_a_held_lock_only_postpones_saving(start, notices, monkeypatch):
 def test_a_damaged_file_is_replaced_after_one_notice(start, notices, content):
     (history := start()).save(USED)
     history.path.write_bytes(content)
-    assert rounded(history := start()) == NOTHING
+    history = start()
+    assert rounded(history) == NOTHING
     history.save(USED)
     assert rounded(start()) == USED and len(notices.said) == 1 and "starts anew" in notices
 

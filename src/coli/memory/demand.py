@@ -72,7 +72,9 @@ class Demand:
         total = add_sequels.run(
             self._ring, now, fresh, EARLIER_ANSWER, by_overlap, BY_LAG, self._marks, votes
         )
-        return votes * ((1 - SHARES_PART) / (total + SHARES_VOTE)) + shares * SHARES_PART
+        votes *= (1 - SHARES_PART) / (total + SHARES_VOTE)
+        votes += shares * SHARES_PART
+        return votes
 
     def lately(self) -> Floats:
         """The same from recency and frequency alone, which holds for longer."""
