@@ -3,7 +3,6 @@
 import argparse
 import tempfile
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import xxhash
@@ -11,8 +10,8 @@ from cache_prompts import HELD_OUT, PAST, TUNING
 from common import conclude
 
 import coli
-from coli.memory.replay import HitRates, replay
-from coli.memory.traces import Request, Trace, TraceWriter, read_trace
+from coli.memory.learning.replay import HitRates, replay
+from coli.memory.learning.traces import Request, Trace, read_trace
 from coli.progress import Progress
 
 PAST_TOKENS = 160
@@ -28,23 +27,10 @@ arguments = parser.parse_args()
 
 
 def record(prompt: str, tokens: int, path: Path) -> None:
-    with coli.load(arguments.container, threads=arguments.threads, ctx=tokens + 256, history="off") as engine:
-        experts, config = engine.runner.model.experts, engine.runner.model.config
-        unfinished = path.with_suffix(".part")
-        writer = TraceWriter(unfinished, [32] * config.num_hidden_layers, Progress())
-
-        def watch(layer, x, chosen, gates, start=experts.start):
-            ids, rows = np.unique(chosen, return_counts=True)
-            order = np.argsort(-rows, kind="stable")  # as the engine asks for them
-            writer.add(layer, ids[order].tolist(), rows[order].tolist() if len(chosen) > 1 else None)
-            return start(layer, x, chosen, gates)
-
-        with patch.object(experts, "start", watch):
-            list(
-                engine.chat([{"role": "user", "content": prompt}], temperature=0.7, seed=0, max_tokens=tokens)
-            )
-        writer.close()
-        unfinished.replace(path)
+    settings = {"threads": arguments.threads, "history": "off", "trace": path.with_suffix(".part")}
+    with coli.load(arguments.container, **settings) as engine:
+        list(engine.chat([{"role": "user", "content": prompt}], temperature=0.7, seed=0, max_tokens=tokens))
+    settings["trace"].replace(path)
 
 
 def routing(prompt: str, tokens: int, folder: Path) -> Trace:

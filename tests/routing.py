@@ -9,8 +9,8 @@ import numpy as np
 from coli.engine import Engine
 from coli.kernels.jit import IntRows, Rows
 from coli.kernels.rowwise import top_k
-from coli.memory.replay import lru_hits
-from coli.memory.traces import Request
+from coli.memory.learning.replay import lru_hits
+from coli.memory.learning.traces import Request
 from coli.models.blocks import sigmoid_router
 
 

@@ -163,7 +163,7 @@ def test_colibris_container_is_read_through_and_nothing_is_fetched(doctor, glm_c
 
 
 def test_mirrors(doctor, container, tmp_path, monkeypatch):
-    monkeypatch.setattr("coli.memory.mirrors.MEASURE_SECONDS", 0)
+    monkeypatch.setattr("coli.memory.mirrors.opening.MEASURE_SECONDS", 0)
     folder = copy(container, tmp_path)
     said = doctor(container, "--mirror", f"{folder},{tmp_path / 'unplugged'}")["mirrors"]
     assert "100% of the experts" in said and "own drive" in said and "unplugged is absent" in said

@@ -4,13 +4,13 @@ from pathlib import Path
 
 from coli.checkpoint.store import Store
 from coli.memory.hierarchy import Hierarchy, Learning
-from coli.memory.history import History
-from coli.memory.mirrors import open_mirrors
+from coli.memory.learning.history import History
+from coli.memory.learning.traces import TraceWriter
+from coli.memory.mirrors.opening import open_mirrors
 from coli.memory.numa import Numa
 from coli.memory.plan import Plan
 from coli.memory.reader import Reader
 from coli.memory.reads import READ_THREADS, ReadQueue
-from coli.memory.traces import TraceWriter
 from coli.progress import Progress
 from coli.settings import Settings
 

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from support import ROOT, Notices
 
 from coli import ColiError
-from coli.memory import history as module
-from coli.memory import usage_file
-from coli.memory.history import FORMAT_VERSION, HALF_LIFE, History
+from coli.memory.learning import history as module
+from coli.memory.learning import usage_file
+from coli.memory.learning.history import FORMAT_VERSION, HALF_LIFE, History
 
 EXPERTS = [0, 3, 2]
 USED, NOTHING = [[], [4, 0, 2], [0, 6]], [[], [0, 0, 0], [0, 0]]
@@ -68,7 +68,7 @@ def test_two_processes_lose_none_of_each_others_counts(start, tmp_path):
     script = f"""
 import sys
 from pathlib import Path
-from coli.memory import history
+from coli.memory.learning import history
 history.HALF_LIFE, history.LOCK_SECONDS = 1e9, 60
 home = Path(sys.argv[1])
 one = history.History.open(home, "org/model@1", {EXPERTS}, "learn", None, home, None)

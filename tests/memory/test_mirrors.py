@@ -18,11 +18,11 @@ import coli
 from coli.cli import app
 from coli.errors import ColiError
 from coli.library import open_model
-from coli.memory import mirror_writer, mirrors, shares
 from coli.memory.direct import UncachedFile
-from coli.memory.mirror_index import FORMAT_VERSION, INDEX
-from coli.memory.mirror_writer import stage_mirror
-from coli.memory.mirrors import open_mirrors
+from coli.memory.mirrors import opening, shares, staging
+from coli.memory.mirrors.index import FORMAT_VERSION, INDEX
+from coli.memory.mirrors.opening import open_mirrors
+from coli.memory.mirrors.staging import stage_mirror
 from coli.progress import Progress
 from coli.settings import Settings
 from coli.synthetic.command import synth
@@ -35,7 +35,7 @@ EXPERTS = "experts-000.safetensors"
 @pytest.fixture(autouse=True)
 def _small_and_quick(monkeypatch):
     monkeypatch.setattr(shares, "UNIT", 4096)
-    monkeypatch.setattr(mirrors, "MEASURE_SECONDS", 0.002)
+    monkeypatch.setattr(opening, "MEASURE_SECONDS", 0.002)
     monkeypatch.setattr(os, "fsync", lambda _descriptor: None)
 
 
@@ -278,7 +278,7 @@ def test_staging_resumes_from_the_state_at_any_moment(store, tmp_path, monkeypat
         return real(path, target)
 
     with monkeypatch.context() as patch:
-        patch.setattr(mirror_writer, "SECONDS_BETWEEN_INDEXES", 0)
+        patch.setattr(staging, "SECONDS_BETWEEN_INDEXES", 0)
         patch.setattr(Path, "replace", photograph)
         stage(store, dest, (0, 1), (0, 2), experts=2)
         stage(store, dest, (1, 1), (0, 2), experts=2)

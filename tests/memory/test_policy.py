@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from coli.memory import demand
+from coli.memory.learning import demand
+from coli.memory.learning.replay import lru_hits
+from coli.memory.learning.traces import Request
 from coli.memory.policy import LayerPolicy
-from coli.memory.replay import lru_hits
-from coli.memory.traces import Request
 
 EXPERTS = 8
 ids, quotas = st.integers(0, EXPERTS - 1), st.integers(0, EXPERTS + 2)

@@ -14,10 +14,11 @@ from support import Notices
 
 from coli.checkpoint.store import Extent
 from coli.errors import ColiError
-from coli.memory import failover, files, shares
+from coli.memory import files
 from coli.memory.arena import allocate
-from coli.memory.copies import Copy, Mirrors, PlainMirror, Span, StagedMirror, stamp_of
 from coli.memory.direct import UncachedFile
+from coli.memory.mirrors import failover, shares
+from coli.memory.mirrors.copies import Copy, Mirrors, PlainMirror, Span, StagedMirror, stamp_of
 from coli.memory.reader import Reader
 
 PAGE, PAGES = 4096, 48

@@ -11,8 +11,8 @@ from support import Notices
 
 from coli import ColiError
 from coli.cli.replay import replay as replay_command
-from coli.memory.replay import belady_hits, lru_hits, replay
-from coli.memory.traces import Request, Trace, TraceWriter, read_trace
+from coli.memory.learning.replay import belady_hits, lru_hits, replay
+from coli.memory.learning.traces import Request, Trace, TraceWriter, read_trace
 
 HEADER = '{"coli_trace":1,"experts":[0,4]}\n'
 TEXT = HEADER + '{"layers":[[],[2,1,0]],"rows":[null,[3,2,1]]}\n' + '{"layers":[[],[2,3]]}\n' * 2

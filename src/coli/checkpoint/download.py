@@ -102,7 +102,7 @@ class RangeReader:
         return self._read(span, threading.Event())
 
     def _read(self, span: Span, stop: threading.Event) -> Bytes:
-        content = mmap.mmap(-1, span.size, flags=mmap.MAP_PRIVATE)  # a thread's heap would never shrink
+        content = mmap.mmap(-1, span.size, access=mmap.ACCESS_COPY)  # a thread's heap would never shrink
         for chunk in self._stream(span, stop):
             content.write(chunk)
         return np.frombuffer(content, np.uint8)

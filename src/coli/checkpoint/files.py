@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -112,6 +113,8 @@ def replace_privately(path: Path, content: bytes) -> None:
 
 
 def sync_folder(folder: Path) -> None:
+    if sys.platform == "win32":  # where a folder can't be opened
+        return
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

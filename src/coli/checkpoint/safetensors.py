@@ -36,9 +36,12 @@ def read_header(path: Path, remedy: str) -> Header:
     """The header, checked against itself and the file's size. `remedy` ends any complaint."""
     try:
         with path.open("rb") as file:
-            descriptor = file.fileno()
-            size = os.fstat(descriptor).st_size
-            return parse_header(lambda at, count: os.pread(descriptor, count, at), size, str(path), remedy)
+
+            def read(start: int, size: int) -> bytes:
+                file.seek(start)
+                return file.read(size)
+
+            return parse_header(read, os.fstat(file.fileno()).st_size, str(path), remedy)
     except OSError as error:
         raise unreadable(path, error, remedy) from error
 

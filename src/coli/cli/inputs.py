@@ -30,6 +30,8 @@ def read_beside_prompt() -> str:
 
 
 def _pipe_speaks() -> bool:
+    if sys.platform == "win32":  # it can wait only for sockets
+        return True
     # Scripts often leave a pipe open that nobody writes to, and waiting for ever would hang them.
     if select.select([sys.stdin], [], [], QUIET_SECONDS)[0]:
         return True

@@ -36,8 +36,8 @@ def mirror(
     settings, progress = Settings.resolve({"model": model, "pin": pin}, os.environ, note), StderrProgress()
 
     from coli.library import open_model
-    from coli.memory.history import History
-    from coli.memory.mirror_writer import stage_mirror
+    from coli.memory.learning.history import History
+    from coli.memory.mirrors.staging import stage_mirror
 
     store = open_model(settings, progress, lambda _needs: None).store
     counts, pinned = (

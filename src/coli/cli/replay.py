@@ -29,8 +29,8 @@ def replay(
     as_json: AsJson = False,
 ) -> None:
     """Replay a routing trace through the cache policy, beside LRU and the optimum."""
-    from coli.memory.replay import replay as hit_rates
-    from coli.memory.traces import read_trace
+    from coli.memory.learning.replay import replay as hit_rates
+    from coli.memory.learning.traces import read_trace
 
     sizes, progress = None if slots is None else _sizes(slots), StderrProgress()
     trace = read_trace(file, progress)

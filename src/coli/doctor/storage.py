@@ -11,7 +11,7 @@ from coli.doctor.exam import Exam
 from coli.doctor.findings import Finding, Notices, failure, ok, warning
 from coli.errors import ColiError
 from coli.memory.drives import Drive, read_speed
-from coli.memory.mirrors import open_mirrors
+from coli.memory.mirrors.opening import open_mirrors
 from coli.units import format_size
 
 BENCHMARK_SECONDS = 1.0
@@ -90,7 +90,7 @@ def mirrors(exam: Exam) -> Iterator[Finding]:
         yield ok(f"{mirror.folder} holds {mirror.share:.0%} of the experts, and adds {speed}/s.")
         if mirror.folder.stat().st_dev == store.files[0].stat().st_dev:
             yield warning(
-                f"{mirror.folder} is on the model's own drive.", "Put it on another, or it gains nothing."
+                f"{mirror.folder} is on the model's own drive.", "Put it on another, or it only costs time."
             )
 
 

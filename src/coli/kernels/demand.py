@@ -1,4 +1,4 @@
-"""The loops behind `memory/demand.py`, which says what their arrays mean."""
+"""The loops behind `memory/learning/demand.py`, which says what their arrays mean."""
 
 from typing import Annotated
 

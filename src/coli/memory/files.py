@@ -12,8 +12,8 @@ from coli.checkpoint.layout import aligned
 from coli.errors import ColiError
 from coli.kernels.jit import Bytes
 from coli.memory.arena import allocate
-from coli.memory.copies import Place, stamp_of
 from coli.memory.direct import UncachedFile
+from coli.memory.mirrors.copies import Place, stamp_of
 
 CHUNK = 4 << 20
 READ_AT_ONCE = 32 << 20  # so that even a slow drive shows signs of life

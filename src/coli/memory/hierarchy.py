@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 from coli.checkpoint.store import Store
 from coli.memory.cache import ExpertCache
-from coli.memory.history import History
+from coli.memory.learning.history import History
+from coli.memory.learning.traces import TraceWriter
 from coli.memory.lookahead import Lookahead, Timing
 from coli.memory.machine import return_free_memory
 from coli.memory.pages import PagePool
 from coli.memory.plan import LEAST_BLOCK, Placement, Plan, quotas_within
 from coli.memory.policy import LayerPolicy
 from coli.memory.reads import ReadQueue
-from coli.memory.traces import TraceWriter
 from coli.memory.weights import Weights
 from coli.progress import Progress
 

@@ -11,9 +11,9 @@ from typing import Self
 
 import psutil
 
-from coli.memory import topology
-from coli.memory.cgroups import Cgroups, MemoryLimit
-from coli.memory.sysfs import read_fields, read_text
+from coli.memory.probe import topology
+from coli.memory.probe.cgroups import Cgroups, MemoryLimit
+from coli.memory.probe.sysfs import read_fields, read_text
 from coli.progress import Progress
 from coli.units import format_size
 

@@ -6,7 +6,7 @@ Each layer has its own quota: one cache for all, if smaller than a token's exper
 from collections.abc import Sequence
 
 from coli.kernels.jit import Floats
-from coli.memory.demand import Demand
+from coli.memory.learning.demand import Demand
 
 PINNED_PART = 16  # by default one slot in so many is pinned
 REPIN_PASSES = 32

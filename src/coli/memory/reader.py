@@ -9,9 +9,9 @@ from coli.checkpoint.store import Extent
 from coli.errors import ColiError
 from coli.kernels.jit import Bytes
 from coli.memory.arena import allocate
-from coli.memory.copies import Mirrors, Place
 from coli.memory.files import CutOff, Damaged, OpenFiles, checksum
-from coli.memory.mirrored import MirroredReads
+from coli.memory.mirrors.checked import MirroredReads
+from coli.memory.mirrors.copies import Mirrors, Place
 
 
 class Reader:

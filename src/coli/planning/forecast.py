@@ -39,8 +39,8 @@ class Forecast(NamedTuple):
 
 def expected_hit_rate(slots: float, experts: int, chosen: int) -> float:
     """A curve through the hit rates of two real models' routing."""
-    share = slots / experts
-    return min(1.0, slots / chosen, share**0.3)
+    reach = math.sqrt(slots / chosen)
+    return min(slots / chosen, reach / (reach + 1.9 * math.pow(max(0, 1 - slots / experts), 2.5)))
 
 
 def forecast(model: Model[Any], layout: Layout, plan: Plan, speeds: Speeds, prompt: int) -> Forecast:

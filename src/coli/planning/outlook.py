@@ -16,7 +16,7 @@ from coli.kernels.team import team
 from coli.library import needs_of, sized_model
 from coli.memory import machine
 from coli.memory.drives import read_speed
-from coli.memory.mirrors import open_mirrors
+from coli.memory.mirrors.opening import open_mirrors
 from coli.memory.plan import Plan
 from coli.memory.reads import READ_THREADS
 from coli.planning import speeds

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from coli.memory.mounts import Mount, read_mounts
-from coli.memory.sysfs import parse_number, read_fields, read_number, read_text
+from coli.memory.probe.mounts import Mount, read_mounts
+from coli.memory.probe.sysfs import parse_number, read_fields, read_number, read_text
 
 _NO_LIMIT = 2**62  # version 1 writes a number just under 2**63
 

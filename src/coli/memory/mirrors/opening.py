@@ -12,10 +12,10 @@ from coli.checkpoint.files import unreadable
 from coli.checkpoint.layout import ALIGNMENT
 from coli.checkpoint.store import Extent, Store
 from coli.errors import ColiError
-from coli.memory.copies import Copy, Mirror, Mirrors, PlainMirror, Span, StagedMirror, stamp_of
-from coli.memory.crew import Crew
 from coli.memory.drives import read_speed
-from coli.memory.mirror_index import INDEX, MirrorIndex, mend_command, record_file, size_of
+from coli.memory.mirrors.copies import Copy, Mirror, Mirrors, PlainMirror, Span, StagedMirror, stamp_of
+from coli.memory.mirrors.crew import Crew
+from coli.memory.mirrors.index import INDEX, MirrorIndex, mend_command, record_file, size_of
 from coli.progress import Progress
 
 MEASURE_SECONDS = 0.25

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from coli.memory.arena import HUGE_PAGE
-from coli.memory.copies import Copy
+from coli.memory.mirrors.copies import Copy
 
 UNIT = HUGE_PAGE
 # A drive makes up for reads that it couldn't take, but only recent ones: older idle time is lost for good.

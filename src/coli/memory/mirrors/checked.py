@@ -4,10 +4,10 @@ from pathlib import Path
 
 from coli.checkpoint.store import Extent
 from coli.kernels.jit import Bytes
-from coli.memory.copies import Copy, Mirrors
-from coli.memory.failover import Failover
 from coli.memory.files import Damaged, OpenFiles, checksum
-from coli.memory.shares import Piece
+from coli.memory.mirrors.copies import Copy, Mirrors
+from coli.memory.mirrors.failover import Failover
+from coli.memory.mirrors.shares import Piece
 
 
 class MirroredReads:

@@ -17,9 +17,9 @@ from coli.checkpoint.files import existing_parent, require_space, scratch_name, 
 from coli.checkpoint.layout import ALIGNMENT, Record, aligned
 from coli.checkpoint.store import Extent, Store
 from coli.errors import ColiError
-from coli.memory.copies import Place, PlainMirror
 from coli.memory.files import OpenFiles
-from coli.memory.mirror_index import (
+from coli.memory.mirrors.copies import Place, PlainMirror
+from coli.memory.mirrors.index import (
     INDEX,
     RECORDS,
     MirrorIndex,
@@ -29,7 +29,7 @@ from coli.memory.mirror_index import (
     record_file,
     size_of,
 )
-from coli.memory.mirrors import open_plain, same_folder
+from coli.memory.mirrors.opening import open_plain, same_folder
 from coli.progress import Progress
 from coli.units import format_size
 

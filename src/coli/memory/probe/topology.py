@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
-from coli.memory.sysfs import parse_ids, read_ids, read_names, read_text
+from coli.memory.probe.sysfs import parse_ids, read_ids, read_names, read_text
 
 _CPUS, _NODES = "sys/devices/system/cpu", "sys/devices/system/node"
 

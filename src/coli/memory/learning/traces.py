@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from coli.errors import ColiError
-from coli.memory.lines import numbered_lines
+from coli.memory.learning.lines import numbered_lines
 from coli.progress import Progress
 
 FORMAT_VERSION = 1

@@ -11,7 +11,7 @@ import xxhash
 
 from coli.checkpoint.files import read_json, scratch_name, write_atomically
 from coli.errors import ColiError
-from coli.memory.usage_file import USAGE_FILE, Usage, no_usage, read_usage
+from coli.memory.learning.usage_file import USAGE_FILE, Usage, no_usage, read_usage
 from coli.progress import Progress
 
 FORMAT_VERSION = 1

@@ -4,7 +4,7 @@ import re
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from coli.memory.sysfs import read_text
+from coli.memory.probe.sysfs import read_text
 
 # The mount's own options and any number of tags lie between its place and the dash.
 _LINE = re.compile(
