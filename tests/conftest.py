@@ -24,6 +24,7 @@ def home(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("COLI_") or name in colibris]:
             patch.delenv(name)
         patch.setenv("COLI_HOME", str(folder := tmp_path_factory.mktemp("home")))
+        patch.setenv("COLI_SAVE_STATE", "0")  # or one test's prompt would be the next one's prefix
         yield folder
 
 

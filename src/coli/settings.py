@@ -14,7 +14,7 @@ from coli.errors import ColiError, check_number
 from coli.units import parse_size
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-MAX_THREADS, MAX_READ_THREADS = 1024, 64
+MAX_THREADS, MAX_READ_THREADS, MAX_SLOTS, MAX_DRAFT = 1024, 64, 4096, 64
 
 
 def _size(name: str, value: Any) -> int:
@@ -27,11 +27,11 @@ def _size(name: str, value: Any) -> int:
     return int(value)
 
 
-def _count(most: int) -> Callable[[str, Any], int]:
+def _count(most: int, least: int = 1) -> Callable[[str, Any], int]:
     def parse(name: str, value: Any) -> int:
         if isinstance(value, str) and value.strip().isdecimal() and len(value) < 20:
             value = int(value)
-        check_number(name, value, 1, most, whole=True)
+        check_number(name, value, least, most, whole=True)
         return int(value)
 
     return parse
@@ -111,6 +111,24 @@ class Settings:
     home: str | None = _setting(
         _name, "FOLDER", "For converted models, history and profiles. Default: your cache folder."
     )
+
+    slots: int | None = _setting(
+        _count(MAX_SLOTS), "N", "Most sequences at once. Default: as many as fit the context together."
+    )
+    draft: int | None = _setting(
+        _count(MAX_DRAFT, 0), "N", "Tokens guessed for each pass; 0 for none. Default: as measured to pay."
+    )
+    grammar: str | None = _setting(_name, "FILE", "A GBNF grammar or a JSON Schema that answers must follow.")
+    grammar_draft: int = _setting(
+        _count(MAX_DRAFT, 0),
+        "N",
+        "Longest span that a grammar may force in one pass. Default: 24.",
+        default=24,
+    )
+    save_state: bool = _setting(
+        _switch, "", "Keep the state of prompts on disk, for later runs.", default=True
+    )
+    state_cap: int | None = _setting(_size, "SIZE", "Most disk for that state, of all models. Default: 10GB.")
 
     history: str = _setting(
         _choice("learn", "frozen", "off"),
