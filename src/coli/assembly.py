@@ -20,12 +20,14 @@ def assemble(store: Store, plan: Plan, settings: Settings, numa: Numa, progress:
         [len(layer) for layer in store.layout.experts],
         Path(settings.pin) if settings.pin else None,
     )
+    draft = len(store.layout.draft_experts)  # its history lasts through runs that don't load it
     history = History.open(
-        settings.home_folder, store.revision, experts, settings.history, pin, store.folder, progress
+        settings.home_folder, store.revision, experts, settings.history, pin, store.folder, progress, draft
     )
     mirrors = open_mirrors(store, settings.mirror, settings.disk_weights, progress)
     reader = Reader(store.remedy, settings.direct is not False, mirrors)
-    trace = TraceWriter(Path(settings.trace), experts, progress) if settings.trace else None
+    traced = draft if plan.needs.drafts else 0
+    trace = TraceWriter(Path(settings.trace), experts, progress, traced) if settings.trace else None
     learning = Learning(history, settings.pin_budget, settings.prefetch, trace)
     memory = Hierarchy(store, plan, ReadQueue(reader, settings.read_threads or READ_THREADS), learning)
     for buffer in (memory.weights.memory, memory.weights.ring, memory.cache.memory, memory.pool.memory):

@@ -26,12 +26,11 @@ from coli.decoding.runner import Runner
 from coli.decoding.sampler import Sampler, Sampling
 from coli.errors import ColiError, ContextOverflow, check_number
 from coli.kernels.team import team
-from coli.library import open_model
+from coli.library import open_model, plan_model
 from coli.memory import machine
 from coli.memory.needs import Needs
 from coli.memory.numa import Numa
 from coli.memory.plan import Plan, make_plan
-from coli.memory.reads import READ_THREADS
 from coli.profiles import tuned
 from coli.progress import Progress, StderrProgress
 from coli.settings import Settings
@@ -113,12 +112,14 @@ class Engine:
 
         # A tokenizer takes tens of megabytes, and so does a first start's compiling: both are measured.
         machine.return_free_memory()
-        needs = opened.needs(settings.read_threads or READ_THREADS)
-        self.plan = plan_for(needs, budget, settings, max(0, machine.rss_bytes() - rss_before))
+        grown = max(0, machine.rss_bytes() - rss_before)
+        model, self.plan = plan_model(
+            opened.model, store.layout, store, settings, lambda n: plan_for(n, budget, settings, grown)
+        )
         if announce:
             announce(self)
         memory = assemble(store, self.plan, settings, self.numa, progress)
-        self._runner: Runner | None = Runner(opened.model, memory, self.threads, progress)
+        self._runner: Runner | None = Runner(model, memory, self.threads, progress)
 
     def _read_text_settings(self, template: Path | None) -> None:
         folder = self.folder

@@ -1,6 +1,7 @@
 """From a model's name to its weights on disk and its family, ready to be planned and loaded."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,16 @@ from coli.checkpoint.table import INDEXER, Role
 from coli.foreign import open_colibri
 from coli.kernels.selfcheck import check_demand, check_kernels
 from coli.memory.needs import Needs
+from coli.memory.plan import BudgetTooSmall, Plan
 from coli.memory.reads import READ_THREADS
 from coli.models import Family
 from coli.models.base import Model
 from coli.progress import Progress
 from coli.settings import Settings
 from coli.sources import runnable_folder
+
+# With less of the experts cached the disk is saturated: drafts don't pay, and the cache needs the memory.
+LEAST_CACHED_FOR_DRAFTS = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -28,15 +33,53 @@ class Opened:
     model: Model[Any]
     template: Path | None = None  # a chat template to use if the model's folder has none
 
-    def needs(self, readers: int = READ_THREADS) -> Needs:
-        return needs_of(self.model, self.store.layout, readers * self.store.scratch_bytes)
-
 
 def needs_of(model: Model[Any], layout: Layout, runtime: int) -> Needs:
     longest, chosen = model.config.max_position_embeddings, model.config.num_experts_per_tok
     return Needs.of(
-        layout, model.page_bytes, longest, chosen, runtime, model.dense_rows, model.extra_row_bytes
+        layout,
+        model.page_bytes,
+        longest,
+        chosen,
+        runtime,
+        model.dense_rows,
+        model.extra_row_bytes,
+        model.drafts,
     )
+
+
+def plan_model(
+    model: Model[Any], layout: Layout, store: Store | None, settings: Settings, plan: Callable[[Needs], Plan]
+) -> tuple[Model[Any], Plan]:
+    """The model to load, which may have gained its draft layer, and its plan."""
+    scratch = (settings.read_threads or READ_THREADS) * store.scratch_bytes if store else 0
+
+    def planned(model: Model[Any]) -> tuple[Model[Any], Plan]:
+        return model, plan(needs_of(model, layout, scratch))
+
+    if not (draft := layout.table.draft) or settings.draft == 0 or not _draft_experts_agree(layout):
+        return planned(model)
+    if settings.draft:
+        return planned(model.with_draft_layer(draft))
+    _, without = planned(model)
+    if (
+        not _has_coarse_draft_layer(layout)
+        and sum(without.quotas) >= LEAST_CACHED_FOR_DRAFTS * without.experts
+    ):
+        with suppress(BudgetTooSmall):
+            return planned(model.with_draft_layer(draft))
+    return model, without
+
+
+def _draft_experts_agree(layout: Layout) -> bool:
+    """A layer's experts share their prepared inputs. In colibri's containers, these may be unable to."""
+    encodings = {part.encoding for record in layout.draft_experts for part in record.parts}
+    return len({(encoding.group, encoding.integer_inputs) for encoding in encodings}) == 1
+
+
+def _has_coarse_draft_layer(layout: Layout) -> bool:
+    tensors = layout.table.draft.tensors() if layout.table.draft else []
+    return any(layout.precision.of(tensor).bits < 8 for tensor in tensors if tensor.role is not Role.VECTOR)
 
 
 def open_model(settings: Settings, progress: Progress, affordable: Callable[[Needs], object]) -> Opened:
@@ -96,13 +139,13 @@ def _with_kept_keys(config: Any, layout: Layout, settings: Settings, progress: P
 
 
 def _warn_of_coarse_weights(layout: Layout, progress: Progress) -> None:
-    precision, draft = layout.precision, layout.table.draft
+    precision = layout.precision
     if "int4-row" in (precision.experts.name, precision.dense.name):
         progress.notice(
             "These weights are int4 with one scale for a whole row, which loses much more than groups of 64. "
             "For better answers, use a g64 container or convert the original model."
         )
-    if draft and any(precision.of(t).bits < 8 for t in draft.tensors() if t.role is not Role.VECTOR):
+    if _has_coarse_draft_layer(layout):
         progress.notice(
             "The draft layer has 4 bits or fewer, so its guesses are useless. Answers are unaffected."
         )

@@ -108,6 +108,10 @@ class Layout:
         records.append(Record(name, file, start, aligned(parts[-1].stop), tuple(parts)))
         return records[-1]
 
+    def experts_in_use(self, drafts: bool) -> list[list[Record]]:
+        """By layer. With `drafts`, the draft layer follows the others."""
+        return [*self.experts, self.draft_experts] if drafts else self.experts
+
     def with_float_inputs(self) -> "Layout":
         precision = self.precision.map(lambda encoding: replace(encoding, float_inputs=encoding.quantized))
         return Layout(self.table, precision, self.stored_experts)

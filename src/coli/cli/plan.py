@@ -62,8 +62,9 @@ def _memory_lines(result: "Outlook") -> list[str]:
     streamed = f"another {format_size(plan.streamed_bytes)} is read for each token" * bool(
         plan.streamed_bytes
     )
+    drafts = ", with the draft layer" * plan.needs.drafts
     lines = [
-        f"{result.name}: {result.precision}; {result.threads} thread{'s' * (result.threads > 1)}",
+        f"{result.name}: {result.precision}{drafts}; {result.threads} thread{'s' * (result.threads > 1)}",
         "",
         f"Memory: {format_size(plan.bytes_in_use())} with a short context, at most "
         f"{format_size(plan.total_bytes)}, of a budget of {format_size(plan.budget_bytes)}",

@@ -36,10 +36,10 @@ def replay(
     trace = read_trace(file, progress)
     if decode_only and all(request.rows for layer in trace.layers for request in layer):
         raise ColiError(f"{file} has no pass of a single token. Leave out --decode-only.")
-    usage = read_trace(history, progress).usage() if history else []
-    if history and list(map(bool, usage)) != list(map(bool, trace.experts)):
+    earlier = read_trace(history, progress) if history else None
+    if earlier and earlier.routed_layers != trace.routed_layers:
         raise ColiError(f"{history} has other layers than {file}. Give two traces of the same model.")
-    experts = max(trace.experts)
+    usage, experts = earlier.usage() if earlier else [], max(trace.experts)
     sizes = sizes or sorted({max(1, experts // part) for part in (32, 16, 8, 4, 2)})
     results = []
     with progress.task("Replaying", len(sizes)) as advance:

@@ -6,7 +6,7 @@ from functools import cached_property
 from coli.chat.tokenizer import Tokenizer
 from coli.doctor.survey import Survey, survey
 from coli.engine import plan_for
-from coli.library import needs_of, sized_model
+from coli.library import plan_model, sized_model
 from coli.memory.machine import Machine, return_free_memory, rss_bytes
 from coli.memory.plan import Plan
 from coli.memory.reads import READ_THREADS
@@ -47,7 +47,7 @@ class Exam:
         if not (family and layout):
             return None
         model = sized_model(family, layout, settings, Progress())
-        needs = needs_of(model, layout, self.read_threads * store.scratch_bytes if store else 0)
         return_free_memory()
         grown = max(0, rss_bytes() - self._rss_before)
-        return plan_for(needs, self.machine.budget(settings.ram, Progress()), settings, grown)
+        budget = self.machine.budget(settings.ram, Progress())
+        return plan_model(model, layout, store, settings, lambda n: plan_for(n, budget, settings, grown))[1]

@@ -17,9 +17,7 @@ class CpuExperts:
     def __init__(self, memory: Hierarchy, activation: Any) -> None:
         self._memory, self._cache = memory, memory.cache
         self._layers = {
-            index: _describe(records, activation)
-            for index, records in enumerate(memory.layout.experts)
-            if records
+            index: _describe(records, activation) for index, records in enumerate(memory.experts) if records
         }
 
     def start(self, layer: int, x: Rows, chosen: IntRows, gates: Rows) -> "_Pending":

@@ -34,7 +34,8 @@ class Learning:
 class Hierarchy:
     def __init__(self, store: Store, plan: Plan, reads: ReadQueue, learning: Learning) -> None:
         """Nothing is read or touched until `load`."""
-        self.layout, self.plan, self.reads, self.trace = store.layout, plan, reads, learning.trace
+        self.plan, self.reads, self.trace = plan, reads, learning.trace
+        self.experts = store.layout.experts_in_use(plan.needs.drafts)
         self._history, needs = learning.history, plan.needs
         self._placement: Placement | None = plan.at_start
         pinned = None if learning.pin_bytes is None else quotas_within(needs, learning.pin_bytes)
@@ -43,10 +44,10 @@ class Hierarchy:
             usage = learning.history.usage[layer]
             return LayerPolicy(quota, needs.experts[layer][0], usage, pinned[layer] if pinned else None)
 
-        records = [[store.stored(record) for record in layer] for layer in store.layout.experts]
+        records = [[store.stored(record) for record in layer] for layer in self.experts]
         self.cache = ExpertCache(records, plan.quotas, plan.staging_slots, reads, new_policy)
         kept = needs.streaming_order[len(plan.at_start.streamed) :][::-1]
-        self.weights = Weights(store, reads, kept, self.cache.traffic)
+        self.weights = Weights(store, reads, kept, self.cache.traffic, needs.drafts)
         self.pool = PagePool(plan.ctx, needs.page)
         self.lookahead, self.guessing = Lookahead(learning.prefetch, needs.slot), False
         self._lends, self._demand = bool(plan.lent_bytes), (0, LEAST_BLOCK)
@@ -57,8 +58,11 @@ class Hierarchy:
         self.cache.warm()
 
     @contextmanager
-    def serving(self, rows: int) -> Iterator[None]:
-        """For one pass, whose pages have been taken but not yet written."""
+    def serving(self, rows: int, whole: bool = True) -> Iterator[None]:
+        """For one pass, whose pages have been taken but not yet written.
+
+        The draft layer's work is no `whole` pass, so its time says nothing about lookahead.
+        """
         if self._unfinished:
             self.cache.recover()
             self.cache.warm()
@@ -68,10 +72,9 @@ class Hierarchy:
         self.guessing, traffic = self.lookahead.wanted(rows), self.cache.traffic
         began, waited, missed = time.perf_counter(), self.reads.waited, traffic.missed_bytes
         yield
-        seconds = time.perf_counter() - began
-        self.lookahead.record(
-            Timing(rows, seconds, self.reads.waited - waited, traffic.missed_bytes - missed)
-        )
+        if whole:
+            seconds, waited = time.perf_counter() - began, self.reads.waited - waited
+            self.lookahead.record(Timing(rows, seconds, waited, traffic.missed_bytes - missed))
         self._unfinished = False
         if time.monotonic() - self._saved > SECONDS_BETWEEN_SAVES:
             self.save_history()

@@ -21,6 +21,7 @@ class Needs:
     row: int  # a row's activations within a pass
     longest: int  # the model's own limit on a sequence, in tokens
     layers: tuple[int, ...] = ()  # each layer's part of `dense`, which can be streamed
+    drafts: bool = False  # `dense` and `experts` count the draft layer too, but it is never streamed
 
     @classmethod
     def of(
@@ -32,10 +33,12 @@ class Needs:
         runtime: int,
         dense_rows: int = 0,
         extra_row: int = 0,
+        drafts: bool = False,
     ) -> "Needs":
-        """A token uses `chosen` experts in a layer. The last two are a `Model`'s."""
+        """A token uses `chosen` experts in a layer. The last three are a `Model`'s."""
         vocabulary, hidden = next(p.tensor.matrix_shape for p in layout.outer.parts if p.key == "head")
-        projected = max(sum(part.tensor.matrix_shape[0] for part in record.parts) for record in layout.dense)
+        dense = [*layout.dense, layout.draft_dense] if drafts and layout.draft_dense else layout.dense
+        projected = max(sum(part.tensor.matrix_shape[0] for part in record.parts) for record in dense)
         width = max(
             part.tensor.shape[-1] for r in layout.experts if r for part in r[0].parts if part.key == "down"
         )
@@ -45,14 +48,16 @@ class Needs:
         projections, rest = 6 * projected, (4 * 8 * hidden + middles + extra_row) * 3 // 2
         return cls(
             runtime=runtime + 3 * LOGIT_ROWS * 4 * vocabulary + dense_rows * projections,
-            dense=sum(record.size for record in (layout.outer, *layout.dense)),
+            dense=sum(record.size for record in (layout.outer, *dense)),
             experts=[
-                (len(layer), max((record.size for record in layer), default=0)) for layer in layout.experts
+                (len(layer), max((record.size for record in layer), default=0))
+                for layer in layout.experts_in_use(drafts)
             ],
             page=page,
             row=rest + (0 if dense_rows else projections),
             longest=longest,
             layers=tuple(record.size for record in layout.dense),
+            drafts=drafts,
         )
 
     @cached_property

@@ -135,10 +135,11 @@ class Plan:
 
     def __str__(self) -> str:
         streamed = f" (and {format_size(self.streamed_bytes)} streamed)" if self.streamed_bytes else ""
+        drafts = " with the draft layer" if self.needs.drafts else ""
         lent = f"; the weights give up to {format_size(self.lent_bytes)} back when it is needed"
         return (
             f"{format_size(self.total_bytes)} of {format_size(self.budget_bytes)}: "
-            f"dense {format_size(self.dense_bytes)}{streamed}, "
+            f"dense {format_size(self.dense_bytes)}{drafts}{streamed}, "
             f"expert cache {format_size(self.expert_cache_bytes)} ({sum(self.quotas)} of {self.experts}), "
             f"context {format_size(self.state_bytes)} ({self.ctx:,} tokens), "
             f"other {format_size(self.runtime_bytes + self.work_bytes)}{lent if self.lent_bytes else ''}"
@@ -167,6 +168,7 @@ def make_plan(needs: Needs, budget: int, expert_cache: int | None = None, ctx: i
     if spare() < 0:
         fixed = [f"--expert-cache ({format_size(cache)})"] if cache else []
         fixed += [f"--ctx ({format_size(pages * needs.page)})"] if ctx and ctx > LEAST_CTX else []
+        fixed += ["--draft (0 leaves the draft layer out)"] if needs.drafts else []
         raise BudgetTooSmall(budget, budget - spare(), fixed)
     staging += min(MOST_STAGING - staging, share(_STAGING_SHARE, needs.slot))
     longest = ctx or min(DEFAULT_CTX, needs.longest)

@@ -22,18 +22,23 @@ from coli.progress import Progress
 class Weights:
     """Gives a family its tensors by the table's names: a `Matrix` for each matrix, floats for each vector."""
 
-    def __init__(self, store: Store, reads: ReadQueue, kept: Sequence[int], traffic: Traffic) -> None:
+    def __init__(
+        self, store: Store, reads: ReadQueue, kept: Sequence[int], traffic: Traffic, drafts: bool = False
+    ) -> None:
         """`kept` are the layers that have a place in memory, the first to give it up last."""
         self._store, self._reads, self._traffic, layout = store, reads, traffic, store.layout
         self._records, self._starts, end = layout.dense, dict[int, int](), layout.outer.size
+        self._draft_index = len(layout.dense)
+        self._streamed = sorted(set(range(len(layout.dense))) - set(kept))
+        self._slot_size = max(record.size for record in layout.dense)
+        if drafts and layout.draft_dense:  # it never gives its place up
+            self._records, kept = [*layout.dense, layout.draft_dense], [self._draft_index, *kept]
         for index in kept:
             self._starts[index], end = end, end + self._records[index].size
         self.memory = allocate(end)
         self.outer = _tensors(layout.outer, self.memory)
-        self._slot_size = max(record.size for record in self._records)
         self.ring = allocate(RING_SLOTS * self._slot_size)
         self._loaded: dict[int, SimpleNamespace] = {}
-        self._streamed = sorted(set(range(len(self._records))) - set(kept))
         self._in_ring: dict[int, tuple[int, Read]] = {}  # by layer, its slot and its read
 
     def load(self, progress: Progress) -> None:
@@ -51,7 +56,7 @@ class Weights:
 
     def layer(self, index: int) -> SimpleNamespace:
         """A streamed layer's tensors last until another layer is asked for."""
-        if self._streamed:
+        if self._streamed and index != self._draft_index:
             self._read_ahead(index)
         if index in self._loaded:
             return self._loaded[index]

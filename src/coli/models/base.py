@@ -4,16 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from coli.checkpoint.table import Table
+from coli.checkpoint.table import LayerTable, Table
 from coli.experts import Experts
 from coli.kernels import selfcheck
 from coli.kernels.activations import swiglu
-from coli.kernels.jit import IntRows, Rows
+from coli.kernels.jit import IntRows, Ints, Rows
 from coli.memory.weights import Weights
 from coli.models.batch import Batch
 from coli.models.config import Config
@@ -34,6 +34,7 @@ class Model(ABC, Generic[C]):
     config_class: type[C]
     activation = staticmethod(swiglu)
     dense_rows = 0  # if not 0, the most rows that go through a layer's dense weights together
+    drafts = False  # whether the draft layer is loaded
     weights: Weights
     experts: Experts
 
@@ -61,8 +62,28 @@ class Model(ABC, Generic[C]):
 
     def look_ahead(self, index: int, x: Residual) -> None:
         """Guess the next layer's experts from the residual as it is now. A guess only starts reads."""
+        if index + 1 >= self.config.num_hidden_layers:  # the draft layer has other inputs, if it runs at all
+            return
         if self.experts.wants_guess(index + 1) and (w := self.weights.at_hand(index + 1)):
             self.experts.expect(index + 1, self.route(w, x).chosen)
+
+    # A family whose table has a draft layer provides the next three.
+
+    def with_draft_layer(self, table: LayerTable) -> Self:
+        """A model like this one, not attached yet, whose pages have room for the draft layer's state."""
+        raise NotImplementedError
+
+    def note_for_drafts(self, batch: Batch, hidden: Rows, following: Ints) -> None:
+        """Only write the draft layer's state, as `draft` would. It takes no attention and no experts."""
+        raise NotImplementedError
+
+    def draft(self, batch: Batch, hidden: Rows, following: Ints) -> Rows:
+        """Rows whose `logits` guess the token after `following`. The batch gives only their places.
+
+        For position t, `hidden` is what `forward` returned there, or `draft` at t - 1, and `following` is
+        the token at t + 1. Neither the sequences nor the other layers' state change.
+        """
+        raise NotImplementedError
 
     @staticmethod
     @abstractmethod

@@ -74,6 +74,17 @@ class Batch:
         self.positions = np.concatenate([np.arange(start, start + count) for start, count, _ in spans])
         self.shared: dict[Any, Any] = {}  # what one layer works out for the later ones
 
+    @classmethod
+    def at(cls, spans: list[tuple[Sequence, int, int]]) -> "Batch":
+        """Only places: for each sequence a first position and a number of rows, in pages that it has."""
+        batch, pool = cls.__new__(cls), spans[0][0].pool
+        batch.parts, batch.shared = [], {}
+        paged = [(first, count, sequence.pages) for sequence, first, count in spans]
+        batch.pages = PageTable(pool.memory, pool.page_bytes, paged)
+        batch.positions = np.concatenate([np.arange(first, first + count) for _, first, count in spans])
+        batch.tokens = np.zeros_like(batch.positions)
+        return batch
+
     def places(self, rows: slice) -> Places:
         return Places(self.pages, rows)
 

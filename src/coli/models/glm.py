@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from coli.checkpoint.table import Expert, Heads, LayerTable, Role, Table, Tensor
 from coli.kernels import selfcheck
 from coli.kernels.indexer import select_keys
-from coli.kernels.jit import Rows
+from coli.kernels.jit import Ints, Rows
 from coli.kernels.latent import MAX_WIDTH, Selection, TokenRows, latent_attention
 from coli.kernels.rowwise import accumulate, layer_norm, rms_norm
 from coli.models.base import Model, Routed
@@ -76,6 +76,8 @@ class GlmConfig(DecoderConfig):
         return max(layer - self.index_skip_topk_offset + 1, 0) % self.index_topk_freq == 0
 
     def routes(self, layer: int) -> bool:
+        if layer == self.num_hidden_layers:  # the draft layer
+            return True
         if self.mlp_layer_types:
             return self.mlp_layer_types[layer] == "sparse"
         return layer >= self.first_k_dense_replace
@@ -107,9 +109,19 @@ class Glm(Model[GlmConfig]):
         self.index_keys: dict[int, TokenRows] = {}
         self._page_bytes = 0
         for index in range(config.num_hidden_layers):
-            self.latents.append(self._state(config.kv_lora_rank + config.qk_rope_head_dim))
-            if config.indexes(index) and config.sparse:
-                self.index_keys[index] = self._state(config.index_head_dim)
+            self._add_layer_state(config.indexes(index))
+
+    def with_draft_layer(self, table: LayerTable) -> Self:
+        model = type(self)(self.config, self.state_bytes)
+        model.drafts = True
+        model._add_layer_state(bool(table.indexer))
+        return model
+
+    def _add_layer_state(self, indexes: bool) -> None:
+        config, index = self.config, len(self.latents)
+        self.latents.append(self._state(config.kv_lora_rank + config.qk_rope_head_dim))
+        if indexes and config.sparse:
+            self.index_keys[index] = self._state(config.index_head_dim)
 
     def _state(self, width: int) -> TokenRows:
         state = TokenRows(width, self.state_bytes, self._page_bytes)
@@ -127,7 +139,8 @@ class Glm(Model[GlmConfig]):
     def attention_products(self, keys: NDArray[np.float64]) -> NDArray[np.float64]:
         config = self.config
         attend = config.num_attention_heads * (2 * config.kv_lora_rank + config.qk_rope_head_dim)
-        rate = len(self.index_keys) * config.index_n_heads * config.index_head_dim
+        indexers = sum(index < config.num_hidden_layers for index in self.index_keys)
+        rate = indexers * config.index_n_heads * config.index_head_dim
         attended: NDArray[np.float64] = keys.clip(0, config.index_topk)
         return config.num_hidden_layers * attend * attended + rate * keys
 
@@ -147,7 +160,7 @@ class Glm(Model[GlmConfig]):
 
     def layer(self, index: int, x: Rows, batch: Batch) -> Rows:  # x: [rows, hidden]
         config, w = self.config, self.weights.layer(index)
-        parts = [slice(first, first + self.dense_rows) for first in range(0, len(x), self.dense_rows)]
+        parts = self._parts(len(x))
         for rows in parts:
             h = rms_norm(x[rows], w.input_norm, config.rms_norm_eps)
             accumulate(x[rows], self.attention(index, w, h, batch, rows))
@@ -164,6 +177,9 @@ class Glm(Model[GlmConfig]):
             accumulate(x, routed.result())
         return x
 
+    def _parts(self, rows: int) -> list[slice]:
+        return [slice(first, first + self.dense_rows) for first in range(0, rows, self.dense_rows)]
+
     def route(self, w: SimpleNamespace, x: Rows) -> Routed:
         config = self.config
         h, k = rms_norm(x, w.post_attention_norm, config.rms_norm_eps), config.num_experts_per_tok
@@ -174,30 +190,36 @@ class Glm(Model[GlmConfig]):
         """Absorbed: a head's key matrix is applied to its query, and its value matrix to its result."""
         config, places = self.config, batch.places(rows)
         rank, plain = config.kv_lora_rank, config.qk_nope_head_dim
-        rope = partial(self.rope.adjacent, batch=batch, rows=rows)
+        self.remember(index, w, h, batch, rows)
         q_latent = rms_norm(w.q_a(h), w.q_norm, INNER_EPS)
         q = w.q_b(q_latent).reshape(len(h), config.num_attention_heads, -1)
-        kv = w.kv_a(h)
-        latent = rms_norm(kv[:, :rank].copy(), w.kv_norm, INNER_EPS)
-        self.latents[index].write(places, np.hstack([latent, rope(kv[:, rank:])]))
 
         if index in self.index_keys:
             batch.shared["selection", rows.start] = self.select(index, w, h, q_latent, batch, rows)
         absorbed = w.k_up(q[..., :plain].reshape(len(h), -1).copy()).reshape(*q.shape[:2], rank)
-        queries = np.concatenate([absorbed, rope(q[..., plain:])], axis=-1)
+        queries = np.concatenate([absorbed, self.rope.adjacent(q[..., plain:], batch, rows)], axis=-1)
         selection, scale = batch.shared.get(("selection", rows.start)), q.shape[-1] ** -0.5
         attended = latent_attention(queries, self.latents[index], places, selection, rank, scale)
         out: Rows = w.o(w.v_up(attended))
         return out
+
+    def remember(self, index: int, w: SimpleNamespace, h: Rows, batch: Batch, rows: slice) -> None:
+        """Write the rows' state: a latent, and in some layers a key for the indexer."""
+        places, rank, turned = batch.places(rows), self.config.kv_lora_rank, self.config.qk_rope_head_dim
+        rope = partial(self.rope.adjacent, batch=batch, rows=rows)
+        kv = w.kv_a(h)
+        latent = rms_norm(kv[:, :rank].copy(), w.kv_norm, INNER_EPS)
+        self.latents[index].write(places, np.hstack([latent, rope(kv[:, rank:])]))
+        if index in self.index_keys:
+            k = layer_norm(w.index_k(h), w.index_norm, w.index_bias, INNER_EPS)
+            k[:, :turned] = rope(k[:, :turned])
+            self.index_keys[index].write(places, k)
 
     def select(
         self, index: int, w: SimpleNamespace, h: Rows, q_latent: Rows, batch: Batch, rows: slice
     ) -> Selection:
         """Each row's best `index_topk` keys, or None for all."""
         config, places, turned = self.config, batch.places(rows), self.config.qk_rope_head_dim
-        k = layer_norm(w.index_k(h), w.index_norm, w.index_bias, INNER_EPS)
-        k[:, :turned] = self.rope.adjacent(k[:, :turned], batch, rows)
-        self.index_keys[index].write(places, k)
         if places.longest <= config.index_topk:
             return None
         q = w.index_q(q_latent).reshape(len(h), config.index_n_heads, -1)
@@ -210,6 +232,28 @@ class Glm(Model[GlmConfig]):
     def logits(self, hidden: Rows) -> Rows:
         logits: Rows = self.weights.outer.head(hidden)
         return logits
+
+    def note_for_drafts(self, batch: Batch, hidden: Rows, following: Ints) -> None:
+        index, eps = self.config.num_hidden_layers, self.config.rms_norm_eps
+        w = self.weights.layer(index)
+        for rows in self._parts(len(hidden)):
+            x = self.join(w, hidden[rows], following[rows], batch.positions[rows])
+            self.remember(index, w, rms_norm(x, w.input_norm, eps), batch, rows)
+
+    def draft(self, batch: Batch, hidden: Rows, following: Ints) -> Rows:
+        index = self.config.num_hidden_layers
+        w = self.weights.layer(index)
+        batch.shared.clear()  # without an indexer it attends to all keys, not to another layer's selection
+        x = self.layer(index, self.join(w, hidden, following, batch.positions), batch)
+        return rms_norm(x, w.final_norm, self.config.rms_norm_eps)
+
+    def join(self, w: SimpleNamespace, hidden: Rows, following: Ints, positions: Ints) -> Rows:
+        """The draft layer's input."""
+        eps, embedded = self.config.rms_norm_eps, self.weights.embed(following)
+        embedded[positions == 0] = 0  # as in vLLM
+        halves = rms_norm(embedded, w.embedding_norm, eps), rms_norm(hidden, w.hidden_norm, eps)
+        joined: Rows = w.join(np.hstack(halves))
+        return joined
 
 
 def _layer_table(config: GlmConfig, index: int, indexes: bool, routes: bool) -> LayerTable:

@@ -1,4 +1,4 @@
-"""The time of a token and of a long prompt, from a plan and a machine's speeds."""
+"""The time of a token and of a long prompt, from a plan and a machine's speeds. Drafts are left out."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -46,7 +46,7 @@ def expected_hit_rate(slots: float, experts: int, chosen: int) -> float:
 def forecast(model: Model[Any], layout: Layout, plan: Plan, speeds: Speeds, prompt: int) -> Forecast:
     chosen = model.config.num_experts_per_tok
     routed = [record for layer in layout.experts for record in layer[:chosen]]
-    slots = sum(plan.quotas) / sum(map(bool, layout.experts))
+    slots = sum(plan.quotas[: len(layout.experts)]) / sum(map(bool, layout.experts))
     hit_rate = expected_hit_rate(slots, max(map(len, layout.experts)), chosen)
     missed = (1 - hit_rate) * sum(record.size for record in routed) + plan.streamed_bytes
 
@@ -70,7 +70,7 @@ def _prompt(model: Model[Any], layout: Layout, plan: Plan, speeds: Speeds, token
     rows, needs = tokens // blocks, plan.needs
     streamed, quotas = plan.placement(pages_for(tokens // 2), rows)
     missed = sum(needs.layers[layer] for layer in streamed)
-    for (count, size), quota in zip(needs.experts, quotas, strict=True):
+    for (count, size), quota in zip(needs.experts[: len(layout.experts)], quotas, strict=False):
         missed += (count - quota) * size * (1 - (1 - chosen / count) ** rows) if count else 0
     disk = blocks * missed / speeds.disk
     return dense + max(disk, experts), "disk" if disk > dense + experts else "arithmetic"

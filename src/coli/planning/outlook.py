@@ -13,7 +13,7 @@ from coli.engine import plan_for
 from coli.errors import ColiError
 from coli.kernels.selfcheck import check_kernels
 from coli.kernels.team import team
-from coli.library import needs_of, sized_model
+from coli.library import plan_model, sized_model
 from coli.memory import machine
 from coli.memory.drives import read_speed
 from coli.memory.mirrors.opening import open_mirrors
@@ -56,6 +56,7 @@ class Outlook:
             "ctx": self.plan.ctx,
             "cached_experts": sum(self.plan.quotas),
             "expert_count": self.plan.experts,
+            "draft_layer": self.plan.needs.drafts,
             "disk_bytes": self.disk_bytes,
             "free_disk_bytes": self.free_disk_bytes,
             "disk_speed": self.disk_speed,
@@ -77,9 +78,9 @@ def outlook(
         settings = tuned(settings, store, progress)
     layout = subject.layout.with_float_inputs() if settings.float_inputs else subject.layout
     model = sized_model(subject.family, layout, settings, progress)
-    readers, threads = settings.read_threads or READ_THREADS, settings.threads or machine.default_threads()
-    needs = needs_of(model, layout, readers * store.scratch_bytes if store else 0)
-    plan = plan_for(needs, _budget(settings.ram, progress), settings, _loaded_bytes(subject))
+    budget, loaded = _budget(settings.ram, progress), _loaded_bytes(subject)
+    model, plan = plan_model(model, layout, store, settings, lambda n: plan_for(n, budget, settings, loaded))
+    needs, threads = plan.needs, settings.threads or machine.default_threads()
 
     drive = store.folder if store else settings.home_folder
     encodings = layout.precision.encodings

@@ -11,7 +11,7 @@ import xxhash
 
 from coli.checkpoint.files import read_json, scratch_name, write_atomically
 from coli.errors import ColiError
-from coli.memory.learning.usage_file import USAGE_FILE, Usage, no_usage, read_usage
+from coli.memory.learning.usage_file import USAGE_FILE, Usage, no_usage, read_usage, with_draft_layer
 from coli.progress import Progress
 
 FORMAT_VERSION = 1
@@ -26,16 +26,25 @@ class _Saved(NamedTuple):
     usage: Usage
     imported: list[str]  # digests of the usage files that are counted in it
 
+    def followed_by(self, used: Usage) -> "_Saved":
+        """It may have a draft layer that `used` lacks."""
+        usage = [*map(_followed_by, self.usage, used), *self.usage[len(used) :]]
+        return _Saved(usage, self.imported)
+
 
 class _NewerFormat(ColiError):
     pass
 
 
 class History:
-    def __init__(self, path: Path, experts: Sequence[int], progress: Progress) -> None:
-        self.path, self._experts, self._progress = path, list(experts), progress
-        self.usage = no_usage(experts)
-        self._unsaved = no_usage(experts)
+    def __init__(
+        self, path: Path, experts: Sequence[int], progress: Progress, draft_experts: int = 0
+    ) -> None:
+        self.path, self._progress = path, progress
+        self._layers, self._draft_experts = len(experts), draft_experts
+        self._experts = with_draft_layer(experts, draft_experts)
+        self.usage = no_usage(self._experts)
+        self._unsaved = no_usage(self._experts)
         self._imports: dict[str, Usage] = {}  # by digest
         self._learning = False
         self._noticed: set[str] = set()
@@ -50,15 +59,20 @@ class History:
         pin: Path | None,
         model_folder: Path,
         progress: Progress,
+        draft_experts: int = 0,
     ) -> "History":
-        """`experts` is their count by layer, and `mode` is learn, frozen or off. Nothing is written yet."""
-        history = cls(home / f"history-v{FORMAT_VERSION}" / f"{_digest(revision)}.json", experts, progress)
+        """`experts` is their count by layer, and `mode` is learn, frozen or off. Nothing is written yet.
+
+        A draft layer's use follows that of the others.
+        """
+        path = home / f"history-v{FORMAT_VERSION}" / f"{_digest(revision)}.json"
+        history = cls(path, experts, progress, draft_experts)
         if mode != "off":
             history._learning = mode == "learn"
             history._find_import(model_folder / USAGE_FILE)
-            history.usage = history._current().usage
+            history.usage = history._current().usage[: len(history._experts)]
         if pin:
-            pinned = read_usage(pin, experts, _MEND_PIN)
+            pinned = read_usage(pin, experts, _MEND_PIN, draft_experts)
             if not any(map(any, pinned)):
                 raise ColiError(f"{pin} counts no use of any expert. {_MEND_PIN}")
             history.usage = list(map(_ranked_above, pinned, history.usage))
@@ -78,9 +92,9 @@ class History:
         try:
             self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
             with FileLock(self.path.with_suffix(".lock"), LOCK_SECONDS, mode=0o600):
-                usage, imported = self._current()  # another process may have saved since
+                saved = self._current()  # another process may have saved since
                 if self._learning:
-                    self._write(_Saved(list(map(_followed_by, usage, self._unsaved)), imported))
+                    self._write(saved.followed_by(self._unsaved))
             self._unsaved = no_usage(self._experts)
         except Timeout:
             pass
@@ -95,25 +109,25 @@ class History:
     def _find_import(self, path: Path) -> None:
         try:
             if path.is_file():
-                usage = read_usage(path, self._experts, _MEND_IMPORT)
-                self._imports[_digest(json.dumps(usage))] = usage
+                usage = read_usage(path, self._experts[: self._layers], _MEND_IMPORT, self._draft_experts)
+                self._imports[_digest(json.dumps(usage[: self._layers]))] = usage
         except (ColiError, OSError) as error:
             self._notice("importing", str(error))
 
     def _current(self) -> _Saved:
         """What is on disk now, with the usage file if that isn't counted yet."""
-        usage, imported = no_usage(self._experts), list[str]()
+        saved = _Saved(no_usage(self._experts), [])
         try:
             with suppress(OSError):  # a home that can't be entered gets its notice when saving
                 if self.path.exists():
-                    usage, imported = self._read()
+                    saved = self._read()
         except ColiError as error:
             self._learning &= not isinstance(error, _NewerFormat)
             self._notice("reading", str(error))
-        for digest in self._imports.keys() - set(imported):
-            usage = list(map(_followed_by, usage, self._imports[digest]))
-            imported.append(digest)
-        return _Saved(usage, imported)
+        for digest in self._imports.keys() - set(saved.imported):
+            saved = saved.followed_by(self._imports[digest])
+            saved.imported.append(digest)
+        return saved
 
     def _read(self) -> _Saved:
         match read_json(self.path, _START_ANEW):
@@ -122,17 +136,22 @@ class History:
                     f"{self.path} is from a newer coli, so it is neither used nor changed. "
                     "Upgrade coli, or delete the file."
                 )
-            case {"format": 1, "usage": list(usage), "imported": list(imported)} if (
-                [len(layer) if isinstance(layer, list) else None for layer in usage] == self._experts
-                and all(type(n) in (int, float) and 0 <= n < 1e18 for layer in usage for n in layer)
+            case {"format": 1, "usage": list(usage), "imported": list(imported), **rest} if (
+                isinstance(draft := rest.get("draft", [0.0] * self._draft_experts), list)
+                and [len(layer) if isinstance(layer, list) else None for layer in usage]
+                == self._experts[: self._layers]
+                and self._draft_experts in (0, len(draft))
+                and all(type(n) in (int, float) and 0 <= n < 1e18 for layer in (*usage, draft) for n in layer)
                 and all(isinstance(digest, str) for digest in imported)
             ):
-                return _Saved(usage, imported)
+                return _Saved([*usage, draft] if draft else usage, imported)
         raise ColiError(f"{self.path} is damaged, or belongs to another model. {_START_ANEW}")
 
     def _write(self, saved: _Saved) -> None:
         usage = [[round(count, 3) for count in layer] for layer in saved.usage]
-        content = json.dumps({"format": FORMAT_VERSION, "imported": saved.imported, "usage": usage})
+        # Under a key of its own, so that the file is whole for a reader that has no draft layer.
+        draft = {"draft": usage.pop()} if len(usage) > self._layers else {}
+        content = json.dumps({"format": FORMAT_VERSION, "imported": saved.imported, "usage": usage, **draft})
         scratch = self.path.with_name(scratch_name(self.path.name))
         try:
             scratch.touch(0o600)  # routing says something about what was asked

@@ -21,7 +21,7 @@ def replay(
     totals, needed = [0, 0, 0], 0
     for layer, requests in enumerate(trace.layers):
         counted = [not (decode_only and request.rows) for request in requests]
-        policy = LayerPolicy(slots, trace.experts[layer], history[layer] if history else ())
+        policy = LayerPolicy(slots, trace.experts[layer], history[layer] if layer < len(history) else ())
         own = [len(policy.request(*request)[0]) for request in requests]
         for index, hits in enumerate((own, lru_hits(requests, slots), belady_hits(requests, slots, counted))):
             totals[index] += sum(count for count, counts in zip(hits, counted, strict=True) if counts)

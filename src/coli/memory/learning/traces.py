@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from coli.errors import ColiError
 from coli.memory.learning.lines import numbered_lines
+from coli.memory.learning.usage_file import with_draft_layer
 from coli.progress import Progress
 
 FORMAT_VERSION = 1
@@ -27,6 +28,12 @@ class Request(NamedTuple):
 class Trace(NamedTuple):
     experts: list[int]  # how many each layer has
     layers: list[list[Request]]
+    drafts: bool = False  # whether the last layer is the draft layer
+
+    @property
+    def routed_layers(self) -> list[bool]:
+        """Which of the model's layers have experts. The draft layer, which a run may lack, is left out."""
+        return [bool(count) for count in (self.experts[:-1] if self.drafts else self.experts)]
 
     def usage(self) -> list[list[float]]:
         """How many rows chose each expert of each layer."""
@@ -39,7 +46,9 @@ class Trace(NamedTuple):
 
 
 class TraceWriter:
-    def __init__(self, path: Path, experts: Sequence[int], progress: Progress) -> None:
+    def __init__(
+        self, path: Path, experts: Sequence[int], progress: Progress, draft_experts: int = 0
+    ) -> None:
         self._path, self._progress = path, progress
         self._last_layer = max((layer for layer, count in enumerate(experts) if count), default=0)
         self._pass: list[Request] = []
@@ -51,14 +60,15 @@ class TraceWriter:
                 f"Can't create {path}: {error.strerror}. Give --trace a file that you can write to."
             ) from error
         self._file = os.fdopen(descriptor, "w", buffering=1, encoding="utf-8")
-        self._write({"coli_trace": FORMAT_VERSION, "experts": list(experts)})
+        draft = {"draft": draft_experts} if draft_experts else {}
+        self._write({"coli_trace": FORMAT_VERSION, "experts": list(experts), **draft})
 
     def add(self, layer: int, experts: list[int], rows: list[int] | None) -> None:
         if layer < len(self._pass):  # the pass before was abandoned or paused
             self._end_pass()
         self._pass += [Request([])] * (layer - len(self._pass))
         self._pass.append(Request(list(experts), rows and list(rows)))
-        if layer == self._last_layer:
+        if layer >= self._last_layer:  # each step of a draft is a pass of its own
             self._end_pass()
 
     def close(self) -> None:
@@ -88,7 +98,7 @@ def read_trace(path: Path, progress: Progress) -> Trace:
     """Without a header, every layer is taken to have as many experts as the highest id implies."""
     experts: list[int] | None = None
     layers: list[list[Request]] = []
-    broken = 0
+    broken = draft = 0
     for number, line in numbered_lines(path, MAX_TRACE_BYTES, _RECORD):
         if broken:
             raise ColiError(f"Line {broken} of {path} is not valid JSON. {_RECORD}")
@@ -100,8 +110,9 @@ def read_trace(path: Path, progress: Progress) -> Trace:
         try:
             if isinstance(content, dict) and "coli_trace" in content:
                 experts = _header(content, experts, first=not layers)
+                draft = max(draft, content.get("draft", 0))
                 continue
-            requests = _requests(content, experts)
+            requests = _requests(content, experts and with_draft_layer(experts, draft))
         except ValueError as error:
             raise ColiError(f"Line {number} of {path} {error}") from None
         layers += [[] for _ in range(len(requests) - len(layers))]
@@ -115,7 +126,8 @@ def read_trace(path: Path, progress: Progress) -> Trace:
     if experts is None:
         count = 1 + max(max(request.experts) for layer in layers for request in layer)
         experts = [count if layer else 0 for layer in layers]
-    return Trace(experts, layers + [[] for _ in experts[len(layers) :]])
+    experts = with_draft_layer(experts, draft)
+    return Trace(experts, layers + [[] for _ in experts[len(layers) :]], bool(draft))
 
 
 def _header(content: dict[str, Any], earlier: list[int] | None, first: bool) -> list[int]:
@@ -126,6 +138,7 @@ def _header(content: dict[str, Any], earlier: list[int] | None, first: bool) -> 
         version != FORMAT_VERSION
         or not _whole_numbers(experts, 0, MAX_EXPERTS)
         or len(content["experts"]) > MAX_LAYERS
+        or not _whole_numbers([content.get("draft", 0)], 0, MAX_EXPERTS)
     ):
         raise ValueError(f"is a damaged header. {_RECORD}")
     if not first and experts != earlier:

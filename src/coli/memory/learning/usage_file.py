@@ -21,8 +21,13 @@ def no_usage(experts: Sequence[int]) -> Usage:
     return [[0.0] * count for count in experts]
 
 
-def read_usage(path: Path, experts: Sequence[int], remedy: str) -> Usage:
-    usage = no_usage(experts)
+def with_draft_layer(experts: Sequence[int], draft_experts: int) -> list[int]:
+    return [*experts, draft_experts] if draft_experts else list(experts)
+
+
+def read_usage(path: Path, experts: Sequence[int], remedy: str, draft_experts: int = 0) -> Usage:
+    """A draft layer follows the others. If the model lacks it, its lines are skipped."""
+    usage = no_usage(with_draft_layer(experts, draft_experts))
     for number, line in numbered_lines(path, MAX_USAGE_BYTES, remedy):
         if _HEADER.match(line):
             continue
@@ -32,9 +37,9 @@ def read_usage(path: Path, experts: Sequence[int], remedy: str) -> Usage:
                 f"three whole numbers with spaces between. {remedy}"
             )
         layer, expert, count = map(int, match.groups())
-        if layer == len(experts):  # colibri's draft layer
+        if layer == len(experts) and not draft_experts:
             continue
-        if layer > len(experts) or expert >= experts[layer]:
+        if layer > len(experts) or expert >= len(usage[layer]):
             raise ColiError(
                 f"Line {number} of {path} names expert {expert} of layer {layer}, "
                 f"which this model doesn't have. {remedy}"

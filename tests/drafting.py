@@ -1,0 +1,43 @@
+"""A tiny GLM whose draft layer is right often, but not always, under greedy decoding."""
+
+import safetensors.torch
+import tiny
+import torch
+from support import edit_json
+
+SWAY = 0.043  # the scale of what a layer adds to the residual
+
+
+def save(made, folder, change=lambda _draft: None):
+    """A GLM's checkpoint with a tokenizer and a random draft layer, whose tensors `change` may edit."""
+    tiny.save(made, folder)
+    edit_json(folder / "config.json", num_nextn_predict_layers=1)
+    tensors = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    index = made.config.num_hidden_layers
+    layer = tiny.draft_layer(tensors, index)
+    change({name.removeprefix(f"model.layers.{index}."): tensor for name, tensor in layer.items()})
+    safetensors.torch.save_file(tensors | layer, folder / "model.safetensors")
+    return folder
+
+
+def glm(folder, sway=SWAY):
+    """A checkpoint in which each token has a usual successor, and the context sometimes picks another.
+
+    The draft layer guesses the usual one. No successor is a marker, so greedy answers don't end.
+    """
+    made, ordinary = tiny.model("glm"), torch.arange(len(tiny.MARKERS), tiny.TOKENS)
+    cycle = ordinary[torch.randperm(len(ordinary), generator=torch.Generator().manual_seed(0))]
+    with torch.no_grad():
+        for name, weights in made.named_parameters():
+            if "o_proj" in name or "down_proj" in name:
+                weights *= sway
+        made.model.norm.weight.fill_(1)
+        made.lm_head.weight.zero_()
+        made.lm_head.weight[cycle.roll(-1)] = 2 * made.model.embed_tokens.weight[cycle]
+
+    def pass_the_embedding_through(draft):
+        draft["enorm.weight"].fill_(1)
+        draft["shared_head.norm.weight"].fill_(1)
+        draft["eh_proj.weight"].mul_(0.1).add_(torch.eye(*draft["eh_proj.weight"].shape))
+
+    return save(made, folder, pass_the_embedding_through)
