@@ -1,7 +1,12 @@
 """Choosing the next token. The noise depends only on the seed and the position."""
 
+import math
+import reprlib
 import secrets
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -9,18 +14,30 @@ from numpy.typing import NDArray
 
 from coli.errors import ColiError, check_number
 
+BAN = -100  # the bias that forbids a token
+MAX_BIASES = 1_000_000
 _FILTERS = ("top_k", "top_p", "min_p")
+_LEAST_WEIGHT = float(np.finfo(np.float64).tiny)
+
+Logits = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """None leaves the choice to the model. Temperature applies first; then top-k, top-p and min-p."""
+    """None leaves the choice to the model.
+
+    The bias and the penalties apply first; then temperature, top-k, top-p and min-p.
+    """
 
     temperature: float | None = None  # 0 takes the likeliest token
     top_k: int | None = None  # 0 keeps all
     top_p: float | None = None
     min_p: float | None = None
     seed: int | None = None
+    repetition_penalty: float | None = None  # on the tokens of prompt and answer; 1 is none
+    presence_penalty: float | None = None  # on the tokens of the answer; 0 is none
+    frequency_penalty: float | None = None
+    logit_bias: Mapping[Any, float] | None = None  # ids may be given as text, as in JSON
 
     def __post_init__(self) -> None:
         check_number("temperature", self.temperature, 0, 1000)
@@ -28,15 +45,20 @@ class Sampling:
         check_number("top-p", self.top_p, 0, 1)
         check_number("min-p", self.min_p, 0, 1)
         check_number("seed", self.seed, -(2**63), 2**64 - 1, whole=True)
+        check_number("repetition-penalty", self.repetition_penalty, 0.01, 100)
+        check_number("presence-penalty", self.presence_penalty, -2, 2)
+        check_number("frequency-penalty", self.frequency_penalty, -2, 2)
+        if self.logit_bias is not None:
+            object.__setattr__(self, "logit_bias", _checked_bias(self.logit_bias))
 
     @classmethod
     def recommended(cls, generation_config: dict[str, Any]) -> Self:
         """The model's own defaults. One that states none is greedy, as in transformers."""
-        if generation_config.get("do_sample") is False:
-            return cls()
-        stated = {name: generation_config.get(name) for name in ("temperature", *_FILTERS)}
-        if stated["temperature"] is None and generation_config.get("do_sample"):
-            stated["temperature"] = 1.0
+        stated = {"repetition_penalty": generation_config.get("repetition_penalty")}
+        if generation_config.get("do_sample") is not False:
+            stated |= {name: generation_config.get(name) for name in ("temperature", *_FILTERS)}
+            if stated["temperature"] is None and generation_config.get("do_sample"):
+                stated["temperature"] = 1.0
         try:
             return cls(**stated)
         except ColiError as error:
@@ -47,18 +69,87 @@ class Sampling:
         return replace(defaults, **own)
 
 
+def _checked_bias(given: object) -> dict[int, float]:
+    if not isinstance(given, Mapping) or len(given) > MAX_BIASES:
+        raise ColiError(
+            f"logit-bias is {reprlib.repr(given)}. Give up to {MAX_BIASES:,} token ids, each with "
+            'its bias, such as {"42": -100}.'
+        )
+    checked = {}
+    for token, bias in given.items():
+        if isinstance(token, str) and token.strip().isdecimal() and len(token) < 20:
+            token = int(token)
+        if isinstance(token, bool) or not isinstance(token, Integral) or not 0 <= int(token) < 2**31:
+            raise ColiError(f"logit-bias names {reprlib.repr(token)}. Give a token's id, such as 42.")
+        if bias is not None:
+            check_number(f"the logit-bias of {token}", bias, BAN, -BAN)
+            checked[int(token)] = float(bias)
+    return checked
+
+
 class Sampler:
-    def __init__(self, sampling: Sampling, banned: NDArray[np.int64]) -> None:
-        """`banned` are the head's rows that stand for no token."""
+    """Chooses the tokens of one answer. It counts each token that it returns as a part of that answer."""
+
+    def __init__(
+        self,
+        sampling: Sampling,
+        banned: NDArray[np.int64],
+        prompt: Sequence[int] = (),
+        earlier: Sequence[int] = (),
+        vocab_size: int | None = None,
+    ) -> None:
+        """`banned` are the head's rows that stand for no token. `earlier` is the answer so far."""
         self._sampling, self._banned = sampling, banned
         self._seed = secrets.randbits(64) if sampling.seed is None else int(sampling.seed) % 2**64
         # A filter asks for sampling, unless it lets every token pass.
         filtered = bool(sampling.top_k or sampling.min_p) or sampling.top_p not in (None, 1)
-        self._temperature = float(filtered) if sampling.temperature is None else sampling.temperature
+        self._temperature = float(filtered if sampling.temperature is None else sampling.temperature)
 
-    def __call__(self, logits: NDArray[np.float32], position: int) -> int:
-        """The token at `position`. It overwrites the logits."""
+        bias = sampling.logit_bias or {}
+        if bias and vocab_size is not None and max(bias) >= vocab_size:
+            raise ColiError(
+                f"logit-bias names {max(bias)}, which is not a token of this model. "
+                f"Give ids from 0 to {vocab_size - 1:,}."
+            )
+        self._biased = np.fromiter(bias, np.int64)
+        self._bias = np.fromiter(bias.values(), np.float32)
+        self._forbidden = self._biased[self._bias == BAN]
+
+        self._repetition = float(sampling.repetition_penalty or 1)
+        self._seen = np.unique(np.array([*prompt, *earlier] if self._repetition != 1 else [], np.int64))
+        self._counts = Counter(earlier)
+        self._adjusts = bool(
+            bias or self._repetition != 1 or sampling.presence_penalty or sampling.frequency_penalty
+        )
+
+    def __call__(self, logits: Logits, position: int) -> int:
+        """The token at `position`, never one whose logit is -inf. It overwrites the logits."""
         logits[self._banned] = -np.inf
+        if not self._adjusts:
+            return self._choose(logits, position)
+        self.adjust(logits)
+        token = self._choose(logits, position)
+        if self._repetition != 1 and token not in self._seen:
+            self._seen = np.append(self._seen, token)
+        self._counts[token] += 1
+        return token
+
+    def adjust(self, logits: Logits) -> None:
+        """Apply the bias and the penalties, in place."""
+        logits[self._biased] += self._bias
+        seen = logits[self._seen]
+        logits[self._seen] = np.where(seen < 0, seen * self._repetition, seen / self._repetition)
+        presence, frequency = self._sampling.presence_penalty or 0, self._sampling.frequency_penalty or 0
+        if presence or frequency:
+            counts = np.fromiter(self._counts.values(), np.float32)
+            logits[np.fromiter(self._counts, np.int64)] -= float(presence) + float(frequency) * counts
+        if len(self._forbidden):
+            before = logits[self._forbidden]
+            logits[self._forbidden] = -np.inf
+            if logits.max() == -np.inf:  # a grammar allows nothing else, and the grammar wins
+                logits[self._forbidden] = before
+
+    def _choose(self, logits: Logits, position: int) -> int:
         if not self._temperature:
             return int(logits.argmax())
         tokens, weights = self.candidates(logits)
@@ -66,18 +157,30 @@ class Sampler:
         draw = np.random.Generator(np.random.Philox(key=self._seed, counter=position)).random()
         return int(tokens[np.searchsorted(cumulative, draw * cumulative[-1], side="right")])
 
-    def candidates(self, logits: NDArray[np.float32]) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    def candidates(self, logits: Logits) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
         """The tokens that pass the filters, and their relative probabilities. Ties pass together."""
         top_k, top_p, min_p = (getattr(self._sampling, name) for name in _FILTERS)
+        largest, has_nucleus = logits.max(), top_p is not None and top_p < 1
+        shortlist = None  # found on the logits, which spares most of the exponentials
+        if top_k and top_k < len(logits):
+            shortlist = np.flatnonzero(logits >= np.partition(logits, -top_k)[-top_k])
+        elif min_p and not has_nucleus:  # a nucleus is a share of all the weights
+            floor = largest + np.float32(self._temperature * (math.log(min_p) - 1e-3))
+            shortlist = np.flatnonzero(logits >= np.nextafter(floor, -np.inf))
+
+        weights = (logits if shortlist is None else logits[shortlist]).astype(np.float64)
+        weights -= largest
         with np.errstate(over="ignore"):
-            weights = np.exp((logits.astype(np.float64) - logits.max()) / self._temperature)
-        least = max(min_p or 0, np.finfo(np.float64).tiny)
-        if top_k and top_k < len(weights):
-            least = max(least, kth := np.partition(weights, -top_k)[-top_k])
-            weights[weights < kth] = 0
-        if top_p is not None and top_p < 1:
-            ranked = np.sort(weights)[::-1]
-            cumulative = np.cumsum(ranked)
-            least = max(least, ranked[np.searchsorted(cumulative, top_p * cumulative[-1])])
-        tokens = np.flatnonzero(weights >= least)
-        return tokens, weights[tokens]
+            weights /= self._temperature
+        np.exp(weights, out=weights)
+        least = max(min_p or 0, _least_in_nucleus(weights, top_p) if has_nucleus else 0, _LEAST_WEIGHT)
+        passed = np.flatnonzero(weights >= least)
+        return passed if shortlist is None else shortlist[passed], weights[passed]
+
+
+def _least_in_nucleus(weights: NDArray[np.float64], share: float) -> float:
+    """The smallest of the fewest weights that make up `share` of the total."""
+    total = weights.sum()
+    # All weights below this bound together are less than the part to drop, so they need no sorting.
+    ranked = np.sort(weights[weights >= (1 - share) * total / len(weights) / 2])[::-1]
+    return float(ranked[min(int(np.searchsorted(np.cumsum(ranked), share * total)), len(ranked) - 1)])
