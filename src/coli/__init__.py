@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from coli.errors import ColiError, ContextOverflow
+from coli.grammar.definition import Grammar
 from coli.progress import Progress
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ __all__ = [
     "ContextOverflow",
     "Done",
     "Engine",
+    "Grammar",
     "Progress",
     "Reasoning",
     "Stats",

@@ -1,19 +1,36 @@
-"""Text from a file or a pipe, however it was saved."""
+"""What a command takes in beside its arguments: a pipe's text, and a grammar."""
 
-import codecs
 import os
 import select
 import stat
 import sys
-from pathlib import Path
 
 from coli.errors import ColiError
+from coli.grammar.definition import Grammar
 from coli.terminal import note
-from coli.units import format_size
+from coli.textfile import STDIN as STDIN
+from coli.textfile import read_input as read_input
 
-MAX_TEXT_BYTES = 16_000_000
-STDIN = "-"
 QUIET_SECONDS, PATIENT_SECONDS = 1.0, 20.0
+
+
+def chosen_grammar(file: str | None, json_schema: str | None, regex: str | None) -> Grammar | None:
+    """From `--grammar`, `--json-schema` (a file, or the schema itself) or `--regex`. It needs no model."""
+    flags = {"--grammar": file, "--json-schema": json_schema, "--regex": regex}
+    given = [flag for flag, value in flags.items() if value is not None]
+    if file and len(given) > 1 and file in map(os.environ.get, ("COLI_GRAMMAR", "GRAMMAR")):
+        given.remove("--grammar")  # a flag outranks a variable
+    if len(given) > 1:
+        raise ColiError(f"An answer follows one grammar, but there are {' and '.join(given)}. Keep one.")
+    if given and not flags[given[0]]:
+        raise ColiError(f"{given[0]} is empty. Give it a value, or leave it out.")
+    if regex:
+        return Grammar.regex(regex)
+    if not json_schema:
+        return Grammar.from_file(file) if file else None
+    if json_schema.lstrip().startswith("{") and not os.path.exists(json_schema):
+        return Grammar.json_schema(json_schema)
+    return Grammar.from_file(json_schema, "JSON Schema")
 
 
 def read_beside_prompt() -> str:
@@ -42,25 +59,3 @@ def _pipe_speaks() -> bool:
         "Nothing has come through the pipe, so it is left out. To wait for it without limit, add `--file -`."
     )
     return False
-
-
-def read_input(name: str) -> str:
-    """UTF-8, or UTF-16 with a byte order mark. Lines end in a plain newline."""
-    label = "Standard input" if name == STDIN else name
-    try:
-        with sys.stdin.buffer if name == STDIN else Path(name).open("rb") as file:
-            content = file.read(MAX_TEXT_BYTES + 1)
-    except OSError as error:
-        raise ColiError(f"Can't read {label}: {error.strerror}. Give the path of a text file.") from error
-    if len(content) > MAX_TEXT_BYTES:
-        raise ColiError(f"{label} is over the limit of {format_size(MAX_TEXT_BYTES)}. Give a part of it.")
-    try:
-        text = content.decode(
-            "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        )
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise ColiError(f"{label} is not UTF-8 text (line {line}). Save it as UTF-8.") from error
-    if "\0" in text:
-        raise ColiError(f"{label} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,0 +1,1 @@
+"""Grammars that answers must follow, and the token masks that enforce them."""

@@ -1,0 +1,84 @@
+"""`Grammar`, the public class. Importing it is quick: llguidance loads with the first grammar."""
+
+import json
+import os
+import re
+import reprlib
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, Literal, Self
+
+from coli.errors import ColiError
+from coli.textfile import STDIN, read_input
+
+Kind = Literal["GBNF grammar", "JSON Schema", "regular expression"]
+_JSON_START = re.compile(r'\s*+([{\["]|(true|false)\s*$)')
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """What an answer must look like. The methods that make one check it at once, and need no model."""
+
+    kind: Kind
+    definition: str = field(repr=False)  # in llguidance's notation
+
+    @classmethod
+    def gbnf(cls, text: str) -> Self:
+        """A grammar in llama.cpp's format."""
+        return cls._checked("GBNF grammar", text)
+
+    @classmethod
+    def json_schema(cls, schema: dict[str, Any] | bool | str) -> Self:
+        """A schema, or its JSON text. The answer is JSON on one line, spaced as `{"a": 1, "b": 2}`."""
+        try:
+            text = schema if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ColiError(f"The JSON Schema is not JSON ({error}). Give a dict of plain values.") from None
+        return cls._checked("JSON Schema", text)
+
+    @classmethod
+    def regex(cls, pattern: str) -> Self:
+        """A pattern that the whole answer matches."""
+        return cls._checked("regular expression", pattern)
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str], kind: Kind | None = None) -> Self:
+        """GBNF or a JSON Schema: without `kind`, whichever the file holds."""
+        if (name := os.fspath(path)) == STDIN:
+            raise ColiError("A grammar can't come from standard input, which is the prompt's. Name a file.")
+        text = read_input(name)
+        if not text.strip():
+            raise ColiError(f"{name} is empty. Write a {kind or 'GBNF grammar or a JSON Schema'} into it.")
+        kind = kind or ("JSON Schema" if _JSON_START.match(text) else "GBNF grammar")
+        return cls._checked(kind, text, name)
+
+    @classmethod
+    def _checked(cls, kind: Kind, text: object, file: str | None = None) -> Self:
+        from coli.grammar.limits import MAX_CHARACTERS
+
+        source = file or f"The {kind}"
+        if not isinstance(text, str):
+            raise ColiError(f"{source} is {reprlib.repr(text)}. Give it as a string.")
+        if len(text) > MAX_CHARACTERS:
+            raise ColiError(f"{source} is over the limit of {MAX_CHARACTERS:,} characters. Simplify it.")
+        if re.search("[\ud800-\udfff]", text):
+            raise ColiError(f"{source} holds bytes that are not valid Unicode. Save it as UTF-8.")
+        try:
+            return cls(kind, _translated(kind, text))
+        except ColiError as error:
+            raise ColiError(f"{source}, {error}") from None
+
+
+@lru_cache(maxsize=16)  # each line of a batch may bring the same one
+def _translated(kind: Kind, text: str) -> str:
+    from coli.grammar import gbnf, lark, limits, patterns, schema
+
+    if kind == "regular expression":
+        return patterns.regex_definition(text)
+    text = text.removeprefix("\ufeff")
+    if kind == "JSON Schema":
+        return schema.schema_definition(text)
+    definition = lark.to_lark(gbnf.parse(text))
+    if message := limits.complaint(definition):
+        raise ColiError(f"as a whole: it is too complex ({limits.gist(message)}). Simplify it.")
+    return definition

@@ -1,0 +1,51 @@
+"""A model's tokens as llguidance sees them: the bytes that the user will read, or nothing that can match."""
+
+from llguidance import LLTokenizer, TokenizerWrapper
+from tokenizers.decoders import ByteLevel
+
+from coli.chat.tokenizer import Tokenizer
+from coli.errors import ColiError
+
+# A byte-level tokenizer spells printable bytes as themselves, and the others in order from U+0100.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Vocabulary:
+    """Its public attributes and its call are what `TokenizerWrapper` asks for."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int, stop_ids: frozenset[int]) -> None:
+        self._backend = backend = tokenizer.backend
+        if not isinstance(backend.decoder, ByteLevel):
+            raise ColiError(
+                "Grammars need a byte-level tokenizer, and this model's is not. Use another model."
+            )
+        markers = {n for n, token in backend.get_added_tokens_decoder().items() if token.special}
+        markers |= {tokenizer.think_start, tokenizer.think_end, *tokenizer.hidden, *stop_ids}
+        spellings = (None if n in markers else backend.id_to_token(n) for n in range(size))
+        self.texts = [_decoded(spelling or "") for spelling in spellings]  # empty for what is no text
+        self._by_text = {text: n for n, text in enumerate(self.texts)}
+        # The library's end of text is a token past the head: a model has any number of stop tokens.
+        self.tokens = [text or b"<%d>" % n for n, text in enumerate([*self.texts, b""])]
+        self.special_token_ids = [n for n, text in enumerate([*self.texts, b""]) if not text]
+        self.eos_token_id, self.bos_token_id = size, None
+
+    def for_llguidance(self) -> LLTokenizer:
+        return LLTokenizer(TokenizerWrapper(self))
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Tokens for forced text. They must spell it exactly, which a normalising tokenizer's may not."""
+        tokens: list[int] = self._backend.encode(text.decode(errors="ignore"), add_special_tokens=False).ids
+        if all(n < len(self.texts) for n in tokens) and b"".join(self.texts[n] for n in tokens) == text:
+            return tokens
+        singles = (self._by_text.get(bytes([byte])) for byte in text)
+        return [n for n in singles if n is not None]
+
+
+def _decoded(spelling: str) -> bytes:
+    try:
+        return bytes(map(_BYTES.__getitem__, spelling))
+    except KeyError:  # an added token, which stands for itself
+        return spelling.encode()

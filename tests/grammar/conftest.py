@@ -1,0 +1,13 @@
+import pytest
+from masked import constraints_in
+
+
+@pytest.fixture(scope="session")
+def constraints(tmp_path_factory):
+    return constraints_in(tmp_path_factory.mktemp("plain"))
+
+
+@pytest.fixture(autouse=True)
+def silence(capfd):
+    yield
+    assert capfd.readouterr().err == ""
