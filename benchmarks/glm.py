@@ -68,11 +68,11 @@ def whole(model: str, ram: str, prompt: int) -> None:
         return json.loads(output_of(sys.executable, script, engine.folder, engine.threads))
 
     targets, before = {f"ready in 15 s ({ready:.1f})": ready <= 15}, probe()
-    with engine.runner.sequence([]) as sequence:
+    with engine.runner.sequence() as sequence:
         feed(engine, sequence, 3, 1)
     runs = [("decode", 16, 1, 0.7 if engine.plan.streamed_bytes else 0.85), ("prompt", 1, prompt, 0.5)]
     for name, steps, rows, least in runs if prompt else runs[:1]:
-        with engine.runner.sequence([]) as sequence:
+        with engine.runner.sequence() as sequence:
             seconds, missed, hit_rate = feed(engine, sequence, steps, rows)
         after = probe()
         speed, before = {key: mean((before[key], after[key])) for key in after}, after
@@ -101,9 +101,9 @@ def fullest(model: str, ram: str) -> None:
     engine = coli.load(model, ram=ram, history="frozen")
     describe(engine)
     runner, plan, cancel = engine.runner, engine.plan, threading.Event()
-    with runner.sequence([]) as sequence:
+    with runner.sequence() as sequence:
         feed(engine, sequence, 2, 1)
-    with runner.sequence([]) as sequence:
+    with runner.sequence() as sequence:
         sequence.tokens = [0] * (plan.ctx - plan.block_rows)
         sequence.pages = [runner.pool.take() for _ in range(pages_for(plan.ctx))]
         with runner.memory.serving(1):
@@ -112,7 +112,7 @@ def fullest(model: str, ram: str) -> None:
         block = random.integers(engine.vocab_size, size=plan.block_rows).tolist()
         with suppress(Cancelled):
             runner.forward([(sequence, block)], lambda _: next(layers, None) is None and cancel.set(), cancel)
-    with runner.sequence([]) as sequence:
+    with runner.sequence() as sequence:
         feed(engine, sequence, 2, 1)
     print(f"a block of {plan.block_rows:,} at the end of {plan.ctx:,} tokens")
     conclude(within_budget(engine))

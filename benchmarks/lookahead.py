@@ -2,7 +2,7 @@
 
 import argparse
 import time
-from statistics import median
+from statistics import mean, median
 
 import numpy as np
 from common import conclude, machine, spread
@@ -31,18 +31,26 @@ def texts(engine, tokens: int) -> list[tuple[list[int], list[int]]]:
     return [(done.prompt, done.tokens) for *_, done in asked]
 
 
-def seconds_for(engines, prompt: list[int], answer: list[int]) -> dict[str, float]:
-    """Each answer starts with a lookahead that has learned nothing, as a new process does."""
-    sequences, seconds = {}, dict.fromkeys(MODES, 0.0)
-    for mode, engine in engines.items():
-        engine.runner.memory.lookahead = Lookahead(MODES[mode], engine.plan.needs.slot)
-        engine.runner.next_logits(sequences.setdefault(mode, Sequence(engine.runner.pool)), prompt)
-    for token in answer:
-        for mode in random.permutation(list(MODES)):
+def seconds_for(engines, prompt: list[int], answer: list[int], passes: list) -> dict[str, float]:
+    """Each answer starts with a lookahead that has learned nothing, as a new process does.
+
+    Engines differ by a few percent in the luck of their memory, so each mode has each for a third.
+    """
+    lookaheads = {mode: Lookahead(forced, engines[0].plan.needs.slot) for mode, forced in MODES.items()}
+    runners, seconds = [engine.runner for engine in engines], dict.fromkeys(MODES, 0.0)
+    sequences = [Sequence(runner.pool) for runner in runners]
+    for runner, sequence in zip(runners, sequences, strict=True):
+        runner.next_logits(sequence, prompt)
+    for position, token in enumerate(answer):
+        for index in random.permutation(len(MODES)):
+            mode, runner = list(MODES)[(index + 3 * position // len(answer)) % 3], runners[index]
+            runner.memory.lookahead, meter = lookaheads[mode], Meter(runner)
             began = time.perf_counter()
-            engines[mode].runner.next_logits(sequences[mode], [token])
+            runner.next_logits(sequences[index], [token])
             seconds[mode] += time.perf_counter() - began
-    for sequence in sequences.values():
+            if mode == "on":
+                passes.append(meter.stats(0, 0, 0))
+    for sequence in sequences:
         sequence.release()
     return seconds
 
@@ -58,21 +66,20 @@ with coli.load(arguments.model, history="off", ram="2GB") as engine:
 
 for share in arguments.shares:
     settings = {"history": "off", "expert_cache": int(share * everything), "ctx": 1024}
-    engines = {mode: coli.load(arguments.model, **settings) for mode in MODES}
-    for engine in engines.values():
+    engines, passes = [coli.load(arguments.model, **settings) for _ in MODES], []
+    for engine in engines:
         engine.runner.memory.finish_warming(coli.Progress())
-    meter = Meter(engines["on"].runner)
-    rounds = [seconds_for(engines, *text) for text in work]
-    stats = meter.stats(0, 0, 0)
+    rounds = [seconds_for(engines, *text, passes) for text in work]
+    recall = mean(each.prefetch_recall for each in passes if each.prefetch_recall is not None)
+    wasted = sum(each.wasted_bytes for each in passes) / max(1, sum(each.bytes_read for each in passes))
     gains = {mode: [100 * (each["off"] / each[mode] - 1) for each in rounds] for mode in ("default", "on")}
     speed = sum(len(answer) for _, answer in work) / sum(each["off"] for each in rounds)
     print(
         f"{share:.1%} cached, {speed:.1f} tok/s without: default {spread(gains['default'])}%, "
-        f"on {spread(gains['on'])}%; recall {stats.prefetch_recall:.1%}, "
-        f"{stats.wasted_bytes / max(1, stats.bytes_read):.1%} of the bytes wasted",
+        f"on {spread(gains['on'])}%; recall {recall:.1%}, {wasted:.1%} of the bytes wasted",
         flush=True,
     )
     targets[f"the default costs at most 2% with {share:.1%} cached"] = median(gains["default"]) >= -2
-    for engine in engines.values():
+    for engine in engines:
         engine.close()
 conclude(targets)

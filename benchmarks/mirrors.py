@@ -62,7 +62,7 @@ def throttle(drives: dict[Path, SlowDrive]) -> None:
 def decode(model: Path, mirrors: list[Path], steps: int) -> tuple[float, bytes]:
     """MB a second over whole decode steps, and the first step's logits."""
     settings = {"mirror": mirrors, "expert_cache": 0, "ctx": 64, "history": "off", "prefetch": False}
-    with coli.load(model, progress=Progress(), **settings) as engine, engine.runner.sequence([]) as sequence:
+    with coli.load(model, progress=Progress(), **settings) as engine, engine.runner.sequence() as sequence:
         logits = engine.runner.next_logits(sequence, [0])
         before, began = engine.bytes_read, time.perf_counter()
         for token in np.random.default_rng(0).integers(engine.vocab_size, size=steps).tolist():

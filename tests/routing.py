@@ -43,7 +43,7 @@ class Routing:
 
         with (
             patch.object(model.experts, "start", watch),
-            runner.sequence([]) as sequence,
+            runner.sequence() as sequence,
             runner.progress.task("Routing", len(tokens)) as advance,
         ):
             runner.next_logits(sequence, tokens, advance)

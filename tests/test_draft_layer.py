@@ -97,7 +97,7 @@ def fed(engine, tokens):
 
 
 def run(engine, method, spans, hidden, following):
-    with engine.runner.memory.serving(len(following), whole=False):
+    with engine.runner.memory.serving(len(following), timed=False):
         return getattr(engine.runner.model, method)(Batch.at(spans), hidden, np.array(following))
 
 
@@ -202,7 +202,7 @@ def test_the_guessable_model_is_guessed_often_but_not_always(guessable):
 
 @pytest.mark.parametrize("cached", [0, 0.3])
 def test_placement_changes_no_draft_and_other_passes_read_nothing_of_it(guessable, monkeypatch, cached):
-    def squeezed(needs, _budget, cache, _ctx):
+    def squeezed(needs, _budget, cache, _ctx, _slots):
         experts = sum(count * size for count, size in needs.experts)
         roomy = make_plan(replace(needs, runtime=0, row=max(needs.layers) // 100), 10**12, cache, 448)
         lacking = (1 - cached) * experts + (0 if cached else max(needs.layers))

@@ -95,7 +95,7 @@ def test_the_default_precision_and_the_state_of_a_token(full_size):
 
 
 def test_a_token_at_a_time_far_past_the_selection(exact):
-    with coli.load(exact) as engine, engine.runner.sequence([]) as sequence:
+    with coli.load(exact) as engine, engine.runner.sequence() as sequence:
         logits = np.array([engine.runner.next_logits(sequence, [token]) for token in TOKENS])
     assert error_in_range(logits, tiny.logits(tiny.model("glm"), TOKENS)) < 1e-4
 

@@ -57,7 +57,7 @@ def test_streamed_a_token_at_a_time_it_gives_the_same_bits(tokens):
     with coli.load() as engine:
         assert list(engine.tokenizer.encode_chat(MESSAGES)) == tokens
         expected = engine.logits(tokens)
-    with coli.load(expert_cache="160MB", threads=1) as engine, engine.runner.sequence([]) as sequence:
+    with coli.load(expert_cache="160MB", threads=1) as engine, engine.runner.sequence() as sequence:
         for token, row in zip(tokens, expected, strict=True):
             assert same_bits(engine.runner.next_logits(sequence, [token]), row)
 

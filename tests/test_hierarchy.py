@@ -43,7 +43,7 @@ def squeezed(folder, monkeypatch, tmp_path):
     """Loads the model with room for a share of its dense weights, and from 1 to 2 of its experts too."""
 
     def load(share, **settings):
-        def plan(needs, _budget, cache, _ctx):
+        def plan(needs, _budget, cache, _ctx, _slots):
             experts = sum(count * size for count, size in needs.experts)
             needs = replace(needs, runtime=0, row=max(needs.layers) // 100)
             roomy = replace(make_plan(needs, 10**12, cache, 448), block_rows=150, staging_slots=3)
@@ -58,7 +58,7 @@ def squeezed(folder, monkeypatch, tmp_path):
 
 def in_steps(engine, watch=lambda: None):
     runner, rows = engine.runner, []
-    with runner.sequence([]) as sequence:
+    with runner.sequence() as sequence:
         for step in STEPS:
             done = len(sequence.tokens)
             rows.append(runner.logits(runner.forward([(sequence, TOKENS[done : done + step])])))
@@ -113,7 +113,7 @@ def test_a_read_error_fails_one_request_and_names_the_file(squeezed, expected, s
         if dice.random() < 0.02:
             raise OSError(errno.EIO, os.strerror(errno.EIO))
 
-    with squeezed(share, prefetch=True) as engine, engine.runner.sequence([]) as sequence:
+    with squeezed(share, prefetch=True) as engine, engine.runner.sequence() as sequence:
         disturb(monkeypatch, now_and_then)
         while (done := len(sequence.tokens)) < 40:
             try:

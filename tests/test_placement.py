@@ -47,7 +47,7 @@ def expected(folder):
 
 def in_chunks(engine, size):
     runner = engine.runner
-    with runner.sequence([]) as sequence:
+    with runner.sequence() as sequence:
         parts = [runner.forward([(sequence, TOKENS[i : i + size])]) for i in range(0, len(TOKENS), size)]
     return np.concatenate([runner.logits(hidden) for hidden in parts])
 
@@ -94,7 +94,7 @@ def test_sequences_in_one_ragged_batch(folder, expected):
 
 
 def test_a_restored_snapshot(folder, expected):
-    with coli.load(folder) as engine, engine.runner.sequence([]) as sequence:
+    with coli.load(folder) as engine, engine.runner.sequence() as sequence:
         engine.runner.next_logits(sequence, TOKENS[:50])
         snapshot = sequence.snapshot()
         engine.runner.next_logits(sequence, TOKENS[::-1])

@@ -130,7 +130,7 @@ def test_disk_is_filled_but_never_exceeded(glm, tmp_path):
         made = coli.synth(glm, tmp_path / str(saved), disk=whole.size_bytes - saved)
         assert 0 <= whole.size_bytes - saved - size_of(made.folder) < 100_000
     assert made.stored_experts < 14
-    with coli.load(made.folder) as engine:
+    with coli.load(made.folder, history="off") as engine:
         engine.logits(TOKENS)
         assert engine.runner.cache.traffic.misses > made.stored_experts
 
@@ -158,7 +158,7 @@ def test_a_slice_cuts_the_config_and_keeps_the_whole_models_precision(glm, tmp_p
 
 
 def test_a_hub_id_gives_its_own_tokenizer(checkpoint, tmp_path, monkeypatch):
-    monkeypatch.setattr("coli.checkpoint.hub.Repository", lambda _name: SimpleNamespace(folder=checkpoint))
+    monkeypatch.setattr("coli.checkpoint.hub.Repository", lambda *_: SimpleNamespace(folder=checkpoint))
     made, original = contents(coli.synth("maker/tiny", tmp_path / "model").folder), contents(checkpoint)
     for name in ("tokenizer.json", "chat_template.jinja", "generation_config.json"):
         assert made[name] == original[name]

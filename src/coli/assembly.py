@@ -3,6 +3,10 @@
 from pathlib import Path
 
 from coli.checkpoint.store import Store
+from coli.decoding.batcher import Batcher
+from coli.decoding.drafts.drafter import Drafter
+from coli.decoding.runner import Runner
+from coli.decoding.saved import SavedPrefixes, state_key
 from coli.memory.hierarchy import Hierarchy, Learning
 from coli.memory.learning.history import History
 from coli.memory.learning.traces import TraceWriter
@@ -33,3 +37,11 @@ def assemble(store: Store, plan: Plan, settings: Settings, numa: Numa, progress:
     for buffer in (memory.weights.memory, memory.weights.ring, memory.cache.memory, memory.pool.memory):
         numa.interleave(buffer)
     return memory
+
+
+def batcher_for(runner: Runner, store: Store, settings: Settings, progress: Progress) -> Batcher:
+    saved = None
+    if settings.save_state:
+        key, page = state_key(store, runner.model), runner.pool.page_bytes
+        saved = SavedPrefixes(settings.home_folder, key, settings.model, page, settings.state_cap, progress)
+    return Batcher(runner, Drafter(runner, settings.draft, settings.grammar_draft), saved, settings.slots)

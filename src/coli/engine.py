@@ -2,39 +2,50 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from datetime import datetime
+from functools import cached_property
 from itertools import chain, islice
 from numbers import Integral
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from coli.assembly import assemble
+from coli.assembly import assemble, batcher_for
+from coli.chat.answer import Answer
 from coli.chat.messages import Messages, Tools
-from coli.chat.stream import AnswerStream
+from coli.chat.together import Key, outcomes
 from coli.chat.tokenizer import TOKENIZER, Tokenizer
 from coli.checkpoint.files import read_json
 from coli.checkpoint.precision import Precision
 from coli.checkpoint.published import CONFIG, is_synthetic
-from coli.decoding.events import Done, Event
-from coli.decoding.generation import Generation
+from coli.decoding.batcher import Batcher
+from coli.decoding.events import Done
+from coli.decoding.generation import Generation, Rules
+from coli.decoding.jobs import AllRows, Reading
+from coli.decoding.logprobs import MAX_TOP
 from coli.decoding.runner import Runner
 from coli.decoding.sampler import Sampler, Sampling
 from coli.errors import ColiError, ContextOverflow, check_number
+from coli.grammar.definition import Grammar
+from coli.kernels.jit import Rows
 from coli.kernels.team import team
 from coli.library import open_model, plan_model
 from coli.memory import machine
-from coli.memory.needs import Needs
+from coli.memory.needs import LOGIT_ROWS, Needs
 from coli.memory.numa import Numa
 from coli.memory.plan import Plan, make_plan
 from coli.profiles import tuned
-from coli.progress import Progress, StderrProgress
+from coli.progress import Advance, Progress, StderrProgress
 from coli.settings import Settings
 from coli.sources import convert_model
+
+if TYPE_CHECKING:
+    from coli.grammar.constraint import Constraints
 
 INTERPRETER_BYTES = 150_000_000  # Python with coli's libraries imported, and room for small objects
 
@@ -83,16 +94,17 @@ def convert(
 def plan_for(needs: Needs, budget: int, settings: Settings, grown: int = 0) -> Plan:
     """`grown` is what the kernels, the tokenizer and the model's tables have added to the process."""
     needs = replace(needs, runtime=needs.runtime + INTERPRETER_BYTES + grown)
-    return make_plan(needs, budget, settings.expert_cache, settings.ctx)
+    return make_plan(needs, budget, settings.expert_cache, settings.ctx, settings.slots or 1)
 
 
 class Engine:
-    """A loaded model. Threads may share one: their passes take turns."""
+    """A loaded model. Answers that are being read at the same time, by any threads, share their passes."""
 
     def __init__(
         self, settings: Settings, progress: Progress, announce: Callable[["Engine"], None] | None = None
     ) -> None:
         """`announce` is called once the plan is made, before any weights are loaded."""
+        self._grammar = Grammar.from_file(settings.grammar) if settings.grammar else None
         rss_before = machine.rss_bytes()
         here = machine.Machine.probe()
         budget, self.numa = here.budget(settings.ram, progress), Numa.choose(settings.numa, here)
@@ -119,7 +131,8 @@ class Engine:
         if announce:
             announce(self)
         memory = assemble(store, self.plan, settings, self.numa, progress)
-        self._runner: Runner | None = Runner(model, memory, self.threads, progress)
+        runner = Runner(model, memory, self.threads, progress)
+        self._batcher: Batcher | None = batcher_for(runner, store, settings, progress)
 
     def _read_text_settings(self, template: Path | None) -> None:
         folder = self.folder
@@ -134,10 +147,14 @@ class Engine:
         self.stop_ids = frozenset(token for token in ids if type(token) is int)
 
     @property
-    def runner(self) -> Runner:
-        if self._runner is None:
+    def batcher(self) -> Batcher:
+        if self._batcher is None:
             raise ColiError("This engine is closed. Load the model again.")
-        return self._runner
+        return self._batcher
+
+    @property
+    def runner(self) -> Runner:
+        return self.batcher.runner
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -148,6 +165,12 @@ class Engine:
             )
         return self._tokenizer
 
+    @cached_property
+    def _constraints(self) -> "Constraints":
+        from coli.grammar.constraint import Constraints
+
+        return Constraints(self.tokenizer, self.vocab_size, self.stop_ids)
+
     @property
     def bytes_read(self) -> int:
         """From the model's weight files, since loading began."""
@@ -157,10 +180,26 @@ class Engine:
         """The logits after each token: float32 [tokens, vocabulary]."""
         ids = self.checked_tokens(tokens)
         out, filled = np.empty((len(ids), self.vocab_size), np.float32), 0
-        for rows in self.runner.all_logits(ids):
+        for rows in self.logits_in_parts(ids):
             out[filled : filled + len(rows)] = rows
             filled += len(rows)
         return out
+
+    def logits_in_parts(self, tokens: Iterable[int], advance: Advance | None = None) -> Iterator[Rows]:
+        """The same, a few rows at a time, so that they needn't all be in memory."""
+        job = AllRows(self.checked_tokens(tokens))
+        job.advance = advance
+        with closing(self.batcher.results(job)) as blocks:
+            for hidden in blocks:
+                for first in range(0, len(hidden), LOGIT_ROWS):
+                    yield self.runner.logits(hidden[first : first + LOGIT_ROWS])
+
+    def remember(self, tokens: Iterable[int]) -> None:
+        """Compute and keep the state of tokens that later prompts will begin with."""
+        job = Reading(self.checked_tokens(tokens))
+        job.lasting, job.progress = True, self._progress
+        for _ in self.batcher.results(job):
+            pass
 
     def chat(
         self,
@@ -169,10 +208,11 @@ class Engine:
         tools: Tools | None = None,
         thinking: bool | None = None,
         effort: str | None = None,
+        now: datetime | None = None,
         **options: Any,
-    ) -> Iterator[Event]:
+    ) -> Answer:
         """Answer a conversation in OpenAI's form. The other options are those of `generate`."""
-        prompt = self.tokenizer.encode_chat(messages, tools=tools, thinking=thinking, effort=effort)
+        prompt = self.tokenizer.encode_chat(messages, tools=tools, thinking=thinking, effort=effort, now=now)
         for switch in self.tokenizer.ignored_switches(thinking, effort):
             if switch not in self._noticed:
                 self._noticed.add(switch)
@@ -188,16 +228,29 @@ class Engine:
         top_k: int | None = None,
         min_p: float | None = None,
         seed: int | None = None,
+        repetition_penalty: float | None = None,
+        presence_penalty: float | None = None,
+        frequency_penalty: float | None = None,
+        logit_bias: Mapping[Any, float] | None = None,
         max_tokens: int | None = None,
+        stop: str | Sequence[str] | None = None,
+        grammar: Grammar | None = None,
+        logprobs: int | None = None,
         cancel: threading.Event | None = None,
-    ) -> Iterator[Event]:
+    ) -> Answer:
         """Continue plain text, token ids, or an answer that was cut off.
 
         `Reasoning` and `Text` events come first, then one `Done`. In plain text, markers are control tokens.
         Setting `cancel` ends the answer within a layer.
         """
-        sampling = Sampling(temperature, top_k, top_p, min_p, seed).over(self.sampling)
+        penalties = repetition_penalty, presence_penalty, frequency_penalty
+        sampling = Sampling(temperature, top_k, top_p, min_p, seed, *penalties, logit_bias).over(
+            self.sampling
+        )
         check_number("max-tokens", max_tokens, 0, 2**62, whole=True)
+        check_number("logprobs", logprobs, 0, MAX_TOP, whole=True)
+        if not isinstance(grammar := self._grammar if grammar is None else grammar, Grammar | None):
+            raise ColiError("grammar is no Grammar. Make one with coli.Grammar.gbnf, .json_schema or .regex.")
         earlier: list[int] = []
         if isinstance(prompt, str):
             prompt = self.tokenizer.encode_raw(prompt)
@@ -206,21 +259,32 @@ class Engine:
         ids = self.checked_tokens(prompt)
         if not ids:
             raise ColiError("The prompt is empty. Give some text to continue.")
-        sampler = Sampler(sampling, self.tokenizer.padding_rows)
-        generation = Generation(self.runner, ids, sampler, self.stop_ids, max_tokens, cancel, self.synthetic)
-        return self._events(generation, earlier)
+        asked = ids[: len(ids) - len(earlier)]
+        sampler = Sampler(sampling, self.tokenizer.padding_rows, asked, earlier, self.vocab_size)
+        constraint = self._constraints.start(grammar, asked, earlier) if grammar else None
+        job = Generation(
+            ids, self.plan.ctx, Rules(sampler, self.stop_ids, max_tokens, constraint, logprobs), cancel
+        )
+        job.lasting, job.progress = True, self._progress
+        return Answer(self.batcher, job, self.tokenizer, stop, earlier, self.synthetic)
 
-    def _events(self, generation: Generation, earlier: list[int]) -> Iterator[Event]:
-        prompt = generation.prompt[: len(generation.prompt) - len(earlier)]
-        stream, tokens = AnswerStream(self.tokenizer, prompt, earlier), list(earlier)
-        with closing(generation.run()) as generated:
-            for token in generated:
-                tokens.append(token)
-                if event := stream.add(token):
-                    yield event
-        if event := stream.flush(final=generation.reason == "stop"):
-            yield event
-        yield Done(generation.reason, stream.answer, tokens, generation.stats, prompt, stream.reasoning)
+    def batch(
+        self, requests: Iterable[tuple[Key, Mapping[str, Any]]]
+    ) -> Generator[tuple[Key, Done | ColiError], None, None]:
+        """Answer many at once. Each key comes back when its answer ends, or with what is wrong with it.
+
+        A request holds the arguments of `chat` if it has `messages`, and else those of `generate`.
+        """
+
+        def answer(request: Mapping[str, Any]) -> Answer | ColiError:
+            try:
+                made = self.chat(**request) if "messages" in request else self.generate(**request)
+            except ColiError as error:
+                return error
+            made.job.patient, made.job.lasting, made.job.progress = True, False, Progress()
+            return made
+
+        return outcomes(self.batcher, ((key, answer(request)) for key, request in requests))
 
     def way_to_fit(self, tokens: int) -> str:
         """How to get a context of so many tokens, as the end of a sentence."""
@@ -247,9 +311,9 @@ class Engine:
 
     def close(self) -> None:
         """Close the files and free the memory."""
-        if self._runner:
-            self._runner.close()
-            self._runner = None
+        batcher, self._batcher = self._batcher, None
+        if batcher:
+            batcher.close()
 
     def __enter__(self) -> Self:
         return self

@@ -83,6 +83,6 @@ def _same_vocabulary(engine: Engine, other: Engine) -> bool:
 
 
 def _log_probabilities(engine: Engine, tokens: list[int], advance: Advance) -> Iterator[NDArray[np.float64]]:
-    for logits in chain.from_iterable(engine.runner.all_logits(tokens, advance)):
+    for logits in chain.from_iterable(engine.logits_in_parts(tokens, advance)):
         shifted = logits.astype(np.float64) - logits.max()
         yield shifted - np.log(np.exp(shifted).sum())

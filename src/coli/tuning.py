@@ -136,7 +136,7 @@ class _Rig:
         runner, values = self._engine.runner, self._defaults | values
         runner.threads = values["threads"]
         runner.memory.read_with(values["read_threads"], values["direct"])
-        with runner.sequence([]) as sequence:
+        with runner.sequence() as sequence:
             began, longest = time.perf_counter(), min(LEAST_CTX, runner.plan.ctx)
             while (count := len(sequence.tokens)) < longest:
                 if count and time.perf_counter() - began > SAMPLE_SECONDS:

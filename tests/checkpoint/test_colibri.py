@@ -89,7 +89,7 @@ def test_placement_and_conversion_change_no_bit_and_no_file(source, body, tmp_pa
         expected = engine.logits(TOKENS)
         assert engine.folder == folder
     monkeypatch.setattr(packed, "BAND_BYTES", 3000)
-    with coli.load(folder, expert_cache=0, threads=1) as engine, engine.runner.sequence([]) as sequence:
+    with coli.load(folder, expert_cache=0, threads=1) as engine, engine.runner.sequence() as sequence:
         assert same_bits(np.array([engine.runner.next_logits(sequence, [t]) for t in TOKENS]), expected)
     with coli.load(coli.convert(folder, tmp_path / "tiles").folder) as engine:
         assert same_bits(engine.logits(TOKENS), expected)

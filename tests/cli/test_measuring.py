@@ -49,7 +49,19 @@ def test_what_cannot_be_scored(container, tmp_path):
 
 @pytest.mark.parametrize(("cache", "hit_rate"), [("0", 0), ("1GB", 1)])
 def test_bench(container, engine, cache, hit_rate):
-    arguments = "bench", "-m", container, "-p", 200, "-n", 10, "--json", "--expert-cache", cache
+    arguments = (
+        "bench",
+        "-m",
+        container,
+        "-p",
+        200,
+        "-n",
+        10,
+        "--json",
+        "--expert-cache",
+        cache,
+        "--no-prefetch",
+    )
     stats, expert = json.loads(run_coli(*arguments)[0]), engine.plan.expert_cache_bytes // 14
     assert stats["prefill_tok_s"] > 0 and stats["decode_tok_s"] > 0 and stats["peak_rss_bytes"] > 10**7
     assert (stats["hit_rate"], stats["cached_tokens"], stats["tokens_per_forward"]) == (hit_rate, 0, 1)

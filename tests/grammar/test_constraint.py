@@ -61,7 +61,6 @@ def test_looking_ahead_is_right_and_changes_no_mask(constraints, seed):
     for done, token in enumerate(tokens):
         rest = tokens[done:]
         assert asked.valid_prefix([*rest, token]) == len(rest)
-        assert asked.forced_after(rest[:2], 8) == constraints.start(FORM, [], tokens[: done + 2]).forced(8)
         asked.forced(8)
         mask = allowed(plain)
         assert allowed(asked) == mask == allowed(constraints.start(FORM, [], tokens[:done]))
@@ -90,8 +89,8 @@ def test_the_grammar_begins_after_the_reasoning(thinker, opened_by):
         assert reasoning.forced(5) == [] and not reasoning.finished
         assert reasoning.valid_prefix([*thought, 0]) == len(thought)
         assert reasoning.valid_prefix([end, *ids(thinker, "xx")]) == 2
-        assert reasoning.forced_after([end], 5) == ids(thinker, "xy")
         reasoning.accept(end)
+        assert reasoning.forced(5) == ids(thinker, "xy")
         assert allowed(reasoning) == set(ids(thinker, "x"))
 
 

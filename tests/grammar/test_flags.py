@@ -23,13 +23,6 @@ def test_each_flag_gives_its_grammar():
         assert chosen_grammar(*flags, None) == Grammar.json_schema(SCHEMA)
 
 
-@pytest.mark.parametrize("variable", ["COLI_GRAMMAR", "GRAMMAR"])
-def test_a_flag_outranks_a_variable(monkeypatch, variable):
-    monkeypatch.setenv(variable, "a.gbnf")
-    assert chosen_grammar("a.gbnf", None, None) == Grammar.gbnf(GBNF)
-    assert chosen_grammar("a.gbnf", None, "a+") == Grammar.regex("a+")
-
-
 @pytest.mark.parametrize(
     ("flags", "said"),
     [

@@ -106,7 +106,7 @@ def logits(folder, *mirror):
 def answer(engine, midway=lambda: None):
     """The logits of every step of a greedy answer."""
     steps, tokens = [], TOKENS[:3]
-    with engine.runner.sequence([]) as sequence:
+    with engine.runner.sequence() as sequence:
         for step in range(8):
             if step == 4:
                 midway()

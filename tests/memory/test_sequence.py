@@ -27,7 +27,7 @@ def test_carried_state_comes_back_with_a_snapshot_any_number_of_times():
 def test_only_paged_state_can_be_truncated(carried, kept):
     sequence = filled(PagePool(64, 8), 10)
     sequence.carried = carried
-    sequence.keep_prefix([0, 1, 9])
+    sequence.truncate(2)
     assert sequence.tokens == kept
 
 

@@ -52,7 +52,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
         )
         self.filters["tojson"] = _to_json
-        self.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
+        self.globals.update(raise_exception=_refuse)
 
     def call(self, context: Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         if time.monotonic() > context["_deadline"]:
@@ -86,9 +86,11 @@ class ChatTemplate:
         except (TemplateError, RecursionError) as error:
             raise _broken(error) from error
 
-    def render(self, messages: list[dict[str, Any]], **options: Any) -> str:
-        """The conversation, up to where the model's answer begins."""
-        variables = {**self._special_tokens, "tools": None, "documents": None, "add_generation_prompt": True}
+    def render(self, messages: list[dict[str, Any]], now: datetime | None = None, **options: Any) -> str:
+        """The conversation, up to where the model's answer begins. `now` stands in for the clock."""
+        variables: dict[str, Any] = {**self._special_tokens, "tools": None, "documents": None}
+        variables["add_generation_prompt"] = True
+        variables["strftime_now"] = lambda form: (now or datetime.now()).strftime(form)
         try:
             text = self._template.render(
                 variables | options, messages=messages, _deadline=time.monotonic() + MAX_SECONDS

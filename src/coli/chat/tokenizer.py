@@ -4,6 +4,7 @@ import re
 import reprlib
 import secrets
 from collections.abc import Iterator, Mapping
+from datetime import datetime
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
@@ -110,8 +111,12 @@ class Tokenizer:
         tools: Tools | None = None,
         thinking: bool | None = None,
         effort: str | None = None,
+        now: datetime | None = None,
     ) -> Iterator[int]:
-        """A conversation, up to where the model's answer begins. None leaves a choice to the template."""
+        """A conversation, up to where the model's answer begins. None leaves a choice to the template.
+
+        Some templates write the date. With the same `now`, a conversation begins the same way on any day.
+        """
         self._check_switches(thinking, effort)
         if tools and "tools" not in self._template.variables:
             raise ColiError("This model's chat template has no place for tools. Leave them out.")
@@ -122,7 +127,7 @@ class Tokenizer:
         }
         conversation = self._fenced(checked_messages(messages, self._format.roles))
         given = {name: value for name, value in options.items() if value is not None}
-        return self._encode(self._template.render(conversation, **given))
+        return self._encode(self._template.render(conversation, now, **given))
 
     def ignored_switches(self, thinking: bool | None, effort: str | None) -> list[str]:
         """Those that are set, though the template doesn't look at them."""

@@ -7,7 +7,9 @@ from typing import NoReturn
 
 import typer
 
+from coli.cli.batch import batch
 from coli.cli.bench import bench
+from coli.cli.cache import cache
 from coli.cli.chat import chat
 from coli.cli.convert import convert
 from coli.cli.doctor import doctor
@@ -29,7 +31,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 110},
 )
-for command in (run, chat, score, plan, doctor, tune, bench, convert, synth, mirror, replay):
+for command in (run, chat, batch, score, plan, doctor, tune, bench, convert, synth, mirror, replay, cache):
     app.command()(command)
 
 

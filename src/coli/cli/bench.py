@@ -1,6 +1,6 @@
 """`coli bench`: speed on random tokens."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated
 
 from typer import Option
@@ -22,8 +22,8 @@ def bench(
     """Measure prompt and decode speed on random tokens."""
     from coli import benchmark
 
-    with start_engine(settings) as engine:
-        stats = benchmark.bench(engine, prompt, decode, seed)
+    with start_engine(replace(settings, draft=settings.draft or 0)) as engine:
+        stats = benchmark.bench(engine, prompt, decode, seed, drafts=bool(settings.draft))
     if as_json:
         print_json(asdict(stats))
     else:

@@ -18,8 +18,6 @@ def chosen_grammar(file: str | None, json_schema: str | None, regex: str | None)
     """From `--grammar`, `--json-schema` (a file, or the schema itself) or `--regex`. It needs no model."""
     flags = {"--grammar": file, "--json-schema": json_schema, "--regex": regex}
     given = [flag for flag, value in flags.items() if value is not None]
-    if file and len(given) > 1 and file in map(os.environ.get, ("COLI_GRAMMAR", "GRAMMAR")):
-        given.remove("--grammar")  # a flag outranks a variable
     if len(given) > 1:
         raise ColiError(f"An answer follows one grammar, but there are {' and '.join(given)}. Keep one.")
     if given and not flags[given[0]]:
@@ -28,7 +26,7 @@ def chosen_grammar(file: str | None, json_schema: str | None, regex: str | None)
         return Grammar.regex(regex)
     if not json_schema:
         return Grammar.from_file(file) if file else None
-    if json_schema.lstrip().startswith("{") and not os.path.exists(json_schema):
+    if json_schema.lstrip().startswith("{") and not os.path.exists(json_schema):  # noqa: PTH110 - Path's may raise
         return Grammar.json_schema(json_schema)
     return Grammar.from_file(json_schema, "JSON Schema")
 

@@ -65,6 +65,8 @@ def run(
                 "reasoning": done.reasoning,
                 "tokens": done.tokens,
                 "reason": done.reason,
+                "stop_string": done.stop_string,
+                "logprobs": done.logprobs and [entry._asdict() for entry in done.logprobs],
                 "stats": asdict(stats),
             }
         )

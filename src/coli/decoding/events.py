@@ -1,9 +1,12 @@
 """What an answer is made of: pieces of `Reasoning` and of `Text`, and one `Done` at the end."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from coli.units import format_size
+
+if TYPE_CHECKING:  # it needs NumPy, which `coli --help` does without
+    from coli.decoding.logprobs import Logprob
 
 Reason = Literal["stop", "length", "context", "cancelled"]
 
@@ -26,6 +29,13 @@ class Stats:
     prefetched_bytes: int = 0  # of right guesses
     wasted_bytes: int = 0  # of wrong ones
     bytes_by_drive: dict[str, int] = field(default_factory=dict)  # by folder: the model's, then its mirrors
+    drafted: dict[str, int] = field(default_factory=dict)  # tokens, by source: grammar, ngrams or layer
+    accepted: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def acceptance(self) -> float | None:
+        drafted = sum(self.drafted.values())
+        return sum(self.accepted.values()) / drafted if drafted else None
 
     def __str__(self) -> str:
         speeds = [
@@ -38,6 +48,11 @@ class Stats:
         ]
         read, memory = format_size(self.bytes_read), format_size(self.peak_rss_bytes)
         figures = [*speeds, f"hit rate {self.hit_rate:.0%}", f"read {read}", f"peak memory {memory}"]
+        if self.cached_tokens:
+            figures.insert(0, f"reused {self.cached_tokens:,} tokens")
+        if self.acceptance is not None:
+            drafts = f"drafts {self.acceptance:.0%} accepted, {self.tokens_per_forward:.2f} tokens a pass"
+            figures.insert(-3, drafts)
         if self.prefetch_recall is not None:
             wasted = format_size(self.wasted_bytes)
             figures.insert(-1, f"lookahead recall {self.prefetch_recall:.0%}, wasted {wasted}")
@@ -53,6 +68,9 @@ class Reasoning:
     """The next whole characters of what the model thinks before it answers."""
 
     text: str
+    logprobs: tuple["Logprob", ...] = field(
+        default=(), repr=False
+    )  # if asked for: of the tokens since the last
 
 
 @dataclass(frozen=True)
@@ -60,11 +78,12 @@ class Text:
     """The next whole characters of the answer."""
 
     text: str
+    logprobs: tuple["Logprob", ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)
 class Done:
-    """The reason is a stop token, `max_tokens`, a full context, or the caller's `cancel`."""
+    """The reason is a stop token or string, `max_tokens`, a full context, or the caller's `cancel`."""
 
     reason: Reason
     answer: str
@@ -72,6 +91,10 @@ class Done:
     stats: Stats
     prompt: list[int] = field(repr=False)
     reasoning: str = ""
+    stop_string: str | None = None  # that ended it; the answer stops short of it
+    logprobs: "list[Logprob] | None" = field(
+        default=None, repr=False
+    )  # of the tokens that this call generated
 
 
 Event = Reasoning | Text | Done

@@ -1,57 +1,89 @@
-"""The loop that continues a prompt, in token ids."""
+"""Continuing a prompt, in token ids."""
 
 import threading
-from collections.abc import Generator
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Protocol
 
-from coli.decoding.events import Reason, Stats
-from coli.decoding.meter import Meter
-from coli.decoding.runner import Cancelled, Runner
-from coli.decoding.sampler import Sampler
-from coli.models.batch import Sequence
-from coli.progress import Progress
+from coli.decoding.drafts.ngrams import NGrams
+from coli.decoding.jobs import Job
+from coli.decoding.logprobs import Logprob, logprob_of
+from coli.decoding.runner import check_finite
+from coli.kernels.jit import Floats
 
 
-@dataclass
-class Generation:
-    """Iterate over `run()` for the tokens. Then `reason` and `stats` say how it went."""
+class Chosen(NamedTuple):
+    token: int
+    logprob: Logprob | None
 
-    runner: Runner
-    prompt: list[int]
-    sampler: Sampler
-    stops: frozenset[int]
-    max_tokens: int | None
-    cancel: threading.Event | None
-    synthetic: bool = False
-    reason: Reason = field(init=False)
-    stats: Stats = field(init=False)
 
-    def run(self) -> Generator[int, None, None]:
-        meter = Meter(self.runner, self.synthetic)
-        self._count = 0
-        with self.runner.sequence(self.prompt[:-1]) as sequence:  # the last token must run, for its logits
-            cached = len(sequence.tokens)
-            try:
-                self.reason = yield from self._continue(sequence, meter)
-            except Cancelled:
-                self.reason = "cancelled"
-        self.stats = meter.stats(len(self.prompt), cached, self._count)
+class Constraint(Protocol):
+    """An answer on its way through a grammar."""
 
-    def _continue(self, sequence: Sequence, meter: Meter) -> Generator[int, None, Reason]:
-        runner, pending = self.runner, self.prompt[len(sequence.tokens) :]
-        phase, progress = meter.prefill, runner.progress
-        while self._count != self.max_tokens:
-            if len(sequence.tokens) + len(pending) > runner.plan.ctx:
-                return "context"
-            with (
-                meter.step(phase, len(pending)),
-                progress.task("Reading the prompt", len(pending)) as advance,
-            ):
-                logits = runner.next_logits(sequence, pending, advance, self.cancel)
-                token = self.sampler(logits, len(sequence.tokens))
-            if token in self.stops:
-                return "stop"
-            self._count += 1
-            yield token
-            pending, phase, progress = [token], meter.decode, Progress()
-        return "length"
+    @property
+    def finished(self) -> bool: ...
+
+    def mask(self, logits: Floats) -> None: ...
+
+    def accept(self, token: int) -> None: ...
+
+    def forced(self, most: int) -> list[int]: ...
+
+    def valid_prefix(self, tokens: list[int]) -> int: ...
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How tokens are chosen, and when that ends."""
+
+    sampler: Callable[[Floats, int], int]  # from the logits and the position
+    stops: frozenset[int] = frozenset()
+    max_tokens: int | None = None
+    constraint: Constraint | None = None
+    top_logprobs: int | None = None  # None for no logprobs at all
+
+
+class Generation(Job[Chosen]):
+    def __init__(
+        self, prompt: list[int], ctx: int, rules: Rules, cancel: threading.Event | None = None
+    ) -> None:
+        wanted = ctx + 1 if rules.max_tokens is None else len(prompt) + rules.max_tokens
+        super().__init__(list(prompt), min(ctx, wanted - 1), cancel)  # the last token never runs
+        self.rules, self.prompt_length = rules, len(prompt)
+        self.last_row: tuple[int, Floats] | None = None  # a position and its hidden row, for the draft layer
+        if rules.max_tokens == 0:
+            self.end("length")
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @cached_property
+    def ngrams(self) -> NGrams:
+        return NGrams(self.tokens)
+
+    def choose(self, logits: Floats) -> int:
+        """The next token, from the logits after the last. They are overwritten."""
+        check_finite(logits)
+        rules, constraint = self.rules, self.rules.constraint
+        raw = None if rules.top_logprobs is None else logits.copy()
+        if constraint:
+            constraint.mask(logits)
+        token = rules.sampler(logits, len(self.tokens))
+        if token in rules.stops:
+            self.end("stop")
+            return token
+        if constraint:
+            constraint.accept(token)
+        self.tokens.append(token)
+        self.results.append(
+            Chosen(token, None if raw is None else logprob_of(raw, token, rules.top_logprobs or 0))
+        )
+        if constraint and constraint.finished:
+            self.end("stop")
+        elif self.generated == rules.max_tokens:
+            self.end("length")
+        elif len(self.tokens) > self.longest:
+            self.end("context")
+        return token

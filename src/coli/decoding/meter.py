@@ -1,6 +1,7 @@
 """Measuring a run."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -15,6 +16,11 @@ class Phase:
     tokens: int = 0
     seconds: float = 0.0
     missed_bytes: int = 0
+    passes: int = 0
+
+    def add(self, tokens: int, seconds: float, missed_bytes: int) -> None:
+        self.tokens, self.passes = self.tokens + tokens, self.passes + 1
+        self.seconds, self.missed_bytes = self.seconds + seconds, self.missed_bytes + missed_bytes
 
     @property
     def speed(self) -> float:
@@ -22,7 +28,10 @@ class Phase:
 
 
 class Meter:
-    """Counts from its creation. Time between steps, which is the caller's, is left out."""
+    """Counts from its creation. Time between steps, which is the caller's, is left out.
+
+    Reads and hits are the engine's: they include those of sequences that shared the passes.
+    """
 
     def __init__(self, runner: Runner, synthetic: bool = False) -> None:
         self._synthetic = synthetic
@@ -30,14 +39,17 @@ class Meter:
         self._before, self._bytes_before = replace(self._traffic), self._reader.bytes_read
         self._drives_before = self._reader.bytes_by_drive
         self.prefill, self.decode = Phase(), Phase()
+        self.drafted, self.accepted = Counter[str](), Counter[str]()
 
     @contextmanager
     def step(self, phase: Phase, tokens: int) -> Iterator[None]:
         start, missed = time.perf_counter(), self._traffic.missed_bytes
         yield
-        phase.tokens += tokens
-        phase.seconds += time.perf_counter() - start
-        phase.missed_bytes += self._traffic.missed_bytes - missed
+        phase.add(tokens, time.perf_counter() - start, self._traffic.missed_bytes - missed)
+
+    def count_draft(self, source: str, drafted: int, accepted: int) -> None:
+        self.drafted[source] += drafted
+        self.accepted[source] += accepted
 
     def stats(self, prompt_tokens: int, cached_tokens: int, generated_tokens: int) -> Stats:
         traffic = self._traffic - self._before
@@ -48,7 +60,7 @@ class Meter:
             generated_tokens=generated_tokens,
             prefill_tok_s=self.prefill.speed,
             decode_tok_s=self.decode.speed,
-            tokens_per_forward=1.0,  # nothing drafts, so a pass gives one token
+            tokens_per_forward=self.decode.tokens / self.decode.passes if self.decode.passes else 1.0,
             hit_rate=hits / max(1, hits + misses),
             bytes_read=self._reader.bytes_read - self._bytes_before,
             decode_bytes_per_token=self.decode.missed_bytes / max(1, self.decode.tokens),
@@ -62,4 +74,6 @@ class Meter:
                 folder: size - self._drives_before[folder]
                 for folder, size in self._reader.bytes_by_drive.items()
             },
+            drafted=dict(self.drafted),
+            accepted=dict(self.accepted),
         )

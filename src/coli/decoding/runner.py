@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,7 +14,6 @@ from coli.experts.cpu import CpuExperts
 from coli.kernels.jit import Floats, Rows
 from coli.kernels.team import team
 from coli.memory.hierarchy import Hierarchy
-from coli.memory.needs import LOGIT_ROWS
 from coli.models.base import Model
 from coli.models.batch import Batch, Sequence
 from coli.progress import Advance, Progress
@@ -22,6 +21,41 @@ from coli.progress import Advance, Progress
 
 class Cancelled(Exception):
     """A pass was stopped between two layers. Its sequence is as it was before the pass."""
+
+
+class Pass:
+    """One run of a ragged batch through the model. Between two of its layers, other passes may run."""
+
+    def __init__(self, runner: "Runner", parts: list[tuple[Sequence, list[int]]]) -> None:
+        self._runner, self._parts = runner, parts
+        self._snapshots = [sequence.snapshot() for sequence, _ in parts]
+        self.rows = sum(len(tokens) for _, tokens in parts)
+        self.done = 0.0  # the share of its layers
+        self._layers: Generator[None, None, Rows] | None = None
+
+    def run(self, goes_on: Callable[[], bool], timed: bool = False) -> Rows | None:
+        """The hidden rows, or None if `goes_on` said no after a layer. An error abandons the pass."""
+        runner, step = self._runner, 1 / self._runner.model.config.num_hidden_layers
+        with runner.turn():
+            try:
+                self._layers = self._layers or runner.model.forward(Batch(self._parts))
+                with runner.memory.serving(self.rows, timed):
+                    while True:
+                        try:
+                            next(self._layers)
+                        except StopIteration as end:
+                            hidden: Rows = end.value
+                            return hidden
+                        self.done += step
+                        if not goes_on():
+                            return None
+            except BaseException:
+                self.abandon()
+                raise
+
+    def abandon(self) -> None:
+        for (sequence, _), snapshot in zip(self._parts, self._snapshots, strict=True):
+            sequence.restore(snapshot)
 
 
 class Runner:
@@ -38,21 +72,26 @@ class Runner:
             self._close_memory()
             raise
         self._lock = threading.RLock()
-        self._idle = Sequence(self.pool)
         self._closed = False
 
     @contextmanager
-    def sequence(self, prefix: list[int]) -> Iterator[Sequence]:
-        """A sequence that holds as much of `prefix` as the last one left behind."""
+    def turn(self) -> Iterator[None]:
+        """The model, the pool and the threads, for this thread alone."""
         with self._lock:
-            sequence, self._idle = self._idle, Sequence(self.pool)
-            sequence.keep_prefix(prefix)
+            if self._closed:
+                raise ColiError("This engine is closed. Load the model again.")
+            team.use(self.threads)
+            yield
+
+    @contextmanager
+    def sequence(self) -> Iterator[Sequence]:
+        """An empty sequence that shares nothing: for measuring and testing passes."""
+        sequence = Sequence(self.pool)
         try:
             yield sequence
         finally:
             with self._lock:
-                self._idle.release()
-                self._idle = sequence
+                sequence.release()
 
     def feed(
         self,
@@ -74,41 +113,23 @@ class Runner:
         cancel: threading.Event | None = None,
     ) -> Rows:
         """One pass over a ragged batch. `advance` counts tokens, a fraction with each layer."""
-        with self._lock:
-            if self._closed:
-                raise ColiError("This engine is closed. Load the model again.")
-            team.use(self.threads)
-            self._idle.release()  # its pages may be needed
-            snapshots = [sequence.snapshot() for sequence, _ in parts]
-            try:
-                batch = Batch(parts)
-                with self.memory.serving(len(batch.tokens)):
-                    return self._run(batch, advance, cancel)
-            except BaseException:
-                for (sequence, _), snapshot in zip(parts, snapshots, strict=True):
-                    sequence.restore(snapshot)
-                raise
+        whole = Pass(self, parts)
 
-    def _run(self, batch: Batch, advance: Advance | None, cancel: threading.Event | None) -> Rows:
-        layers = self.model.forward(batch)
-        try:
-            while not (cancel and cancel.is_set()):
-                next(layers)
-                if advance:
-                    advance(len(batch.tokens) / self.model.config.num_hidden_layers)
-        except StopIteration as end:
-            hidden: Rows = end.value
-            return hidden
-        raise Cancelled
+        def goes_on() -> bool:
+            if advance:
+                advance(whole.rows / self.model.config.num_hidden_layers)
+            if cancel and cancel.is_set():
+                raise Cancelled
+            return True
+
+        hidden = whole.run(goes_on, timed=True)
+        assert hidden is not None
+        return hidden
 
     def logits(self, hidden: Rows) -> Rows:
-        logits = self.model.logits(hidden)
-        if not np.isfinite(logits).all():
-            raise ColiError(
-                "The model produced a NaN or infinite logit, so its weights or config are damaged, or "
-                "its values overflow. Download it again and convert it into a new folder; "
-                "if that fails too, convert it with --dense f32."
-            )
+        with self.turn():
+            logits = self.model.logits(hidden)
+        check_finite(logits)
         return logits
 
     def next_logits(
@@ -123,14 +144,16 @@ class Runner:
         logits: Floats = self.logits(hidden[-1:])[0]
         return logits
 
-    def all_logits(self, tokens: list[int], advance: Advance | None = None) -> Iterator[Rows]:
-        """The logits after each of the tokens, a few rows at a time."""
-        with self.sequence([]) as sequence:
-            for hidden in self.feed(sequence, tokens, advance):
-                for first in range(0, len(hidden), LOGIT_ROWS):
-                    yield self.logits(hidden[first : first + LOGIT_ROWS])
-
     def close(self) -> None:
         with self._lock:
             self._closed = True
             self._close_memory()
+
+
+def check_finite(logits: Floats) -> None:
+    if not np.isfinite(logits).all():
+        raise ColiError(
+            "The model produced a NaN or infinite logit, so its weights or config are damaged, or "
+            "its values overflow. Download it again and convert it into a new folder; "
+            "if that fails too, convert it with --dense f32."
+        )

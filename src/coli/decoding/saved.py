@@ -5,7 +5,6 @@ State with carried arrays has chains of its own, which can be entered only at th
 """
 
 import hashlib
-import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -267,4 +266,7 @@ def _snapshots_within(index: Index, page: Link) -> Iterator[Link]:
 
 
 def _shared(one: Link, other: Link) -> int:
-    return len(os.path.commonprefix([one.tokens, other.tokens])) // _TOKEN.itemsize
+    """How many leading tokens they have in common."""
+    pairs = enumerate(zip(one.tokens, other.tokens, strict=False))
+    same = next((n for n, (a, b) in pairs if a != b), min(len(one.tokens), len(other.tokens)))
+    return same // _TOKEN.itemsize

@@ -19,7 +19,7 @@ import xxhash
 from numpy.typing import NDArray
 
 FORMAT_VERSION = 1
-PAGES = "pages"
+PAGES, SCRATCH = "pages", ".writing"
 _SIGNATURE = f"coli state {FORMAT_VERSION}\n".encode()
 _CHECKSUM_BYTES = 16
 _WORTH_UNCACHING = 256_000  # for less, waiting for the disk costs more than the memory is worth
@@ -53,7 +53,7 @@ class Link(NamedTuple):
 
 def write_page(folder: Path, link: Link, page: NDArray[np.uint8], carried: bytes) -> None:
     """The caller holds the lock, so one scratch name serves, and a kill leaves no litter for long."""
-    path, scratch, checksum = link.path(folder), folder / PAGES / ".writing", xxhash.xxh3_128()
+    path, scratch, checksum = link.path(folder), folder / PAGES / SCRATCH, xxhash.xxh3_128()
     for parent in (scratch.parent, path.parent):
         parent.mkdir(0o700, exist_ok=True)
     try:

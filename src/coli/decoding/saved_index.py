@@ -5,7 +5,7 @@ before its file is written and deleted after its file, so a kill leaves no file 
 """
 
 import os
-import shutil
+import re
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator
@@ -13,11 +13,12 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from coli.decoding.saved_files import FORMAT_VERSION, PAGES, Link
+from coli.decoding.saved_files import FORMAT_VERSION, PAGES, SCRATCH, Link
 
 STATE_FOLDER = f"state-v{FORMAT_VERSION}"
 INDEX = "index.sqlite"
 LOCK_SECONDS = 10.0
+_PAGE = re.compile("[0-9a-f]{38}")
 
 _SCHEMA = """
 PRAGMA auto_vacuum = FULL;
@@ -68,7 +69,23 @@ def erase(folder: Path) -> None:
     """With the lock held. The index goes first, since a new one begins by removing what pages are left."""
     for name in (INDEX, f"{INDEX}-journal"):
         (folder / name).unlink(missing_ok=True)
-    shutil.rmtree(folder / PAGES, ignore_errors=True)
+    for path in page_files(folder):
+        path.unlink(missing_ok=True)
+    for group in _groups(folder):
+        with suppress(OSError):
+            group.rmdir()
+
+
+def page_files(folder: Path) -> list[Path]:
+    """By a scan, without the index."""
+    files = [path for group in _groups(folder) for path in group.iterdir() if _PAGE.fullmatch(path.name)]
+    return [*files, folder / PAGES / SCRATCH]
+
+
+def _groups(folder: Path) -> list[Path]:
+    return [
+        path for path in folder.glob(f"{PAGES}/[0-9a-f][0-9a-f]") if path.is_dir() and not path.is_symlink()
+    ]
 
 
 @contextmanager
@@ -130,7 +147,7 @@ class Index:
         self._db.execute("INSERT OR IGNORE INTO pages VALUES (?, ?, ?, ?, ?, 0)", (*link, root, depth, size))
 
     def touch(self, chain: Iterable[Link]) -> None:
-        """A whole chain gets one date, later than any other even if the clock went back: tails leave first."""
+        """A chain gets one date, the latest even if the clock went back, so that its tail leaves first."""
         (latest,) = self._db.execute("SELECT max(used) FROM pages").fetchone()
         now = max(time.time_ns(), (latest or 0) + 1)
         query = "UPDATE pages SET used = ? WHERE parent = ? AND tokens = ?"
@@ -140,6 +157,11 @@ class Index:
         with suppress(FileNotFoundError, NotADirectoryError):
             link.path(self._folder).unlink()
         self._db.execute("DELETE FROM pages WHERE parent = ? AND tokens = ?", link)
+
+    def remove_model(self, name: str) -> None:
+        query = "SELECT parent, tokens FROM pages JOIN models USING (root) WHERE name = ?"
+        for row in self._db.execute(query, (name,)).fetchall():
+            self.remove(Link(*row))
 
     def total(self) -> int:
         return int(self._db.execute("SELECT total(bytes) FROM models").fetchone()[0])

@@ -121,11 +121,6 @@ class Constraint:
         rest = text[sum(len(vocabulary.texts[token]) for token in certain) :]
         return (certain + self._shared.library_tokenizer.tokenize_bytes(rest))[:most]
 
-    def forced_after(self, tokens: list[int], most: int) -> list[int]:
-        """What `forced` would give once the tokens were accepted."""
-        ahead = self._fork() if tokens else self
-        return ahead.forced(most) if ahead._follow(tokens) == len(tokens) else []
-
     def valid_prefix(self, tokens: list[int]) -> int:
         """How many of the tokens the masks would allow, one after the other. A stop token ends the count."""
         return self._fork()._follow(tokens) if tokens else 0

@@ -22,7 +22,9 @@ class Vocabulary:
             raise ColiError(
                 "Grammars need a byte-level tokenizer, and this model's is not. Use another model."
             )
-        markers = {n for n, token in backend.get_added_tokens_decoder().items() if token.special}
+        markers: set[int | None] = {
+            n for n, token in backend.get_added_tokens_decoder().items() if token.special
+        }
         markers |= {tokenizer.think_start, tokenizer.think_end, *tokenizer.hidden, *stop_ids}
         spellings = (None if n in markers else backend.id_to_token(n) for n in range(size))
         self.texts = [_decoded(spelling or "") for spelling in spellings]  # empty for what is no text

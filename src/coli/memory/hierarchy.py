@@ -48,7 +48,9 @@ class Hierarchy:
         self.cache = ExpertCache(records, plan.quotas, plan.staging_slots, reads, new_policy)
         kept = needs.streaming_order[len(plan.at_start.streamed) :][::-1]
         self.weights = Weights(store, reads, kept, self.cache.traffic, needs.drafts)
-        self.pool = PagePool(plan.ctx, needs.page)
+        self.pool = PagePool(plan.pool_tokens, needs.page)
+        # Between its layers a pass keeps less than half of its memory, and another may use the rest.
+        self.paused_rows = 0
         self.lookahead, self.guessing = Lookahead(learning.prefetch, needs.slot), False
         self._lends, self._demand = bool(plan.lent_bytes), (0, LEAST_BLOCK)
         self._unfinished, self._learns, self._saved = False, True, time.monotonic()
@@ -58,26 +60,31 @@ class Hierarchy:
         self.cache.warm()
 
     @contextmanager
-    def serving(self, rows: int, whole: bool = True) -> Iterator[None]:
-        """For one pass, whose pages have been taken but not yet written.
-
-        The draft layer's work is no `whole` pass, so its time says nothing about lookahead.
-        """
+    def serving(self, rows: int, timed: bool = True) -> Iterator[None]:
+        """For a pass whose pages have been taken but not yet written; if not `timed`, for a part of one."""
         if self._unfinished:
             self.cache.recover()
             self.cache.warm()
         self._unfinished = True
-        if self._lends and (demand := (self.pool.extent, max(rows, LEAST_BLOCK))) != self._demand:
+        room = max(self.paused_rows, 2 * rows) if self.paused_rows else max(rows, 1)
+        room = min(room + -room % LEAST_BLOCK, max(rows, self.plan.block_rows))
+        if self._lends and (demand := (self.pool.extent, room)) != self._demand:
             self._make_room(*demand)
-        self.guessing, traffic = self.lookahead.wanted(rows), self.cache.traffic
+        self.guessing, traffic = timed and self.lookahead.wanted(rows), self.cache.traffic
         began, waited, missed = time.perf_counter(), self.reads.waited, traffic.missed_bytes
         yield
-        if whole:
+        if timed:
             seconds, waited = time.perf_counter() - began, self.reads.waited - waited
             self.lookahead.record(Timing(rows, seconds, waited, traffic.missed_bytes - missed))
         self._unfinished = False
         if time.monotonic() - self._saved > SECONDS_BETWEEN_SAVES:
             self.save_history()
+
+    def make_room_for_pages(self) -> None:
+        """Before pages are written outside a pass."""
+        if self._lends and self.pool.extent > self._demand[0]:
+            with self.serving(self._demand[1], timed=False):
+                pass
 
     def _make_room(self, pages: int, rows: int) -> None:
         """Whatever shrinks does so before anything grows."""
@@ -126,6 +133,7 @@ class Hierarchy:
 
     def close(self) -> None:
         self.reads.close()
+        self.pool.reclaim = None  # a cycle, which would keep the weights until the next collection
         self.save_history()
         if self.trace:
             self.trace.close()

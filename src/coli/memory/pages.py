@@ -1,9 +1,12 @@
 """The pool that attention state lives in. A page holds a run of tokens, for all layers."""
 
 import heapq
+from collections import Counter
+from collections.abc import Callable
 
 from coli.errors import ColiError
 from coli.kernels.attention import PAGE_TOKENS
+from coli.kernels.jit import Bytes
 from coli.memory.arena import allocate, release
 
 
@@ -11,30 +14,80 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
+class OutOfPages(ColiError):
+    def __str__(self) -> str:
+        return (
+            "The sequences in progress together need more attention state than the context holds. "
+            "Release one, or raise --ctx."
+        )
+
+
 class PagePool:
+    """A page is free unless sequences use it, or it is kept for later ones."""
+
     def __init__(self, tokens: int, page_bytes: int) -> None:
-        self.page_bytes = page_bytes
-        self.memory = allocate(pages_for(tokens) * page_bytes)
-        self._free = list(range(pages_for(tokens)))  # a heap, so that touched memory is used again first
-        self._taken: set[int] = set()
-        self.extent = 0  # one more than the highest page in use
+        self.size, self.page_bytes = pages_for(tokens), page_bytes
+        self.memory = allocate(self.size * page_bytes)
+        self.extent = 0  # one more than the highest page that isn't free
+        self.reclaim: Callable[[], object] | None = None  # lets go of a kept page that nobody uses
+        self._users, self._kept = Counter[int](), set[int]()
+        self._free: list[int] = []  # a heap, so that touched memory is used again first
+        self._untouched = 0  # it and all later pages have never been taken
+
+    @property
+    def available(self) -> int:
+        return self.size - len(self._users)
+
+    @property
+    def idle(self) -> int:
+        """Pages that are kept, and that nobody uses."""
+        return self._untouched - len(self._free) - len(self._users)
+
+    @property
+    def lowest_free(self) -> int:
+        return self._free[0] if self._free else self._untouched
+
+    def in_use(self, page: int) -> bool:
+        return page in self._users
+
+    def content(self, page: int) -> Bytes:
+        return self.memory[page * self.page_bytes : (page + 1) * self.page_bytes]
 
     def take(self) -> int:
-        if not self._free:
-            raise ColiError(
-                "The answers in progress together need more attention state than the context holds. "
-                "Finish or close one, or raise --ctx."
-            )
-        self._taken.add(page := heapq.heappop(self._free))
+        if self.lowest_free == self.size and self.reclaim:
+            self.reclaim()
+        if (page := self.lowest_free) == self.size:
+            raise OutOfPages
+        if self._free:
+            heapq.heappop(self._free)
+        else:
+            self._untouched += 1
         self.extent = max(self.extent, page + 1)
+        return self.share(page)
+
+    def share(self, page: int) -> int:
+        self._users[page] += 1
         return page
 
     def give_back(self, page: int) -> None:
-        heapq.heappush(self._free, page)
-        self._taken.remove(page)
-        while self.extent and self.extent - 1 not in self._taken:
-            self.extent -= 1
+        self._users[page] -= 1
+        if not self._users[page]:
+            del self._users[page]
+            self._free_if_unwanted(page)
+
+    def keep(self, page: int) -> None:
+        self._kept.add(page)
+
+    def let_go(self, page: int) -> None:
+        self._kept.remove(page)
+        self._free_if_unwanted(page)
+
+    def _free_if_unwanted(self, page: int) -> None:
+        if page not in self._users and page not in self._kept:
+            heapq.heappush(self._free, page)
+            while self.extent and self.extent - 1 not in self._users and self.extent - 1 not in self._kept:
+                self.extent -= 1
 
     def trim(self) -> None:
-        """The memory beyond the pages in use goes back to the system."""
+        """The memory beyond the extent goes back to the system."""
         release(self.memory[self.extent * self.page_bytes :])

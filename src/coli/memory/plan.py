@@ -60,6 +60,7 @@ class Plan:
     block_rows: int
     staging_slots: int
     fixed_quotas: tuple[int, ...] | None = field(default=None, repr=False)  # from --expert-cache
+    further_pages: int = 0  # beyond one context's, for more sequences at once
 
     def placement(self, pages: int = 0, rows: int = 0) -> Placement:
         """While so many pages are in use, and a pass has so many rows."""
@@ -118,8 +119,13 @@ class Plan:
         return self.staging_slots * needs.slot + ring + self.block_rows * needs.row
 
     @property
+    def pool_tokens(self) -> int:
+        """Of all sequences together."""
+        return (pages_for(self.ctx) + self.further_pages) * PAGE_TOKENS
+
+    @property
     def state_bytes(self) -> int:
-        return pages_for(self.ctx) * self.needs.page
+        return pages_for(self.pool_tokens) * self.needs.page
 
     @property
     def lent_bytes(self) -> int:
@@ -135,18 +141,21 @@ class Plan:
 
     def __str__(self) -> str:
         streamed = f" (and {format_size(self.streamed_bytes)} streamed)" if self.streamed_bytes else ""
+        together = f", {self.pool_tokens:,} for all sequences" if self.further_pages else ""
         drafts = " with the draft layer" if self.needs.drafts else ""
         lent = f"; the weights give up to {format_size(self.lent_bytes)} back when it is needed"
         return (
             f"{format_size(self.total_bytes)} of {format_size(self.budget_bytes)}: "
             f"dense {format_size(self.dense_bytes)}{drafts}{streamed}, "
             f"expert cache {format_size(self.expert_cache_bytes)} ({sum(self.quotas)} of {self.experts}), "
-            f"context {format_size(self.state_bytes)} ({self.ctx:,} tokens), "
+            f"context {format_size(self.state_bytes)} ({self.ctx:,} tokens{together}), "
             f"other {format_size(self.runtime_bytes + self.work_bytes)}{lent if self.lent_bytes else ''}"
         )
 
 
-def make_plan(needs: Needs, budget: int, expert_cache: int | None = None, ctx: int | None = None) -> Plan:
+def make_plan(
+    needs: Needs, budget: int, expert_cache: int | None = None, ctx: int | None = None, slots: int = 1
+) -> Plan:
     """Give everything its least, or what the user fixed; then grow staging, block and context."""
     if ctx and ctx > needs.longest:
         raise ColiError(f"--ctx {ctx} is more than this model can attend to. Use {needs.longest} or less.")
@@ -173,10 +182,13 @@ def make_plan(needs: Needs, budget: int, expert_cache: int | None = None, ctx: i
     staging += min(MOST_STAGING - staging, share(_STAGING_SHARE, needs.slot))
     longest = ctx or min(DEFAULT_CTX, needs.longest)
     streamed = (spare() - yielding if expert_cache is None else cache) < everything
-    wanted_rows = min(longest, STREAMED_BLOCK if streamed else CACHED_BLOCK)
+    wanted_rows = min(slots * longest, STREAMED_BLOCK if streamed else CACHED_BLOCK)
     rows += max(0, min(wanted_rows - rows, int(_BLOCK_SHARE * spare() // needs.row)))
     pages += min(pages_for(longest) - pages, share(_STATE_SHARE, needs.page))
-    return Plan(needs, budget, min(longest, pages * PAGE_TOKENS), rows, staging, fixed_quotas)
+    # Further sequences push out neither dense weights nor experts that would all fit.
+    left = spare() - yielding - (0 if streamed else everything - cache)
+    further = min((slots - 1) * pages, max(0, int(_STATE_SHARE * left // needs.page)))
+    return Plan(needs, budget, min(longest, pages * PAGE_TOKENS), rows, staging, fixed_quotas, further)
 
 
 def dealt(counts: list[int] | tuple[int, ...]) -> Iterator[int]:

@@ -40,18 +40,27 @@ class Sequence:
         while len(self.pages) > pages_for(snapshot.length):
             self.pool.give_back(self.pages.pop())
 
-    def keep_prefix(self, tokens: Iterable[int]) -> None:
-        """Keep as much as can be kept of what this sequence shares with the start of `tokens`."""
-        shared = 0
-        for own, other in zip(self.tokens, tokens, strict=False):
-            if own != other:
-                break
-            shared += 1
-        if shared < len(self.tokens):
-            self.restore(Snapshot(0 if self.carried else shared, {}))
+    def truncate(self, length: int) -> None:
+        """With carried state, nothing is left."""
+        if length < len(self.tokens):
+            self.restore(Snapshot(0 if self.carried else length, {}))
+
+    def grow(self, length: int) -> None:
+        """Take the pages for so many tokens."""
+        while len(self.pages) < pages_for(length):
+            self.pages.append(self.pool.take())
 
     def release(self) -> None:
         self.restore(Snapshot(0, {}))
+
+
+def shared_length(one: Iterable[int], other: Iterable[int]) -> int:
+    shared = 0
+    for own, theirs in zip(one, other, strict=False):
+        if own != theirs:
+            break
+        shared += 1
+    return shared
 
 
 def _copy(carried: Carried) -> Carried:
@@ -65,8 +74,7 @@ class Batch:
         self.parts = parts
         spans = []
         for sequence, tokens in parts:
-            while len(sequence.pages) < pages_for(len(sequence.tokens) + len(tokens)):
-                sequence.pages.append(sequence.pool.take())
+            sequence.grow(len(sequence.tokens) + len(tokens))
             spans.append((len(sequence.tokens), len(tokens), sequence.pages))
         pool = parts[0][0].pool
         self.pages = PageTable(pool.memory, pool.page_bytes, spans)

@@ -1,0 +1,1 @@
+"""Files of prompts, answered into JSONL that a later run can resume."""

@@ -1,0 +1,68 @@
+"""A batch file as a whole: its format, and a digest of each line to check an earlier output against."""
+
+import re
+import reprlib
+from array import array
+from contextlib import suppress
+from itertools import islice
+
+import numpy as np
+import xxhash
+
+from coli.batches import native, openai
+from coli.batches.lines import Line, Lines
+from coli.batches.requests import Fields, Format, Id, parse_object
+from coli.errors import ColiError
+
+_LINES_TO_TELL = 100
+_WHOLE_FILE_JSON = re.compile(r'\s*(\[\s*\{|\[\s*".*"\s*\]\s*$|[\[{]\s*$)')
+
+
+class Source:
+    def __init__(self, lines: Lines, kind: str | None = None) -> None:
+        """`kind` is text, jsonl or openai. Without it, the first lines tell."""
+        self.lines, self.kind = lines, kind or _kind_of(lines)
+        self.format: Format = openai if self.kind == "openai" else native
+        self.digests = array("Q")  # by line number; 0 for a blank line
+        self.count, ids = 0, array("Q")
+        for line in lines:
+            self.digests.frombytes(bytes(8 * (line.number - len(self.digests))))
+            self.digests.append(line.digest)
+            self.count += 1
+            with suppress(ColiError):
+                if self.kind != "text":
+                    ids.append(xxhash.xxh3_64_intdigest(ascii(self.read(line)[0]).encode()))
+        if not self.count:
+            raise ColiError(f"{lines.label} holds no prompts. Give one a line, as plain text or as JSONL.")
+        ordered = np.sort(ids)
+        self.repeated_ids = int((ordered[1:] == ordered[:-1]).sum())
+
+    def read(self, line: Line) -> tuple[Id, Fields]:
+        """The line's id, which is its number unless it has its own, and its fields."""
+        if line.problem:
+            raise ColiError(line.problem)
+        fields = {"prompt": line.text} if self.kind == "text" else parse_object(line.text)
+        id = fields.get(self.format.ID_FIELD, line.number)
+        if isinstance(id, bool) or not isinstance(id, str | int):
+            raise ColiError(f"{self.format.ID_FIELD} is {reprlib.repr(id)}. Give text or a whole number.")
+        return id, fields
+
+
+def _kind_of(lines: Lines) -> str:
+    starts: list[str] = []
+    for line in islice(lines, _LINES_TO_TELL):
+        if not starts and _WHOLE_FILE_JSON.match(line.text):
+            raise ColiError(
+                f"{lines.label} looks like one JSON value, not one request a line. "
+                "Convert it, as with `jq -c '.[]'`, or say what it is with --format."
+            )
+        with suppress(ColiError):
+            names = parse_object(line.text).keys()
+            if names & {"prompt", "messages"}:
+                return "jsonl"
+            if "custom_id" in names:
+                return "openai"
+        starts.append(line.text.lstrip()[:2])
+    # JSON with the wrong fields should fail, and not be answered as if it were a question.
+    is_json = lines.label.lower().endswith((".jsonl", ".ndjson")) or starts.count('{"') > len(starts) / 2
+    return "jsonl" if is_json else "text"

@@ -1,0 +1,132 @@
+"""`coli batch`: many prompts at once, to JSONL."""
+
+import inspect
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Argument, Exit, Option
+
+from coli.cli.inputs import STDIN
+from coli.cli.options import Effort, System, Thinking, with_generation, with_settings
+from coli.cli.output import start_engine
+from coli.cli.run import run
+from coli.decoding.events import labelled
+from coli.errors import ColiError
+from coli.grammar.definition import Grammar
+from coli.progress import Progress, StderrProgress
+from coli.settings import Settings
+from coli.terminal import note
+from coli.units import format_duration
+
+if TYPE_CHECKING:
+    from coli.batches.job import Job
+    from coli.batches.results import Results
+
+SLOTS = 256
+
+
+@with_generation
+@with_settings
+def batch(
+    file: Annotated[
+        str | None, Argument(help="A prompt a line, JSONL, or OpenAI's batch format; - is the pipe.")
+    ] = None,
+    *,
+    output: Annotated[
+        str | None,
+        Option("--output", "-o", metavar="FILE", help="Write here, and resume from here. Default: stdout."),
+    ] = None,
+    kind: Annotated[
+        Literal["text", "jsonl", "openai"] | None,
+        Option("--format", help="What the file holds. Default: what its first lines look like."),
+    ] = None,
+    retry_failed: Annotated[
+        bool, Option("--retry-failed", help="On resuming, try the lines with error records again.")
+    ] = False,
+    prompt: Annotated[
+        str | None, Option("--prompt", metavar="TEXT", help="Answer only this, as `coli run` does.")
+    ] = None,
+    system: System = None,
+    thinking: Thinking = None,
+    effort: Effort = None,
+    raw: Annotated[
+        bool, Option("--raw", help="Continue each prompt as it is, without the chat template.")
+    ] = False,
+    as_json: Annotated[bool, Option("--json", help="With --prompt, print one JSON object instead.")] = False,
+    settings: Settings,
+    generation: dict[str, Any],
+) -> None:
+    """Answer a file of prompts, many at once. After an interruption, the same command resumes."""
+    switches: dict[str, Any] = {"thinking": thinking, "effort": effort}
+    if prompt is not None:
+        if file or output or kind or retry_failed:
+            raise ColiError("--prompt prints one answer, so it takes no file, input or output. Drop one.")
+        inspect.unwrap(run)(
+            prompt,
+            system=system,
+            raw=raw,
+            as_json=as_json,
+            settings=settings,
+            generation=generation,
+            **switches,
+        )
+        return
+    chat_flags = {"--system": system, "--think" if thinking else "--no-think": thinking, "--effort": effort}
+    if raw and (misplaced := [flag for flag, value in chat_flags.items() if value is not None]):
+        raise ColiError(f"--raw uses no chat template, so {misplaced[0]} has no place. Drop one of them.")
+    file, output = _checked_files(file, output)
+    if settings.grammar and not generation["grammar"]:  # a resumed batch must have the same content
+        generation = {**generation, "grammar": Grammar.from_file(settings.grammar)}
+
+    from coli.batches.job import Job
+    from coli.batches.lines import open_lines
+    from coli.batches.requests import Defaults
+    from coli.batches.results import open_results
+    from coli.batches.source import Source
+
+    with open_lines(file) as lines:
+        source = Source(lines, kind)
+        if source.repeated_ids:
+            note(f"Lines that repeat an id: {source.repeated_ids:,}. Tell their records apart by `line`.")
+        with open_results(output) as results:
+            defaults = Defaults(generation, system, thinking, effort, raw)
+            job = Job(source, results, defaults, settings, retry_failed)
+            # JSONL may hold only raw prompts, for a model that has no chat template.
+            is_chat = (source.kind == "text" and not raw) or any(v is not None for v in chat_flags.values())
+            _answer(job, results, settings, switches if is_chat else None)
+    if job.failed or results.earlier_failures:
+        raise Exit(1)
+
+
+def _checked_files(file: str | None, output: str | None) -> tuple[str, str | None]:
+    if file in (None, STDIN) and (sys.stdin is None or (file is None and sys.stdin.isatty())):
+        raise ColiError("There are no prompts. Try: coli batch prompts.txt -o answers.jsonl")
+    if file and output and Path(file).exists() and Path(output).exists() and Path(file).samefile(output):
+        raise ColiError(f"{output} is the input too. Give another --output.")
+    return STDIN if file is None else file, None if output == STDIN else output
+
+
+def _answer(job: "Job", results: "Results", settings: Settings, switches: dict[str, Any] | None) -> None:
+    with start_engine(replace(settings, slots=settings.slots or SLOTS), switches) as engine:
+        progress = Progress() if results.on_terminal else StderrProgress()  # a bar would garble the records
+        start = time.monotonic()
+        try:
+            job.run(engine, progress)
+        except KeyboardInterrupt:
+            way_on = (
+                "The same command resumes." if results.resumable else "Only --output FILE can be resumed."
+            )
+            note(f"Interrupted after {job.answered + job.failed:,} more records. {way_on}")
+            raise Exit(130) from None
+        seconds = time.monotonic() - start
+    if job.first_failure:
+        note("Line {:,} failed: {}".format(*job.first_failure))
+    counts = f"{job.answered:,} answered, {job.failed:,} failed"
+    if results.earlier:
+        counts += f", {results.earlier:,} from before, of which {results.earlier_failures:,} failed"
+    tokens = job.generated_tokens
+    speed = f"{tokens:,} tokens in {format_duration(seconds)}, {tokens / max(seconds, 1e-3):.1f} tok/s"
+    note(labelled(f"{counts} | {speed}", engine.synthetic))

@@ -1,0 +1,182 @@
+"""Continuous batching without a thread of its own: whoever waits for a result runs the next pass, for all."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+from coli.decoding.drafts.drafter import Drafter
+from coli.decoding.generation import Generation
+from coli.decoding.jobs import Job, Result, drained
+from coli.decoding.prefixes import Prefixes
+from coli.decoding.rounds import Round
+from coli.decoding.runner import Runner
+from coli.decoding.saved import SavedPrefixes
+from coli.decoding.scheduler import Scheduler
+from coli.errors import ColiError
+from coli.memory.pages import OutOfPages, pages_for
+
+DEFAULT_SLOTS = 256
+SECONDS_BETWEEN_SAVES = 20.0  # of a long prompt's state
+_IDLE_SHARE = 1 / 16  # of the expert cache may go to the state of sequences that have ended
+
+
+class PassFailed(ColiError):
+    """No fault of one request: all that shared the pass have failed, and later ones may."""
+
+
+class Batcher:
+    """A long prompt's pass pauses after each layer, and those who decode get as much time as it took."""
+
+    def __init__(
+        self, runner: Runner, drafter: Drafter, saved: SavedPrefixes | None, slots: int | None
+    ) -> None:
+        self.runner, self._drafter, plan = runner, drafter, runner.plan
+        most_idle = pages_for(plan.ctx)
+        if plan.lent_bytes:
+            most_idle = min(most_idle, int(_IDLE_SHARE * plan.expert_cache_bytes / plan.needs.page))
+        self._prefixes = Prefixes(runner.pool, most_idle, saved, runner.memory.make_room_for_pages)
+        self.slots = max(1, min(slots or DEFAULT_SLOTS, plan.block_rows // 2))
+        self._scheduler = Scheduler[Job[Any]](runner.pool, self._prefixes, self.slots)
+        self._arrived = deque[Job[Any]]()
+        self._changed, self._driven = threading.Condition(), False
+        self._block: Round | None = None
+        self._owed = self._unsaved = 0.0  # seconds: to quick passes, and of blocks since the last save
+
+    def submit(self, job: Job[Any]) -> None:
+        job.submitted(self.runner)
+        self._arrived.append(job)
+
+    def wait(self, until: Callable[[], object]) -> None:
+        """Run passes, or let another thread run them, until something holds of the submitted jobs."""
+        while True:
+            with self._driving(unless=until) as driving:
+                if not driving:
+                    return
+                with self.runner.turn():
+                    self._step()
+
+    def results(self, job: Job[Result]) -> Generator[Result, None, None]:
+        self.submit(job)
+        try:
+            while not job.gone or job.results:
+                self.wait(lambda: job.results or job.gone)
+                yield from drained(job.results)
+        finally:
+            job.end("cancelled")
+        if job.error:
+            raise job.error
+
+    def close(self) -> None:
+        """With its runner. Jobs that were abandoned get their state saved first."""
+        with closing(self.runner), self._driving(unless=lambda: False), self.runner.turn():
+            self._sweep()
+
+    @contextmanager
+    def _driving(self, unless: Callable[[], object]) -> Iterator[bool]:
+        mine = False
+        try:
+            with self._changed:
+                self._changed.wait_for(lambda: unless() or not self._driven)
+                if not unless():
+                    mine = self._driven = True
+            yield mine
+        finally:
+            if mine:
+                with self._changed:
+                    self._driven = False
+                    self._changed.notify_all()
+
+    def _step(self) -> None:
+        scheduler, rows = self._scheduler, self.runner.plan.block_rows
+        if self._sweep():
+            return  # whoever has waited for that needn't wait for a pass as well
+        scheduler.admit()
+        if not self._block and (shares := scheduler.block(rows)):
+            self._block = Round(self.runner, self._drafter, shares, {})
+            self._hold(self._block, True)
+        if self._block:
+            rows //= 2
+        if (not self._block or self._owed > 0) and (shares := scheduler.quick(rows, bool(self._block))):
+            self._run_quick(shares, rows)
+        elif self._block:
+            self._run_layer(self._block)
+        elif stuck := [job for job in (*scheduler.running, *scheduler.waiting) if not job.stalled]:
+            stuck[0].error = OutOfPages()  # sequences outside the scheduler hold them
+
+    def _sweep(self) -> bool:
+        """Let in the new, and say whether any have left."""
+        scheduler = self._scheduler
+        while self._arrived:
+            scheduler.add(self._arrived.popleft())
+        if self._block and not self._block.worth_finishing:
+            self._block.abandon()
+            self._hold(self._block, False)
+        left = False
+        for job in scheduler.running + scheduler.waiting:
+            if job.over and not (job.gone and job.busy):
+                left = True
+                try:
+                    if not job.busy:
+                        scheduler.remove(job)
+                finally:
+                    job.prompt_is_read()
+                    job.gone = True
+        if left and self.runner.plan.lent_bytes and not self._block:
+            self._prefixes.compact()
+        return left
+
+    def _hold(self, block: Round, held: bool) -> None:
+        for job in block.jobs:
+            job.busy = held
+        self._block, self._owed = (block, 0) if held else (None, 0)
+
+    def _run_quick(self, shares: list[tuple[Job[Any], int]], rows: int) -> None:
+        began, jobs = time.perf_counter(), [job for job, _ in shares]
+        self.runner.memory.paused_rows = self._block.rows if self._block else 0
+        try:
+            with _failing_together(jobs):
+                decoding = [job for job in jobs if isinstance(job, Generation) and job.pending == 1]
+                spare = rows - sum(count for _, count in shares)
+                drafts = self._drafter.propose(decoding, spare, self._scheduler.extend)
+                quick = Round(self.runner, self._drafter, shares, drafts, time.perf_counter() - began)
+                if not quick.run(whole=True):
+                    quick.abandon()
+        finally:
+            self.runner.memory.paused_rows = 0
+        self._owed -= time.perf_counter() - began
+        for job, count in shares:
+            if count > 1:
+                self._prefixes.publish(job.sequence)
+
+    def _run_layer(self, block: Round) -> None:
+        began, ended = time.perf_counter(), True
+        try:
+            with _failing_together(block.jobs):
+                ended = block.run(whole=False)
+        finally:
+            self._owed = min(self._owed, 0) + time.perf_counter() - began
+            if ended:
+                self._hold(block, False)
+        if ended:
+            self._unsaved += block.seconds
+            if saves := self._unsaved > SECONDS_BETWEEN_SAVES:
+                self._unsaved = 0
+            for job in block.jobs:
+                self._prefixes.publish(job.sequence)
+                if saves and job.lasting:
+                    self._prefixes.save(job.sequence)
+
+
+@contextmanager
+def _failing_together(jobs: list[Job[Any]]) -> Iterator[None]:
+    """An interrupt is only the waiting thread's: the jobs of other threads go on."""
+    try:
+        yield
+    except Exception as error:
+        failure = PassFailed(str(error)) if isinstance(error, ColiError) else error
+        for job in jobs:
+            if not job.over:
+                job.error = failure

@@ -1,0 +1,166 @@
+"""Attention state that sequences share, and that outlasts them: a tree of pages, named by their tokens."""
+
+from bisect import bisect_left, insort
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import NamedTuple
+
+from coli.decoding.saved import SavedPrefixes
+from coli.kernels.attention import PAGE_TOKENS
+from coli.kernels.jit import Bytes
+from coli.memory.pages import PagePool
+from coli.models.batch import Sequence, shared_length
+
+Tokens = tuple[int, ...]
+
+
+class _Node:
+    __slots__ = ("children", "names", "page", "parent", "tokens")
+
+    def __init__(self, parent: "_Node | None", tokens: Tokens, page: int) -> None:
+        self.parent, self.tokens, self.page = parent, tokens, page
+        self.children: dict[Tokens, _Node] = {}
+        self.names: list[Tokens] = []  # the children's tokens, sorted
+
+    def nearest(self, tokens: Tokens) -> "tuple[int, _Node | None]":
+        """The child that begins with the most of these tokens, and how many those are."""
+        if tokens in self.children:
+            return len(tokens), self.children[tokens]
+        place = bisect_left(self.names, tokens)
+        neighbours = [
+            (shared_length(name, tokens), name) for name in self.names[max(0, place - 1) : place + 1]
+        ]
+        length, name = max(neighbours, default=(0, ()))
+        return length, self.children[name] if length else None
+
+
+class Match(NamedTuple):
+    length: int
+    whole: list[int]  # pages to share
+    partial: int | None  # one to copy
+
+
+class Prefixes:
+    """Full pages are shared. A partial one is copied, since each sequence writes its own sequel there."""
+
+    def __init__(
+        self,
+        pool: PagePool,
+        most_idle: int,
+        saved: SavedPrefixes | None = None,
+        before_writing: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`before_writing` makes room in the budget for the pages that have been taken."""
+        self._pool, self._most_idle, self._saved, self._before_writing = (
+            pool,
+            most_idle,
+            saved,
+            before_writing,
+        )
+        self._root = _Node(None, (), -1)
+        self._nodes = OrderedDict[
+            int, _Node
+        ]()  # by page; the least recently used first, children before parents
+        pool.reclaim = self._evict
+
+    def match(self, tokens: list[int]) -> Match:
+        node, whole = self._root, list[int]()
+        for start in range(0, len(tokens), PAGE_TOKENS):
+            length, child = node.nearest(tuple(tokens[start : start + PAGE_TOKENS]))
+            if not child or length < PAGE_TOKENS:
+                return Match(start + length, whole, child.page if child else None)
+            whole.append((node := child).page)
+        return Match(len(tokens), whole, None)
+
+    def start(self, tokens: list[int], match: Match) -> Sequence:
+        """A sequence with the state of the tokens that have just been matched."""
+        pool, sequence = self._pool, Sequence(self._pool)
+        sequence.tokens, sequence.pages = tokens[: match.length], list(map(pool.share, match.whole))
+        if match.partial is not None:
+            sequence.pages.append(page := pool.take())
+            if match.partial in self._nodes:  # or else it has just been evicted, and only its bytes are left
+                self._before_writing()
+            pool.content(page)[:] = pool.content(match.partial)
+        return sequence
+
+    def restore(self, sequence: Sequence, tokens: list[int]) -> None:
+        """Add what the disk has of the tokens, for which the sequence has pages."""
+        if self._saved and len(tokens) > (have := len(sequence.tokens)):
+            self._before_writing()
+            length, carried = self._saved.restore(tokens, self._contents(sequence), have)
+            if length > have:
+                sequence.tokens, sequence.carried = tokens[:length], carried
+                self.publish(sequence)
+
+    def save(self, sequence: Sequence) -> None:
+        if self._saved:
+            self._saved.save(sequence.tokens, self._contents(sequence), sequence.carried)
+
+    def _contents(self, sequence: Sequence) -> list[Bytes]:
+        return list(map(self._pool.content, sequence.pages))
+
+    def publish(self, sequence: Sequence) -> None:
+        """Offer its state to others. It may grow afterwards, but must not take other tokens for these."""
+        if sequence.carried:  # such state is valid at one length only
+            return
+        node, chain = self._root, []
+        for depth, start in enumerate(range(0, len(sequence.tokens), PAGE_TOKENS)):
+            tokens, own = tuple(sequence.tokens[start : start + PAGE_TOKENS]), sequence.pages[depth]
+            length, child = node.nearest(tokens)
+            if not child or length < len(tokens):
+                for superseded in (child and length == len(child.tokens) and child, self._nodes.get(own)):
+                    if superseded:
+                        self._remove(superseded)
+                child = self._add(node, tokens, own)
+            elif length == PAGE_TOKENS and child.page != own:  # the same bits twice: one copy will do
+                sequence.pages[depth] = self._pool.share(child.page)
+                self._pool.give_back(own)
+            chain.append(node := child)
+        for node in reversed(chain):
+            self._nodes.move_to_end(node.page)
+
+    def release(self, sequence: Sequence) -> None:
+        """Its pages stay as long as there is room, even if they are more than `most_idle`."""
+        self.publish(sequence)
+        own = len(sequence.pages)
+        sequence.release()
+        while self._pool.idle > max(own, self._most_idle):
+            self._evict()
+
+    def compact(self) -> None:
+        """Move idle pages down into the gaps, so that the memory above them can be lent."""
+        pool, moved = self._pool, False
+        while pool.lowest_free < (top := pool.extent - 1) and not pool.in_use(top):
+            node, moved = self._nodes[top], True
+            node.page = pool.take()
+            pool.content(node.page)[:] = pool.content(top)
+            self._nodes[node.page] = node
+            pool.keep(node.page)
+            pool.give_back(node.page)
+            pool.let_go(top)
+        if moved:
+            self._nodes = OrderedDict((node.page, node) for node in dict.fromkeys(self._nodes.values()))
+
+    def _add(self, parent: _Node, tokens: Tokens, page: int) -> _Node:
+        node = parent.children[tokens] = self._nodes[page] = _Node(parent, tokens, page)
+        insort(parent.names, tokens)
+        self._pool.keep(page)
+        return node
+
+    def _remove(self, node: _Node) -> None:
+        """With all that follows it."""
+        if parent := node.parent:
+            del parent.children[node.tokens], parent.names[bisect_left(parent.names, node.tokens)]
+            doomed = [node]
+            for node in doomed:
+                doomed += node.children.values()
+                node.parent = None
+                del self._nodes[node.page]
+                self._pool.let_go(node.page)
+
+    def _evict(self) -> None:
+        for _ in range(len(self._nodes)):
+            page, node = next(iter(self._nodes.items()))
+            if not self._pool.in_use(page):
+                return self._remove(node)
+            self._nodes.move_to_end(page)

@@ -1,0 +1,97 @@
+"""`coli cache` finds all that coli stores, and removes nothing else."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from filelock import FileLock
+from support import call_coli
+
+from coli import ColiError, Progress
+from coli.checkpoint.supplement import supplement_folder
+from coli.conversations import Conversations, Transcript, Turn
+from coli.decoding.saved import SavedPrefixes
+from coli.memory.learning.history import History
+from coli.profiles import save_profile
+from coli.sources import cache_folder
+from coli.stored import KINDS
+
+
+@pytest.fixture
+def home(tmp_path, checkpoint, container):
+    home = tmp_path / "home"
+    shutil.copytree(container, cache_folder(str(checkpoint), home))
+    for name in ("one", "two"):
+        SavedPrefixes(home, name, name, 8, None, Progress()).save([1], [np.zeros(8, np.uint8)])
+        Conversations(home, Progress()).save(Transcript(name, name, turns=(Turn("Why\n\x1b[2J?", "So."),)))
+    History.open(home, "revision", [2], "learn", None, home, Progress()).save([[1, 2]])
+    for folder in (home / "profiles", supplement_folder(home)):
+        folder.mkdir(parents=True)
+    save_profile(home / "profiles" / f"{'0' * 16}.json", {"threads": 1})
+    (supplement_folder(home) / "indexer.safetensors").write_text("weights")
+    (home / "chat-history-v1").write_text("+Why?\n")
+    return home
+
+
+@pytest.fixture
+def cache(capsys, home):
+    return lambda *arguments: json.loads(call_coli(capsys, "cache", *arguments, "--home", home, "--json").out)
+
+
+def files(folder):
+    return {path for path in folder.rglob("*") if path.is_file() and not path.name.endswith("lock")}
+
+
+def test_every_kind_is_listed_and_can_be_cleared(cache, home, capsys, container):
+    listed = cache()
+    assert {item["kind"] for item in listed["items"]} == set(KINDS)
+    assert listed["items"][0]["bytes"] == sum(path.stat().st_size for path in container.iterdir())
+    text = call_coli(capsys, "cache", "--home", home).out
+    assert "two, 1 turn: Why \\x1b[2J?" in text and len(text.splitlines()) == len(listed["items"]) + 1
+    assert cache("clear", *KINDS)["cleared"] == listed["items"]
+    assert not files(home) and not cache()["items"] and not list((home / "models").iterdir())
+
+
+def test_only_what_is_named_goes(cache, home):
+    before = files(home)
+    assert [item["name"] for item in cache("clear", "--only", "one")["cleared"]] == ["one"]
+    assert [item["name"] for item in cache("state")["items"]] == ["two"] and len(before - files(home)) == 1
+    cache("clear")
+    assert files(home) == {path for path in before if "state-v1" not in path.parts}
+    later, earlier = cache("conversations")["items"]
+    cache("clear", "conversations", "--only", earlier["name"])
+    for mistake, message in (["everything"], "Choose from models"), (["--only", "x"], "lists the names"):
+        with pytest.raises(ColiError, match=message):
+            cache("clear", "conversations", *mistake)
+    assert cache("conversations")["items"] == [later]
+
+
+def test_other_files_and_what_links_lead_to_stay(cache, home, tmp_path, container):
+    (model,) = (home / "models").iterdir()
+    ours = files(home)
+    for folder in [home, *filter(lambda path: path.is_dir(), list(home.rglob("*")))]:
+        (folder / "notes.json").write_text("mine")
+    shutil.copytree(container, home / "models" / "my-only-copy")
+    shutil.copytree(model, tmp_path / "elsewhere")
+    model.with_name(model.name[:-8] + "0" * 8).symlink_to(tmp_path / "elsewhere")
+    (home / "profiles").rename(tmp_path / "profiles")
+    (home / "profiles").symlink_to(tmp_path / "profiles")
+    theirs = files(tmp_path) - ours
+    cache("clear", *KINDS)
+    assert files(tmp_path) == theirs
+
+
+def test_a_model_that_is_being_converted_stays(cache, home):
+    (model,) = (home / "models").iterdir()
+    before = files(home)
+    with FileLock(model / ".coli.lock"), pytest.raises(ColiError, match="Another coli"):
+        cache("clear", "models")
+    assert files(home) == before
+
+
+def test_damaged_things_can_be_cleared_too(cache, home):
+    for path in [home / "state-v1/index.sqlite", *home.glob("conversations/*.jsonl")]:
+        path.write_text("damaged" * 100)
+    assert all("damaged" in item["about"] for item in cache("clear", "state", "conversations")["cleared"])
+    assert not files(home / "state-v1") | files(home / "conversations")
