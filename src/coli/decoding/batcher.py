@@ -33,7 +33,7 @@ class Batcher:
     def __init__(
         self, runner: Runner, drafter: Drafter, saved: SavedPrefixes | None, slots: int | None
     ) -> None:
-        self.runner, self._drafter, plan = runner, drafter, runner.plan
+        self.runner, self.drafter, plan = runner, drafter, runner.plan
         most_idle = pages_for(plan.ctx)
         if plan.lent_bytes:
             most_idle = min(most_idle, int(_IDLE_SHARE * plan.expert_cache_bytes / plan.needs.page))
@@ -95,7 +95,7 @@ class Batcher:
             return  # whoever has waited for that needn't wait for a pass as well
         scheduler.admit()
         if not self._block and (shares := scheduler.block(rows)):
-            self._block = Round(self.runner, self._drafter, shares, {})
+            self._block = Round(self.runner, self.drafter, shares, {})
             self._hold(self._block, True)
         if self._block:
             rows //= 2
@@ -140,8 +140,8 @@ class Batcher:
             with _failing_together(jobs):
                 decoding = [job for job in jobs if isinstance(job, Generation) and job.pending == 1]
                 spare = rows - sum(count for _, count in shares)
-                drafts = self._drafter.propose(decoding, spare, self._scheduler.extend)
-                quick = Round(self.runner, self._drafter, shares, drafts, time.perf_counter() - began)
+                drafts = self.drafter.propose(decoding, spare, self._scheduler.extend)
+                quick = Round(self.runner, self.drafter, shares, drafts, time.perf_counter() - began)
                 if not quick.run(whole=True):
                     quick.abandon()
         finally:
