@@ -61,7 +61,8 @@ for count, results in zip((1, arguments.requests), zip(*rounds, strict=True), st
 ratios = [many[0] / one[0] for one, many in rounds]
 conclude(
     {
-        f"at least {arguments.least} times one request's speed: {spread(ratios, 2)}": median(ratios) >= arguments.least,
+        f"at least {arguments.least} times one request's speed: {spread(ratios, 2)}": median(ratios)
+        >= arguments.least,
         f"peak RSS within the budget ({peak / 1e9:.2f} of {budget / 1e9:.2f} GB)": peak <= budget,
     }
 )

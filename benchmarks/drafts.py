@@ -110,7 +110,9 @@ with coli.load(arguments.model, **settings) as one, coli.load(arguments.model, *
         pairs = [(race((one, other), request), race((other, one), request)) for request in requests]
         gains = [(a[0] + b[0]) / (a[1] + b[1]) for a, b in pairs]
         stats = [each[2] for pair in pairs for each in pair]
-        accepted, drafted = (sum(sum(getattr(s, kind).values()) for s in stats) for kind in ("accepted", "drafted"))
+        accepted, drafted = (
+            sum(sum(getattr(s, kind).values()) for s in stats) for kind in ("accepted", "drafted")
+        )
         print(
             f"{name}: {spread(gains, 2)} times the speed; {accepted:,} of {drafted:,} guesses accepted, "
             f"{median(each.tokens_per_forward for each in stats):.2f} tokens a pass",

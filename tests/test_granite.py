@@ -8,6 +8,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from answers import ending, in_a_crowd, plainly
 from support import error_in_range, run_coli, same_bits
 
 import coli
@@ -60,6 +61,34 @@ def test_streamed_a_token_at_a_time_it_gives_the_same_bits(tokens):
     with coli.load(expert_cache="160MB", threads=1) as engine, engine.runner.sequence() as sequence:
         for token, row in zip(tokens, expected, strict=True):
             assert same_bits(engine.runner.next_logits(sequence, [token]), row)
+
+
+def test_tokens_are_the_same_in_a_crowd_with_drafts_and_from_disk(tmp_path):
+    record = {"type": "object", "properties": {"name_of_the_planet": {"type": "string"}}}
+    record |= {"required": ["name_of_the_planet"], "additionalProperties": False}
+    asked = {
+        QUESTION: None,
+        "Repeat this: The quick brown fox jumps over the lazy dog by the river.": None,
+        "Name a planet, in JSON.": coli.Grammar.json_schema(record),
+    }
+    with coli.load(draft=0) as engine:
+        folder = engine.folder
+        requests = [
+            {"prompt": prompt, "max_tokens": 16, "grammar": grammar, **sampling}
+            for text, grammar in asked.items()
+            for prompt in [engine.tokenizer.encode_chat([{"role": "user", "content": text}])]
+            for sampling in ({"temperature": 0}, {"temperature": 0.8, "seed": 7})
+        ]
+        expected = [plainly(engine, **request) for request in requests]
+        assert [done.logprobs for done in in_a_crowd(engine, requests, 1, requests[:2])] == expected
+    with coli.load(folder, draft=4, home=tmp_path, save_state=True) as engine:
+        crowd = in_a_crowd(engine, requests, 2, requests[2:4])
+        assert [done.logprobs for done in crowd] == expected
+        assert all(sum(done.stats.accepted.get(kind, 0) for done in crowd) for kind in ("ngrams", "grammar"))
+    with coli.load(folder, home=tmp_path, save_state=True) as engine:
+        for request, tokens in zip(requests, expected, strict=True):
+            done = ending(engine.generate(**request, logprobs=0))
+            assert (done.logprobs, done.stats.cached_tokens) == (tokens, len(request["prompt"]) - 1)
 
 
 def test_f32_matches_transformers(source, tokens, tmp_path):

@@ -72,6 +72,11 @@ def test_colibris_names_take_effect_and_say_so():
     assert len(notices) == 4 and "Taking colibri's IDOT=0 as COLI_FLOAT_INPUTS=1." in notices
 
 
+def test_colibris_names_for_drafts_grammars_and_saved_state():
+    settings, _ = resolved({"DRAFT": "3", "GRAMMAR": "a.gbnf", "GRAMMAR_DRAFT": "8", "KVSAVE": "0"})
+    assert settings == Settings(draft=3, grammar="a.gbnf", grammar_draft=8, save_state=False)
+
+
 def test_colis_own_names_win():
     environment = {"RAM_GB": "20", "COLI_RAM": "1", "DSA": "0"}
     assert resolved(environment, dsa=True) == (Settings(ram=10**9), [])

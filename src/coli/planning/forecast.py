@@ -15,8 +15,9 @@ from coli.memory.plan import Plan
 from coli.models.base import Model
 
 LONG_PROMPT = 25_000  # what a coding agent sends first
-# Fitted to the runs in docs/benchmarks.md.
+# Rough values, which benchmarks/plan_accuracy.py checks for decoding.
 _PYTHON_SECONDS = 150e-6  # for each layer of a pass
+_MISS_SECONDS = 170e-6  # to hand a read to a thread, and to compute its expert apart from the others
 _HIDDEN_BY_LOOKAHEAD = 0.6  # of the time between two layers' reads
 _PROMPT_EFFICIENCY = 0.75  # of the rate of a matrix in the CPU's cache
 
@@ -55,7 +56,7 @@ def forecast(model: Model[Any], layout: Layout, plan: Plan, speeds: Speeds, prom
     dense += _PYTHON_SECONDS * len(layout.dense)
     arithmetic, disk = dense + _seconds(routed, speeds.token.__getitem__), missed / speeds.disk
     hidden = _HIDDEN_BY_LOOKAHEAD if plan.streamed_bytes or plan.needs.slot >= LARGE_EXPERT_BYTES else 0
-    seconds = max(arithmetic, disk + (1 - hidden) * dense)
+    seconds = max(arithmetic, disk + (1 - hidden) * dense) + _MISS_SECONDS * (1 - hit_rate) * len(routed)
     bottleneck = "disk" if disk > arithmetic else "memory"
     return Forecast(hit_rate, missed, 1 / seconds, bottleneck, *_prompt(model, layout, plan, speeds, prompt))
 
