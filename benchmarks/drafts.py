@@ -22,10 +22,11 @@ PROSE = (
 MANUAL = inspect.getdoc(textwrap.TextWrapper).split("\n\n")
 CODE = [inspect.getsource(function) for function in (textwrap.indent, textwrap.shorten, inspect.cleandoc)]
 LETTER = (
-    "Dear Ms Alvarez, thank you for you're letter of 3 March. We have looked into the delay of your order, and "
-    "found that the parcel was sent to our old warehouse in Leeds. It have now been forwarded, and should reach "
-    "you by Friday. We are sorry for the trouble, and we will refund the cost of delivery to the card that you "
-    "used. If the parcel has not arrive by Monday, please call our office and ask for the dispatch team."
+    "Dear Ms Alvarez, thank you for you're letter of 3 March. We have looked into the delay of your "
+    "order, and found that the parcel was sent to our old warehouse in Leeds. It have now been forwarded,"
+    " and should reach you by Friday. We are sorry for the trouble, and we will refund the cost of "
+    "delivery to the card that you used. If the parcel has not arrive by Monday, please call our office "
+    "and ask for the dispatch team."
 )
 COPYING = (
     f"Repeat this text exactly:\n\n{LETTER}",

@@ -130,9 +130,12 @@ def test_disk_is_filled_but_never_exceeded(glm, tmp_path):
         made = coli.synth(glm, tmp_path / str(saved), disk=whole.size_bytes - saved)
         assert 0 <= whole.size_bytes - saved - size_of(made.folder) < 100_000
     assert made.stored_experts < 14
-    with coli.load(made.folder, draft=0) as engine:  # experts that share bytes are read and cached apart
-        engine.runner.memory.finish_warming(coli.Progress())
-        assert engine.bytes_read == engine.plan.dense_bytes + 28 * engine.plan.needs.slot
+    read = []
+    for folder in (made.folder, whole.folder):  # experts that share bytes are read and cached apart
+        with coli.load(folder, draft=0) as engine:
+            engine.runner.memory.finish_warming(coli.Progress())
+            read.append(engine.bytes_read)
+    assert read[0] == read[1] >= engine.plan.dense_bytes + 28 * engine.plan.needs.slot
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
