@@ -27,6 +27,7 @@ def run(settings: list[str]) -> dict:
 
 for budget in arguments.budgets:
     settings = ["-m", arguments.model, "--ram", budget, "--history=off"]
+    settings.append("--no-save-state")  # a restored prompt would leave the cache's first filling to decoding
     plans, errors = [coli_json("plan", *settings)], {"RSS": [], "decode": []}
     for _ in range(arguments.rounds):
         stats = run(settings)
