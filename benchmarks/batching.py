@@ -46,7 +46,9 @@ def decode(engine, count: int, tokens: int) -> tuple[float, float]:
 
 
 settings = {"ram": arguments.ram, "slots": arguments.requests, "ctx": 1024}
-with coli.load(arguments.model, draft=0, history="off", save_state=False, **settings) as engine:
+with coli.load(
+    arguments.model, draft=0, history="off", save_state=False, progress=coli.Progress(), **settings
+) as engine:
     print(f"{machine()}{'; synthetic weights' * engine.synthetic}\nmemory {engine.plan}", flush=True)
     engine.runner.memory.finish_warming(coli.Progress())
     single = max(arguments.tokens, 64)  # long enough for the cache to learn its text
