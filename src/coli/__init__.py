@@ -8,11 +8,12 @@ from coli.grammar.definition import Grammar
 from coli.progress import Progress
 
 if TYPE_CHECKING:
-    from coli.decoding.events import Done, Reasoning, Stats, Text
+    from coli.decoding.events import Call, Done, Reasoning, Stats, Text, ToolArguments, ToolCall
     from coli.engine import Engine, convert, load
     from coli.synthetic.command import synth
 
 __all__ = [
+    "Call",
     "ColiError",
     "ContextOverflow",
     "Done",
@@ -22,6 +23,8 @@ __all__ = [
     "Reasoning",
     "Stats",
     "Text",
+    "ToolArguments",
+    "ToolCall",
     "convert",
     "load",
     "synth",
@@ -32,5 +35,5 @@ def __getattr__(name: str) -> Any:
     # Numba takes half a second to import, which `coli --help` shouldn't wait for.
     if name not in __all__:
         raise AttributeError(f"module 'coli' has no attribute {name!r}")
-    module = "coli.decoding.events" if name in ("Done", "Reasoning", "Stats", "Text") else "coli.engine"
+    module = "coli.engine" if name in ("Engine", "convert", "load") else "coli.decoding.events"
     return getattr(import_module("coli.synthetic.command" if name == "synth" else module), name)

@@ -17,6 +17,9 @@ from numpy.typing import NDArray
 
 from coli.assembly import assemble, batcher_for
 from coli.chat.answer import Answer
+from coli.chat.budget import Choose, within_budget
+from coli.chat.calls.use import ToolChoice, ToolUse
+from coli.chat.wording import Wording
 from coli.chat.messages import Messages, Tools
 from coli.chat.together import Key, outcomes
 from coli.chat.tokenizer import TOKENIZER, Tokenizer
@@ -24,14 +27,15 @@ from coli.checkpoint.files import read_json
 from coli.checkpoint.precision import Precision
 from coli.checkpoint.published import CONFIG, is_synthetic
 from coli.decoding.batcher import Batcher
-from coli.decoding.events import Done
-from coli.decoding.generation import Generation, Rules
+from coli.decoding.events import Done, labelled
+from coli.decoding.generation import Constraint, Generation, Rules
 from coli.decoding.jobs import AllRows, Reading
 from coli.decoding.logprobs import MAX_TOP
 from coli.decoding.runner import Runner
-from coli.decoding.sampler import Sampler, Sampling
+from coli.decoding.sampler import BAN, Sampler, Sampling
 from coli.errors import ColiError, ContextOverflow, check_number
 from coli.grammar.definition import Grammar
+from coli.kernels.isa import NATIVE
 from coli.kernels.jit import Rows
 from coli.kernels.team import team
 from coli.library import open_model, plan_model
@@ -172,6 +176,13 @@ class Engine:
         return Constraints(self.tokenizer, self.vocab_size, self.stop_ids)
 
     @property
+    def summary(self) -> str:
+        """The model, its precision and its plan, in two lines."""
+        threads = f"{self.threads} thread{'s' * (self.threads > 1)}"
+        name, numa = labelled(self.name, self.synthetic), f", {self.numa}" if self.numa else ""
+        return f"{name}: {self.precision}; {threads}, {NATIVE.name}{numa}\nmemory {self.plan}"
+
+    @property
     def bytes_read(self) -> int:
         """From the model's weight files, since loading began."""
         return self.runner.reader.bytes_read
@@ -209,15 +220,19 @@ class Engine:
         thinking: bool | None = None,
         effort: str | None = None,
         now: datetime | None = None,
+        prefill: str = "",
         **options: Any,
     ) -> Answer:
-        """Answer a conversation in OpenAI's form. The other options are those of `generate`."""
+        """Answer a conversation in OpenAI's form. The other options are those of `generate`.
+
+        The answer continues `prefill`, which it doesn't repeat.
+        """
         prompt = self.tokenizer.encode_chat(messages, tools=tools, thinking=thinking, effort=effort, now=now)
         for switch in self.tokenizer.ignored_switches(thinking, effort):
             if switch not in self._noticed:
                 self._noticed.add(switch)
                 self._progress.notice(f"{self.name} has no switch for {switch}, so that setting is ignored.")
-        return self.generate(prompt, **options)
+        return self.generate(chain(prompt, self.tokenizer.encode(prefill, markers=False)), tools=tools, **options)
 
     def generate(
         self,
@@ -236,49 +251,72 @@ class Engine:
         stop: str | Sequence[str] | None = None,
         grammar: Grammar | None = None,
         logprobs: int | None = None,
+        prompt_logprobs: bool = False,
+        tools: Tools | None = None,
+        tool_choice: ToolChoice | None = None,
+        parallel_tool_calls: bool = True,
+        reasoning_budget: int | None = None,
+        verbatim: bool = False,
         cancel: threading.Event | None = None,
     ) -> Answer:
         """Continue plain text, token ids, or an answer that was cut off.
 
-        `Reasoning` and `Text` events come first, then one `Done`. In plain text, markers are control tokens.
+        Its pieces come first, then one `Done`; with `verbatim`, reasoning is `Text` too. In plain text,
+        markers are control tokens. `tools` are only for reading and enforcing calls: `chat` also lists them.
         Setting `cancel` ends the answer within a layer.
         """
         penalties = repetition_penalty, presence_penalty, frequency_penalty
-        sampling = Sampling(temperature, top_k, top_p, min_p, seed, *penalties, logit_bias).over(
-            self.sampling
-        )
+        sampling = Sampling(temperature, top_k, top_p, min_p, seed, *penalties, logit_bias).over(self.sampling)
         check_number("max-tokens", max_tokens, 0, 2**62, whole=True)
+        check_number("reasoning_budget", reasoning_budget, 0, 2**62, whole=True)
         check_number("logprobs", logprobs, 0, MAX_TOP, whole=True)
-        if not isinstance(grammar := self._grammar if grammar is None else grammar, Grammar | None):
-            raise ColiError("grammar is no Grammar. Make one with coli.Grammar.gbnf, .json_schema or .regex.")
-        earlier: list[int] = []
+        use, tokenizer = ToolUse(tools, tool_choice, parallel_tool_calls), self.tokenizer
+        asked, earlier = self._prompt_and_answer(prompt)
+        if use.tools and not use.allowed:
+            banned = dict.fromkeys(tokenizer.call_marks.by_token, BAN)
+            sampling = replace(sampling, logit_bias={**(sampling.logit_bias or {}), **banned})
+        choose: Choose = Sampler(sampling, tokenizer.padding_rows, asked, earlier, self.vocab_size)
+        if reasoning_budget is not None:
+            choose = within_budget(choose, reasoning_budget, tokenizer, asked, earlier)
+        constraint = self._constraint(self._grammar if grammar is None else grammar, use, asked, earlier)
+        rules = Rules(choose, self.stop_ids, max_tokens, constraint, logprobs, prompt_logprobs)
+        job = Generation(asked + earlier, self.plan.ctx, rules, cancel)
+        job.lasting, job.progress = True, self._progress
+        return Answer(self.batcher, job, Wording(tokenizer, asked, earlier, stop, use, verbatim), self.synthetic)
+
+    def _prompt_and_answer(self, prompt: str | Iterable[int] | Done) -> tuple[list[int], list[int]]:
+        answered = 0
         if isinstance(prompt, str):
             prompt = self.tokenizer.encode_raw(prompt)
         elif isinstance(prompt, Done):
-            earlier, prompt = prompt.tokens, prompt.prompt + prompt.tokens
-        ids = self.checked_tokens(prompt)
-        if not ids:
+            answered, prompt = len(prompt.tokens), prompt.prompt + prompt.tokens
+        if not (ids := self.checked_tokens(prompt)):
             raise ColiError("The prompt is empty. Give some text to continue.")
-        asked = ids[: len(ids) - len(earlier)]
-        sampler = Sampler(sampling, self.tokenizer.padding_rows, asked, earlier, self.vocab_size)
-        constraint = self._constraints.start(grammar, asked, earlier) if grammar else None
-        job = Generation(
-            ids, self.plan.ctx, Rules(sampler, self.stop_ids, max_tokens, constraint, logprobs), cancel
-        )
-        job.lasting, job.progress = True, self._progress
-        return Answer(self.batcher, job, self.tokenizer, stop, earlier, self.synthetic)
+        return ids[: len(ids) - answered], ids[len(ids) - answered :]
+
+    def _constraint(
+        self, grammar: Grammar | None, use: ToolUse, prompt: list[int], earlier: list[int]
+    ) -> Constraint | None:
+        if not isinstance(grammar, Grammar | None):
+            raise ColiError("grammar is no Grammar. Make one with coli.Grammar.gbnf, .json_schema or .regex.")
+        if use.allowed:
+            from coli.grammar.calls import with_calls
+
+            grammar = with_calls(grammar, use, self.tokenizer)
+        return self._constraints.start(grammar, prompt, earlier) if grammar else None
+
+    def answer(self, request: Mapping[str, Any]) -> Answer:
+        """`chat` with these arguments if they have `messages`, and else `generate`."""
+        return self.chat(**request) if "messages" in request else self.generate(**request)
 
     def batch(
         self, requests: Iterable[tuple[Key, Mapping[str, Any]]]
     ) -> Generator[tuple[Key, Done | ColiError], None, None]:
-        """Answer many at once. Each key comes back when its answer ends, or with what is wrong with it.
-
-        A request holds the arguments of `chat` if it has `messages`, and else those of `generate`.
-        """
+        """Answer many at once. Each key comes back when its answer ends, or with what is wrong with it."""
 
         def answer(request: Mapping[str, Any]) -> Answer | ColiError:
             try:
-                made = self.chat(**request) if "messages" in request else self.generate(**request)
+                made = self.answer(request)
             except ColiError as error:
                 return error
             made.job.patient, made.job.lasting, made.job.progress = True, False, Progress()
@@ -300,7 +338,9 @@ class Engine:
             length = f"over {counted:,}" if len(ids) > counted else f"{len(ids):,}"
             raise ContextOverflow(
                 f"The prompt has {length} tokens, but the context holds {self.plan.ctx:,}. "
-                f"Shorten it, or {self.way_to_fit(len(ids))}."
+                f"Shorten it, or {self.way_to_fit(len(ids))}.",
+                len(ids),
+                self.plan.ctx,
             )
         for token in ids:
             if not (isinstance(token, Integral) and 0 <= token < self.vocab_size):

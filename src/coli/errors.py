@@ -11,6 +11,14 @@ class ColiError(Exception):
 class ContextOverflow(ColiError):
     """A sequence is longer than the context."""
 
+    def __init__(self, message: str, tokens: int = 0, ctx: int = 0) -> None:
+        super().__init__(message)
+        self.tokens, self.ctx = tokens, ctx
+
+
+class EngineFailure(ColiError):
+    """The model or the machine is at fault, and not what was asked."""
+
 
 def check_number(name: str, value: object, least: float, most: float, whole: bool = False) -> None:
     """Refuse anything but None or a number in the closed range."""

@@ -45,7 +45,7 @@ def test_answers_have_the_types_of_the_official_client(batch, shared_engine):
     ("bad", "message"),
     [
         (line(n=2), "n = 2"),
-        (line(tools=[{"type": "function", "function": {"name": "f"}}]), "tools"),
+        (line(max_token=3), "Did you mean 'max_tokens'?"),
         (line(web_search_options={}), "web_search_options"),
         (line(response_format={"type": "json_schema"}), "response_format"),
         (line(top_logprobs=2), "without logprobs"),

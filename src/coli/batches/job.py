@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 class _Running(NamedTuple):
     id: Id
     line: int
-    is_chat: bool
+    fields: Fields
     stamp: Stamp
 
 
@@ -49,30 +49,30 @@ class Job:
         with (
             progress.task(f"Answering {left:,} line{'s' * (left != 1)}", left) as task,
             ticking(task) as advance,
-            closing(engine.batch(self._requests(model, advance))) as outcomes,
+            closing(engine.batch(self._requests(engine, model, advance))) as outcomes,
         ):
-            for (id, line, is_chat, stamp), outcome in outcomes:
+            for (id, line, fields, stamp), outcome in outcomes:
                 if isinstance(outcome, ColiError):
                     self._fail(id, line, stamp, outcome)
                 else:
-                    results.write(source.format.answered(id, line, is_chat, outcome, engine), stamp)
+                    results.write(source.format.answered(id, line, fields, outcome, engine), stamp)
                     self.answered += 1
                     self.generated_tokens += len(outcome.tokens)
                 advance(1)
 
-    def _requests(self, model: str, advance: Advance) -> Iterator[tuple[_Running, Fields]]:
+    def _requests(self, engine: "Engine", model: str, advance: Advance) -> Iterator[tuple[_Running, Fields]]:
         for line in self._source.lines:
             if self._results.has(line.number):
                 continue
             id, stamp = None, Stamp(model, self._options, line.digest)
             try:
                 id, fields = self._source.read(line)
-                request = self._source.format.request(fields, self._defaults)
+                request = self._source.format.request(fields, self._defaults, engine)
             except ColiError as error:
                 self._fail(id, line.number, stamp, error)
                 advance(1)
             else:
-                yield _Running(id, line.number, "messages" in request, stamp), request
+                yield _Running(id, line.number, fields, stamp), request
 
     def _fail(self, id: Id | None, line: int, stamp: Stamp, error: ColiError) -> None:
         self._results.write(self._source.format.failed(id, line, error), stamp)

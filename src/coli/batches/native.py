@@ -12,13 +12,13 @@ if TYPE_CHECKING:
     from coli.engine import Engine
 
 ID_FIELD = "id"
-_CHAT_OPTIONS = ("thinking", "effort", "tools")
+_CHAT_OPTIONS = ("thinking", "effort", "tools", "tool_choice", "parallel_tool_calls")
 _PASSED_ON = (*OPTIONS, "logprobs", *_CHAT_OPTIONS)
 _GRAMMARS = {"grammar": Grammar.gbnf, "regex": Grammar.regex, "json_schema": Grammar.json_schema}
 _KNOWN = (ID_FIELD, "metadata", "prompt", "messages", "system", "raw", *_PASSED_ON, *_GRAMMARS)
 
 
-def request(fields: Fields, defaults: Defaults) -> Fields:
+def request(fields: Fields, defaults: Defaults, engine: "Engine") -> Fields:
     if ("prompt" in fields) == ("messages" in fields):
         raise ColiError('The line needs one of `prompt` and `messages`. Give it like {"prompt": "Hi"}.')
     refuse_unknown(fields, _KNOWN, "Leave it out, or move it into `metadata`.")
@@ -42,7 +42,7 @@ def request(fields: Fields, defaults: Defaults) -> Fields:
     return defaults.chatting(messages, options, fields.get("system"))
 
 
-def answered(id: Id, line: int, is_chat: bool, done: Done, engine: "Engine") -> Fields:
+def answered(id: Id, line: int, fields: Fields, done: Done, engine: "Engine") -> Fields:
     record: Fields = {
         "id": id,
         "line": line,
@@ -52,6 +52,8 @@ def answered(id: Id, line: int, is_chat: bool, done: Done, engine: "Engine") -> 
         "prompt_tokens": len(done.prompt),
         "tokens": done.tokens,
     }
+    if done.tool_calls:
+        record["tool_calls"] = done.message["tool_calls"]
     if done.stop_string is not None:
         record["stop_string"] = done.stop_string
     if done.logprobs is not None:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 Fields = dict[str, Any]
 Id = str | int
-# These have the same name and meaning in `Engine.generate` and in both kinds of JSONL.
+# These have the same name and meaning in `Engine.generate` and in JSONL.
 OPTIONS = (
     *("temperature", "top_k", "top_p", "min_p", "seed", "max_tokens", "stop"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias"),
@@ -57,10 +57,10 @@ class Format(Protocol):
     @property
     def ID_FIELD(self) -> str: ...
 
-    def request(self, fields: Fields, defaults: Defaults) -> Fields:
+    def request(self, fields: Fields, defaults: Defaults, engine: "Engine") -> Fields:
         """As `Engine.batch` takes it."""
 
-    def answered(self, id: Id, line: int, is_chat: bool, done: Done, engine: "Engine") -> Fields: ...
+    def answered(self, id: Id, line: int, fields: Fields, done: Done, engine: "Engine") -> Fields: ...
 
     def failed(self, id: Id | None, line: int, error: ColiError) -> Fields: ...
 

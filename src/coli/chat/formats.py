@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from coli.chat.calls.syntax import CallSyntax, JsonCalls, TaggedCalls
+
 
 @dataclass(frozen=True)
 class ChatFormat:
@@ -12,6 +14,8 @@ class ChatFormat:
     efforts: tuple[str, ...] = ()
     added_tokens_are_markers: bool = False
     plain_template: str | None = None  # for copies of the model that come without one
+    calls: CallSyntax | None = None
+    result_role: str = "tool"
 
 
 _GLM_PLAIN = """\
@@ -43,6 +47,10 @@ _FORMATS = {
         efforts=("high", "max"),
         added_tokens_are_markers=True,
         plain_template=_GLM_PLAIN,
+        calls=TaggedCalls("<tool_call>", "</tool_call>", ("<arg_key>", "</arg_key>"), ("<arg_value>", "</arg_value>")),
+    ),
+    "granitemoe": ChatFormat(
+        calls=JsonCalls("<|tool_call|>", listed=True, other_openers=("<tool_call>",)), result_role="tool_response"
     ),
 }
 

@@ -1,5 +1,7 @@
 """The text of tokens that come one at a time, with the reasoning apart from the answer."""
 
+from collections.abc import Mapping
+
 from tokenizers.decoders import DecodeStream
 
 from coli.chat.tokenizer import Tokenizer
@@ -41,18 +43,23 @@ class TextStream:
 class AnswerStream:
     """Splits on token ids, so text that only spells `</think>` ends nothing."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], earlier: list[int]) -> None:
-        """`earlier` came after the prompt, in an answer that was cut off."""
-        self._tokenizer = tokenizer
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: list[int],
+        earlier: list[int],
+        marks: Mapping[int, str] | None = None,
+        verbatim: bool = False,
+    ) -> None:
+        """`earlier` came after the prompt, in an answer that was cut off. `marks` stand in for tokens."""
+        self._tokenizer, self._marks = tokenizer, marks or {}
         markers = {tokenizer.think_start, tokenizer.think_end, *tokenizer.hidden}
-        self._thinking = next((n for n in reversed(prompt) if n in markers), -1) == tokenizer.think_start
-        self._begun = False
-        kinds = [self._kind(token) for token in earlier]
-        self._reasoning, self._answer = (
-            TextStream(tokenizer, [n for n, kind in zip(earlier, kinds, strict=True) if kind is wanted])
-            for wanted in (Reasoning, Text)
-        )
-        self._reasoning.flush(final=not self._thinking)
+        last_marker = next((n for n in reversed(prompt) if n in markers), -1)
+        self.thinking, self._begun = not verbatim and last_marker == tokenizer.think_start, verbatim
+        self._reasoning, self._text, self._before = TextStream(tokenizer, []), TextStream(tokenizer, []), ""
+        for token in earlier:
+            self.add(token)
+        self.flush(final=False)
 
     @property
     def reasoning(self) -> str:
@@ -60,29 +67,33 @@ class AnswerStream:
 
     @property
     def answer(self) -> str:
-        return self._answer.text
+        return self._before + self._text.text
 
     def add(self, token: int) -> Reasoning | Text | None:
         kind = self._kind(token)
         if kind is None:
             return _event(Reasoning, self._reasoning.flush(final=True))
-        return _event(kind, (self._reasoning if self._thinking else self._answer).add(token))
+        if kind is Text and (mark := self._marks.get(token)):
+            held = self._text.flush(final=True)
+            self._before, self._text = self.answer + mark, TextStream(self._tokenizer, [])
+            return Text(held + mark)
+        return _event(kind, (self._reasoning if self.thinking else self._text).add(token))
 
     def flush(self, final: bool) -> Reasoning | Text | None:
-        if self._thinking:
+        if self.thinking:
             return _event(Reasoning, self._reasoning.flush(final))
-        return _event(Text, self._answer.flush(final))
+        return _event(Text, self._text.flush(final))
 
     def _kind(self, token: int) -> type[Reasoning | Text] | None:
         """None for the markers around the reasoning. Anywhere else they are part of what is said."""
         if token == self._tokenizer.think_start and not self._begun:
-            self._thinking = self._begun = True
+            self.thinking = self._begun = True
             return None
-        if token == self._tokenizer.think_end and self._thinking:
-            self._thinking, self._begun = False, True
+        if token == self._tokenizer.think_end and self.thinking:
+            self.thinking, self._begun = False, True
             return None
         self._begun = self._begun or not self._tokenizer.backend.decode([token]).isspace()
-        return Reasoning if self._thinking else Text
+        return Reasoning if self.thinking else Text
 
 
 def _event(kind: type[Reasoning | Text], text: str) -> Reasoning | Text | None:

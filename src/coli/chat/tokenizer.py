@@ -13,8 +13,11 @@ from typing import Any
 import numpy as np
 import tokenizers
 from numpy.typing import NDArray
+from tokenizers.decoders import ByteLevel
 
+from coli.chat.calls.syntax import JsonCalls
 from coli.chat.formats import chat_format
+from coli.chat.marks import Marks
 from coli.chat.messages import WORD, Messages, Tools, checked_messages, checked_tools
 from coli.chat.template import ChatTemplate, find_template
 from coli.checkpoint.files import FETCH_AGAIN, read_json, read_text
@@ -25,6 +28,11 @@ TOKENIZER = "tokenizer.json"
 # Encoding takes a hundred bytes a character, so long texts go in pieces, cut where no token can span.
 _LEAST_PIECE, _MOST_PIECE = 10_000, 100_000
 _SEAM = re.compile(r"(?<=\w)(?= \w)|(?<=\S\n)(?=\w)")
+# A byte-level tokenizer spells printable bytes as themselves, and the others in order from U+0100.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
 
 
 class Tokenizer:
@@ -44,6 +52,7 @@ class Tokenizer:
             {**read_json(folder / "special_tokens_map.json", optional=True), **config}
         )
         self._format = chat_format(read_json(folder / CONFIG, optional=True).get("model_type"))
+        self.call_syntax, self.efforts = self._format.calls, self._format.efforts
         self._template_source = find_template(folder, config)
         if self._template_source is None:
             self._template_source = read_text(template) if template else self._format.plain_template
@@ -87,6 +96,21 @@ class Tokenizer:
         return np.array([n for n in range(self._head_rows) if self.backend.id_to_token(n) is None], np.int64)
 
     @cached_property
+    def call_marks(self) -> Marks:
+        markers = {name: token for name, (token, *_) in self._markers.items()}
+        return Marks(markers, self.call_syntax.tags if self.call_syntax else ())
+
+    def bytes_of(self, token: int) -> bytes:
+        """What it stands for, which may be a part of a character."""
+        if not isinstance(self.backend.decoder, ByteLevel):
+            return str(self.backend.decode([token], skip_special_tokens=False)).encode()
+        spelling: str = self.backend.id_to_token(token) or ""
+        try:
+            return bytes(map(_BYTES.__getitem__, spelling))
+        except KeyError:  # an added token, which stands for itself
+            return spelling.encode()
+
+    @cached_property
     def prefix(self) -> list[int]:
         """What goes before any plain text."""
         if known := [self._added_ids[name] for name in self._format.prefix if name in self._added_ids]:
@@ -126,6 +150,12 @@ class Tokenizer:
             "reasoning_effort": effort,
         }
         conversation = self._fenced(checked_messages(messages, self._format.roles))
+        if isinstance(self.call_syntax, JsonCalls) and "tool_calls" not in (self._template_source or ""):
+            for message in conversation:
+                if calls := message.get("tool_calls"):
+                    message["content"] += self.call_syntax.written(calls)
+                elif message["role"] == "tool":
+                    message["role"] = self._format.result_role
         given = {name: value for name, value in options.items() if value is not None}
         return self._encode(self._template.render(conversation, now, **given))
 

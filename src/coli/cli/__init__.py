@@ -18,6 +18,7 @@ from coli.cli.plan import plan
 from coli.cli.replay import replay
 from coli.cli.run import run
 from coli.cli.score import score
+from coli.cli.serve import serve, web
 from coli.cli.synth import synth
 from coli.cli.tune import tune
 from coli.errors import ColiError
@@ -31,7 +32,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 110},
 )
-for command in (run, chat, batch, score, plan, doctor, tune, bench, convert, synth, mirror, replay, cache):
+for command in (run, chat, serve, web, batch, score, plan, doctor, tune, bench, convert, synth, mirror, replay, cache):
     app.command()(command)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from coli.decoding.events import Done, Event, Reasoning, Text, labelled
+from coli.decoding.events import Done, Event, Reasoning, Text
 from coli.progress import StderrProgress
 from coli.settings import Settings
 from coli.terminal import note, printable
@@ -32,12 +32,7 @@ def start_engine(settings: Settings, chat_switches: dict[str, Any] | None = None
 
 
 def announce(engine: "Engine") -> None:
-    from coli.kernels.isa import NATIVE
-
-    threads = f"{engine.threads} thread{'s' * (engine.threads > 1)}"
-    name = labelled(engine.name, engine.synthetic)
-    numa = f", {engine.numa}" if engine.numa else ""
-    note(f"{name}: {engine.precision}; {threads}, {NATIVE.name}{numa}\nmemory {engine.plan}")
+    note(engine.summary)
 
 
 @contextmanager
@@ -63,7 +58,7 @@ def follow(events: Iterator[Event], show: bool = True) -> Done:
         for event in events:
             if isinstance(event, Done):
                 return event
-            if show:
+            if show and isinstance(event, Reasoning | Text):
                 previous, stream = stream, sys.stderr if isinstance(event, Reasoning) else sys.stdout
                 if line_is_open and stream is not previous:
                     print(file=previous, flush=True)

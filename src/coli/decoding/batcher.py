@@ -15,15 +15,16 @@ from coli.decoding.rounds import Round
 from coli.decoding.runner import Runner
 from coli.decoding.saved import SavedPrefixes
 from coli.decoding.scheduler import Scheduler
-from coli.errors import ColiError
+from coli.errors import ColiError, EngineFailure
 from coli.memory.pages import OutOfPages, pages_for
 
 DEFAULT_SLOTS = 256
 SECONDS_BETWEEN_SAVES = 20.0  # of a long prompt's state
+WORTH_PARKING, PARKED_SECONDS = 1.0, 300.0  # a block with so many seconds in it waits so long for a retry
 _IDLE_SHARE = 1 / 16  # of the expert cache may go to the state of sequences that have ended
 
 
-class PassFailed(ColiError):
+class PassFailed(EngineFailure):
     """No fault of one request: all that shared the pass have failed, and later ones may."""
 
 
@@ -43,6 +44,7 @@ class Batcher:
         self._arrived = deque[Job[Any]]()
         self._changed, self._driven = threading.Condition(), False
         self._block: Round | None = None
+        self._parked_until: float | None = None
         self._owed = self._unsaved = 0.0  # seconds: to quick passes, and of blocks since the last save
 
     def submit(self, job: Job[Any]) -> None:
@@ -58,6 +60,16 @@ class Batcher:
                 with self.runner.turn():
                     self._step()
 
+    def step(self) -> None:
+        """For a caller who reads all the jobs: let them come and go, or run one pass or one layer."""
+        with self._driving(unless=lambda: False), self.runner.turn():
+            self._step()
+
+    @property
+    def load(self) -> tuple[int, int]:
+        """How many jobs have a slot, and how many wait for one or for pages."""
+        return len(self._scheduler.running), len(self._scheduler.waiting) + len(self._arrived)
+
     def results(self, job: Job[Result]) -> Generator[Result, None, None]:
         self.submit(job)
         try:
@@ -72,7 +84,7 @@ class Batcher:
     def close(self) -> None:
         """With its runner. Jobs that were abandoned get their state saved first."""
         with closing(self.runner), self._driving(unless=lambda: False), self.runner.turn():
-            self._sweep()
+            self._sweep(parks=False)
 
     @contextmanager
     def _driving(self, unless: Callable[[], object]) -> Iterator[bool]:
@@ -99,21 +111,22 @@ class Batcher:
             self._hold(self._block, True)
         if self._block:
             rows //= 2
-        if (not self._block or self._owed > 0) and (shares := scheduler.quick(rows, bool(self._block))):
+        if self._block and self._parked_until:
+            self._run_beside_parked(self._block, rows)
+        elif (not self._block or self._owed > 0) and (shares := scheduler.quick(rows, bool(self._block))):
             self._run_quick(shares, rows)
         elif self._block:
             self._run_layer(self._block)
         elif stuck := [job for job in (*scheduler.running, *scheduler.waiting) if not job.stalled]:
             stuck[0].error = OutOfPages()  # sequences outside the scheduler hold them
 
-    def _sweep(self) -> bool:
+    def _sweep(self, parks: bool = True) -> bool:
         """Let in the new, and say whether any have left."""
         scheduler = self._scheduler
         while self._arrived:
             scheduler.add(self._arrived.popleft())
-        if self._block and not self._block.worth_finishing:
-            self._block.abandon()
-            self._hold(self._block, False)
+        if self._block:
+            self._reconsider(self._block, parks)
         left = False
         for job in scheduler.running + scheduler.waiting:
             if job.over and not (job.gone and job.busy):
@@ -128,10 +141,32 @@ class Batcher:
             self._prefixes.compact()
         return left
 
+    def _reconsider(self, block: Round, parks: bool) -> None:
+        if block.worth_finishing(self._scheduler.waiting):
+            self._parked_until = None
+            return
+        self._parked_until = self._parked_until or time.monotonic() + PARKED_SECONDS
+        deserted = block.seconds >= WORTH_PARKING and all(job.over for job in block.jobs)
+        if not (parks and deserted and time.monotonic() < self._parked_until):
+            self._abandon(block)
+
+    def _run_beside_parked(self, block: Round, rows: int) -> None:
+        """The block gives way as soon as anybody would have to wait for its memory."""
+        scheduler = self._scheduler
+        shares = scheduler.quick(rows, beside_block=False)
+        if len(shares) < sum(not (job.busy or job.stalled) for job in scheduler.running + scheduler.waiting):
+            self._abandon(block)
+        elif shares:
+            self._run_quick(shares, rows)
+
+    def _abandon(self, block: Round) -> None:
+        block.abandon()
+        self._hold(block, False)
+
     def _hold(self, block: Round, held: bool) -> None:
         for job in block.jobs:
             job.busy = held
-        self._block, self._owed = (block, 0) if held else (None, 0)
+        self._block, self._owed, self._parked_until = block if held else None, 0, None
 
     def _run_quick(self, shares: list[tuple[Job[Any], int]], rows: int) -> None:
         began, jobs = time.perf_counter(), [job for job, _ in shares]

@@ -1,7 +1,7 @@
-"""What an answer is made of: pieces of `Reasoning` and of `Text`, and one `Done` at the end."""
+"""What an answer is made of: pieces of `Reasoning`, of `Text` and of tool calls, and one `Done` at the end."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from coli.units import format_size
 
@@ -82,6 +82,30 @@ class Text:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    """A call begins. Its arguments follow."""
+
+    index: int
+    id: str
+    name: str
+
+
+@dataclass(frozen=True)
+class ToolArguments:
+    """The next piece of a call's arguments, which together are a JSON object."""
+
+    index: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Call:
+    id: str
+    name: str
+    arguments: str  # a JSON object, unless the answer was cut off within it
+
+
+@dataclass(frozen=True)
 class Done:
     """The reason is a stop token or string, `max_tokens`, a full context, or the caller's `cancel`."""
 
@@ -95,6 +119,23 @@ class Done:
     logprobs: "list[Logprob] | None" = field(
         default=None, repr=False
     )  # of the tokens that this call generated
+    tool_calls: list[Call] = field(default_factory=list)
+    prompt_logprobs: "list[Logprob] | None" = field(default=None, repr=False)  # from its second token on
+    stop_logprob: "Logprob | None" = field(default=None, repr=False)  # of the stop token
+    reasoning_tokens: int = 0  # how many of `tokens` came before the answer
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """In OpenAI's form, to add to the conversation."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.answer or (None if self.tool_calls else "")}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in self.tool_calls
+            ]
+        return message
 
 
-Event = Reasoning | Text | Done
+Event = Reasoning | Text | ToolCall | ToolArguments | Done

@@ -10,7 +10,8 @@ from coli.decoding.drafts.ngrams import NGrams
 from coli.decoding.jobs import Job
 from coli.decoding.logprobs import Logprob, logprob_of
 from coli.decoding.runner import check_finite
-from coli.kernels.jit import Floats
+from coli.kernels.jit import Floats, Rows
+from coli.memory.needs import LOGIT_ROWS
 
 
 class Chosen(NamedTuple):
@@ -42,6 +43,7 @@ class Rules:
     max_tokens: int | None = None
     constraint: Constraint | None = None
     top_logprobs: int | None = None  # None for no logprobs at all
+    scores_prompt: bool = False
 
 
 class Generation(Job[Chosen]):
@@ -49,11 +51,26 @@ class Generation(Job[Chosen]):
         self, prompt: list[int], ctx: int, rules: Rules, cancel: threading.Event | None = None
     ) -> None:
         wanted = ctx + 1 if rules.max_tokens is None else len(prompt) + rules.max_tokens
-        super().__init__(list(prompt), min(ctx, wanted - 1), cancel)  # the last token never runs
+        super().__init__(list(prompt), max(len(prompt), min(ctx, wanted - 1)), cancel)  # the last token never runs
         self.rules, self.prompt_length = rules, len(prompt)
         self.last_row: tuple[int, Floats] | None = None  # a position and its hidden row, for the draft layer
-        if rules.max_tokens == 0:
+        self.prompt_logprobs: list[Logprob] | None = [] if rules.scores_prompt else None
+        self.stop_logprob: Logprob | None = None
+        if rules.max_tokens == 0 and not rules.scores_prompt:
             self.end("length")
+
+    @property
+    def reusable(self) -> int:
+        scored = self.prompt_logprobs
+        return super().reusable if scored is None or len(scored) == self.prompt_length - 1 else len(scored)
+
+    def take(self, hidden: Rows, logits_of: Callable[[Rows], Rows]) -> None:
+        if (scored := self.prompt_logprobs) is None:
+            return
+        first, top = len(self.sequence.tokens) - len(hidden), self.rules.top_logprobs or 0
+        while len(rows := hidden[len(scored) - first :][: min(LOGIT_ROWS, self.prompt_length - 1 - len(scored))]):
+            for logits in logits_of(rows):
+                scored.append(logprob_of(logits, self.tokens[len(scored) + 1], top))
 
     @property
     def generated(self) -> int:
@@ -63,23 +80,26 @@ class Generation(Job[Chosen]):
     def ngrams(self) -> NGrams:
         return NGrams(self.tokens)
 
-    def choose(self, logits: Floats) -> int:
-        """The next token, from the logits after the last. They are overwritten."""
+    def choose(self, logits: Floats) -> int | None:
+        """The next token, if there is one, from the logits after the last. They are overwritten."""
         check_finite(logits)
         rules, constraint = self.rules, self.rules.constraint
+        if rules.max_tokens == 0:
+            self.end("length")
+            return None
         raw = None if rules.top_logprobs is None else logits.copy()
         if constraint:
             constraint.mask(logits)
         token = rules.sampler(logits, len(self.tokens))
+        logprob = None if raw is None else logprob_of(raw, token, rules.top_logprobs or 0)
         if token in rules.stops:
+            self.stop_logprob = logprob
             self.end("stop")
-            return token
+            return None
         if constraint:
             constraint.accept(token)
         self.tokens.append(token)
-        self.results.append(
-            Chosen(token, None if raw is None else logprob_of(raw, token, rules.top_logprobs or 0))
-        )
+        self.results.append(Chosen(token, logprob))
         if constraint and constraint.finished:
             self.end("stop")
         elif self.generated == rules.max_tokens:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Generic, TypeVar
 
@@ -61,7 +61,7 @@ class Job(Request, Generic[Result]):
         self.advance = None
         self._reading.close()
 
-    def take(self, hidden: Rows) -> None:
+    def take(self, hidden: Rows, logits_of: Callable[[Rows], Rows]) -> None:
         """The rows of its tokens that have just run."""
 
 
@@ -73,7 +73,7 @@ class Reading(Job[Rows]):
         if not tokens:
             self.end("length")
 
-    def take(self, hidden: Rows) -> None:
+    def take(self, hidden: Rows, logits_of: Callable[[Rows], Rows]) -> None:
         if not self.pending:
             self.end("length")
 
@@ -88,11 +88,11 @@ class AllRows(Reading):
     def reusable(self) -> int:
         return self._given
 
-    def take(self, hidden: Rows) -> None:
+    def take(self, hidden: Rows, logits_of: Callable[[Rows], Rows]) -> None:
         if (new := len(self.sequence.tokens) - self._given) > 0:
             self._given += new
             self.results.append(hidden[-new:])
-        super().take(hidden)
+        super().take(hidden, logits_of)
 
 
 def drained(results: deque[Result]) -> Iterator[Result]:

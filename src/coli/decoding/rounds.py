@@ -13,6 +13,7 @@ from coli.decoding.runner import Pass, Runner
 from coli.errors import ColiError
 from coli.kernels.jit import Floats, Rows
 from coli.memory.needs import LOGIT_ROWS
+from coli.models.batch import shared_length
 
 
 @dataclass
@@ -53,11 +54,14 @@ class Round:
         self._pass, self._reading = Pass(runner, inputs), [part for part in self._parts if part.job.advance]
         self.rows = self._pass.rows
 
-    @property
-    def worth_finishing(self) -> bool:
-        """Rather than starting anew without those who have left."""
-        staying = sum(part.known + len(part.guesses) for part in self._parts if not part.job.over)
-        return staying > 0 and staying >= self.rows * (1 - self._pass.done)
+    def worth_finishing(self, waiting: list[Job[Any]]) -> bool:
+        """Rather than starting anew without those who have left. A waiting job may want their tokens."""
+        wanted = 0
+        for part in self._parts:
+            job, start = part.job, len(part.job.sequence.tokens)
+            shared = (shared_length(job.tokens, other.tokens) - start for other in waiting)
+            wanted += min(part.known, max([0, *shared])) if job.over else part.known
+        return wanted > 0 and wanted >= self.rows * (1 - self._pass.done)
 
     def run(self, whole: bool) -> bool:
         """All layers or the next one. Returns whether the pass has ended; if not, it may be abandoned."""
@@ -71,7 +75,9 @@ class Round:
 
         began, missed = time.perf_counter(), traffic.missed_bytes
         if (hidden := self._pass.run(goes_on, timed=whole)) is not None:
+            settling = time.perf_counter()
             self._settle(hidden)
+            self._runner.choosing_seconds += time.perf_counter() - settling
         self.seconds += time.perf_counter() - began
         self._missed_bytes += traffic.missed_bytes - missed
         if hidden is not None:
@@ -92,7 +98,10 @@ class Round:
                     job.sequence.truncate(len(job.tokens) - 1)
         kept = [(part.job, hidden[part.first_row :][: part.known + part.accepted]) for part in self._parts]
         for job, rows in kept:
-            job.take(rows)
+            try:
+                job.take(rows, self._runner.logits)
+            except ColiError as error:
+                job.error = error
         if self._drafter.layer:
             self._note_for_drafts(kept)
 

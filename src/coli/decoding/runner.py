@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from coli.errors import ColiError
+from coli.errors import ColiError, EngineFailure
 from coli.experts.cpu import CpuExperts
 from coli.kernels.jit import Floats, Rows
 from coli.kernels.team import team
@@ -73,6 +73,7 @@ class Runner:
             raise
         self._lock = threading.RLock()
         self._closed = False
+        self.choosing_seconds = 0.0  # in the head, masks and sampling
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -152,7 +153,7 @@ class Runner:
 
 def check_finite(logits: Floats) -> None:
     if not np.isfinite(logits).all():
-        raise ColiError(
+        raise EngineFailure(
             "The model produced a NaN or infinite logit, so its weights or config are damaged, or "
             "its values overflow. Download it again and convert it into a new folder; "
             "if that fails too, convert it with --dense f32."

@@ -1,5 +1,6 @@
 """Experts computed on the CPU, from the cache, as they arrive."""
 
+import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -7,9 +8,9 @@ import numpy as np
 
 from coli.checkpoint.layout import Record
 from coli.checkpoint.table import Expert
-from coli.kernels.jit import Bytes, IntRows, Rows
+from coli.kernels.jit import IntRows, Rows
 from coli.kernels.mixture import ExpertLayout, Mixture
-from coli.memory.cache import Wave
+from coli.memory.cache import ExpertCache, Wave
 from coli.memory.hierarchy import Hierarchy
 
 
@@ -25,7 +26,7 @@ class CpuExperts:
         rows = np.bincount(chosen.ravel())[mixture.experts].tolist() if len(x) > 1 else None
         if self._memory.trace:
             self._memory.trace.add(layer, mixture.experts, rows)
-        return _Pending(mixture, self._cache.memory, self._cache.fetch(layer, mixture.experts, rows))
+        return _Pending(mixture, self._cache, self._cache.fetch(layer, mixture.experts, rows))
 
     def wants_guess(self, layer: int) -> bool:
         return self._memory.guessing and layer in self._layers
@@ -43,10 +44,12 @@ def _describe(records: list[Record], activation: Any) -> ExpertLayout:
 
 class _Pending(NamedTuple):
     mixture: Mixture
-    memory: Bytes
+    cache: ExpertCache
     waves: Iterator[Wave]
 
     def result(self) -> Rows:
         for experts, offsets in self.waves:
-            self.mixture.add(self.memory, experts, offsets)
+            began = time.perf_counter()
+            self.mixture.add(self.cache.memory, experts, offsets)
+            self.cache.traffic.arithmetic_seconds += time.perf_counter() - began
         return self.mixture.result()

@@ -16,6 +16,7 @@ from coli.grammar.stack import on_deep_stack
 from coli.grammar.vocabulary import Vocabulary
 
 CACHED_GRAMMARS = 16
+_CONTROL = 0xFF  # in llguidance's bytes, it begins a control token
 # For each byte of a bit mask, the ceilings of its eight logits.
 _CEILINGS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.inf, -np.inf).astype(np.float32)
 
@@ -57,6 +58,9 @@ class Constraints:
         )
         _check(matcher)
         return matcher
+
+    def can_match(self, token: int) -> bool:
+        return bool(self.vocabulary.texts[token]) or token in self.tokenizer.call_marks.by_token
 
     def allow_only(self, logits: NDArray[np.float32], bits: bytes, stops: bool) -> None:
         mask = np.frombuffer(bits, np.uint8)
@@ -116,7 +120,7 @@ class Constraint:
         if self._thinking or most <= 0 or not (text := matcher.compute_ff_bytes()):
             return []
         certain = matcher.compute_ff_tokens()
-        if len(certain) >= most:
+        if len(certain) >= most or _CONTROL in text:
             return certain[:most]
         rest = text[sum(len(vocabulary.texts[token]) for token in certain) :]
         return (certain + self._shared.library_tokenizer.tokenize_bytes(rest))[:most]
@@ -147,7 +151,7 @@ class Constraint:
             self._thinking = token != self._think_end
         elif self._may_think and token == self._think_start:
             self._thinking = True
-        elif not (self._shared.vocabulary.texts[token] and self._matcher.try_consume_tokens([token])):
+        elif not (self._shared.can_match(token) and self._matcher.try_consume_tokens([token])):
             return False
         self._may_think = False
         return True

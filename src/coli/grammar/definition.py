@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 from coli.errors import ColiError
 from coli.textfile import STDIN, read_input
 
-Kind = Literal["GBNF grammar", "JSON Schema", "regular expression"]
+Kind = Literal["GBNF grammar", "JSON Schema", "regular expression", "tool call"]
 _JSON_START = re.compile(r'\s*+([{\["]|(true|false)\s*$)')
 
 

@@ -6,11 +6,6 @@ from tokenizers.decoders import ByteLevel
 from coli.chat.tokenizer import Tokenizer
 from coli.errors import ColiError
 
-# A byte-level tokenizer spells printable bytes as themselves, and the others in order from U+0100.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
 
 
 class Vocabulary:
@@ -26,8 +21,7 @@ class Vocabulary:
             n for n, token in backend.get_added_tokens_decoder().items() if token.special
         }
         markers |= {tokenizer.think_start, tokenizer.think_end, *tokenizer.hidden, *stop_ids}
-        spellings = (None if n in markers else backend.id_to_token(n) for n in range(size))
-        self.texts = [_decoded(spelling or "") for spelling in spellings]  # empty for what is no text
+        self.texts = [b"" if n in markers else tokenizer.bytes_of(n) for n in range(size)]  # empty for what is no text
         self._by_text = {text: n for n, text in enumerate(self.texts)}
         # The library's end of text is a token past the head: a model has any number of stop tokens.
         self.tokens = [text or b"<%d>" % n for n, text in enumerate([*self.texts, b""])]
@@ -44,10 +38,3 @@ class Vocabulary:
             return tokens
         singles = (self._by_text.get(bytes([byte])) for byte in text)
         return [n for n in singles if n is not None]
-
-
-def _decoded(spelling: str) -> bytes:
-    try:
-        return bytes(map(_BYTES.__getitem__, spelling))
-    except KeyError:  # an added token, which stands for itself
-        return spelling.encode()

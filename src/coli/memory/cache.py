@@ -62,6 +62,7 @@ class ExpertCache:
         self.policies = [new_policy(layer, quota) for layer, quota in enumerate(quotas)]
         self.traffic = Traffic()
         self._warming: list[dict[int, tuple[int, Read]]] = [{} for _ in records]  # by layer and slot
+        self.latest: dict[int, list[int]] = {}  # each layer's last experts, for a watcher to take
         self._torn: set[int] = set()  # layers that are being changed
         self._clear_staging()
 
@@ -79,6 +80,7 @@ class ExpertCache:
         if self._torn:
             self.recover()
         self._torn.add(layer)
+        self.latest[layer] = experts
         self._fetch = fetch = _Fetch(layer)
         hits, misses = self.policies[layer].request(experts, rows)
         if self._warming[layer]:

@@ -4,7 +4,7 @@ import heapq
 from collections import Counter
 from collections.abc import Callable
 
-from coli.errors import ColiError
+from coli.errors import ColiError, EngineFailure
 from coli.kernels.attention import PAGE_TOKENS
 from coli.kernels.jit import Bytes
 from coli.memory.arena import allocate, release
@@ -14,7 +14,7 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
-class OutOfPages(ColiError):
+class OutOfPages(EngineFailure):
     def __str__(self) -> str:
         return (
             "The sequences in progress together need more attention state than the context holds. "

@@ -34,6 +34,15 @@ class LayerPolicy:
     def __contains__(self, expert: int) -> bool:
         return expert in self._slots
 
+    @property
+    def cached(self) -> list[int]:
+        return list(self._slots)
+
+    @property
+    def heat(self) -> Floats:
+        """Each expert's recent share of the layer's choices."""
+        return self._demand.lately()
+
     def request(
         self, experts: list[int], rows: list[int] | None = None
     ) -> tuple[dict[int, int], dict[int, int | None]]:

@@ -14,6 +14,7 @@ class Traffic:
     foreseen: int = 0  # those of them that it named
     prefetched_bytes: int = 0  # of right guesses that were on their way when they were needed
     wasted_bytes: int = 0  # of wrong guesses
+    arithmetic_seconds: float = 0.0  # in experts
 
     def __sub__(self, earlier: "Traffic") -> "Traffic":
         return Traffic(*(getattr(self, f.name) - getattr(earlier, f.name) for f in fields(self)))

@@ -1,0 +1,83 @@
+"""Reading text that is still coming. Each method is a generator, which yields while it needs more.
+
+So a parser is plain recursive descent, and can't tell how its text was cut into pieces.
+"""
+
+import re
+from collections.abc import Callable, Generator, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+Give = Callable[[str], object]
+_SPACE = re.compile(r"\s*")
+
+
+class Damaged(Exception):
+    """The text doesn't go on as a call must."""
+
+
+class Cursor:
+    def __init__(self) -> None:
+        self.rest, self.ended = "", False
+        self.taken = ""  # since the parser last cleared this: what it hands back if the call is damaged
+
+    def take(self, count: int) -> str:
+        text, self.rest = self.rest[:count], self.rest[count:]
+        self.taken += text
+        return text
+
+    def peek(self, count: int = 1) -> Reading[str]:
+        """Fewer characters only at the end."""
+        while len(self.rest) < count and not self.ended:
+            yield
+        return self.rest[:count]
+
+    def run_of(self, characters: re.Pattern[str]) -> Reading[str]:
+        """Take all that a pattern such as `[a-z]*` matches here."""
+        text = ""
+        while True:
+            run = characters.match(self.rest)
+            text += self.take(run.end() if run else 0)
+            if self.rest or self.ended:
+                return text
+            yield
+
+    def past_space(self) -> Reading[str]:
+        """The next character that is no white space, which stays."""
+        yield from self.run_of(_SPACE)
+        return self.rest[:1]
+
+    def accept(self, tag: str) -> Reading[bool]:
+        """Take any white space, and the tag if it follows."""
+        yield from self.past_space()
+        while tag.startswith(self.rest) and len(self.rest) < len(tag) and not self.ended:
+            yield
+        if found := self.rest.startswith(tag):
+            self.take(len(tag))
+        return found
+
+    def expect(self, tag: str) -> Reading[None]:
+        if not (yield from self.accept(tag)):
+            raise Damaged
+
+    def until(self, tags: Sequence[str], give: Give) -> Reading[str | None]:
+        """Give the text up to the first of the tags, and return that one, which stays. None is the end."""
+        starts = re.compile("|".join({re.escape(tag[0]) for tag in tags}))
+        while True:
+            stop, found = len(self.rest), None
+            for start in (match.start() for match in starts.finditer(self.rest)):
+                found = next((tag for tag in tags if self.rest.startswith(tag, start)), None)
+                if found or (not self.ended and any(tag.startswith(self.rest[start:]) for tag in tags)):
+                    stop = start
+                    break
+            if stop:
+                give(self.take(stop))
+            if found or self.ended:
+                return found
+            yield
+
+    def text_until(self, tags: Sequence[str]) -> Reading[tuple[str, str | None]]:
+        pieces: list[str] = []
+        tag = yield from self.until(tags, pieces.append)
+        return "".join(pieces), tag

@@ -1,0 +1,77 @@
+"""Passing a model's JSON on as it comes. What is passed on is valid: where the text breaks, it is closed."""
+
+import json
+import re
+
+from coli.chat.calls.cursor import Cursor, Damaged, Give, Reading
+
+_DEEPEST = 60
+_WORD = re.compile(r"[\w.+-]*")
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,300})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
+_CONSTANTS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
+_HEXADECIMAL = re.compile(r"[0-9a-fA-F]{4}")
+
+
+def escaped(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)[1:-1]
+
+
+def scalar(word: str) -> str | None:
+    """As JSON, if it is a number or a constant. Models also write Python's."""
+    return word if _NUMBER.fullmatch(word) else _CONSTANTS.get(word)
+
+
+def relay(cursor: Cursor, give: Give, lead: str = "", depth: int = 0) -> Reading[None]:
+    """One value. `lead`, a comma and a key, goes out only when the value is sure to follow."""
+    first = yield from cursor.past_space()
+    if closer := {'"': '"', "{": "}", "[": "]"}.get(first) if depth < _DEEPEST else None:
+        give(lead + cursor.take(1))
+        try:
+            yield from _characters(cursor, give) if first == '"' else _members(cursor, give, closer, depth)
+        except Damaged:
+            give(closer)
+            raise
+        give(closer)
+    elif value := scalar((yield from cursor.run_of(_WORD))):
+        give(lead + value)
+    else:
+        raise Damaged
+
+
+def collected(cursor: Cursor) -> Reading[str]:
+    pieces: list[str] = []
+    yield from relay(cursor, pieces.append)
+    return "".join(pieces)
+
+
+def key_of_member(cursor: Cursor) -> Reading[str]:
+    """With its quotes."""
+    if (yield from cursor.past_space()) != '"':
+        raise Damaged
+    key = yield from collected(cursor)
+    yield from cursor.expect(":")
+    return key
+
+
+def _members(cursor: Cursor, give: Give, closer: str, depth: int) -> Reading[None]:
+    comma = ""
+    while not (yield from cursor.accept(closer)):
+        key = f"{(yield from key_of_member(cursor))}: " if closer == "}" else ""
+        yield from relay(cursor, give, comma + key, depth + 1)
+        if not (yield from cursor.accept(",")):
+            return (yield from cursor.expect(closer))
+        comma = ", "
+
+
+def _characters(cursor: Cursor, give: Give) -> Reading[None]:
+    while tag := (yield from cursor.until(('"', "\\"), lambda text: give(escaped(text)))):
+        cursor.take(1)
+        if tag == '"':
+            return
+        if (letter := (yield from cursor.peek())) and letter in '"\\/bfnrt':
+            give(tag + cursor.take(1))
+        elif letter == "u" and _HEXADECIMAL.fullmatch((yield from cursor.peek(5))[1:]):
+            give(tag + cursor.take(5))
+        else:
+            give(escaped(tag))
+    raise Damaged

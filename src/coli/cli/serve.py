@@ -1,0 +1,115 @@
+"""`coli serve` and `coli web`: the APIs of OpenAI and Anthropic, and a page."""
+
+import math
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Annotated, Any
+
+from typer import Option
+
+from coli.cli.options import Effort, Thinking, with_generation, with_settings
+from coli.errors import ColiError
+from coli.settings import Settings
+from coli.terminal import note
+
+SLOTS = 8
+_SERVER_BYTES = 80_000_000  # of --ram go to the process that speaks HTTP
+_HOURS = 6  # that a client should be ready to wait
+
+
+def _command(opens_page: bool, about: str) -> Callable[..., None]:
+    def command(
+        *,
+        host: Annotated[str, Option("--host", help="The address to listen on.")] = "127.0.0.1",
+        port: Annotated[int, Option("--port", min=0, max=65535, help="0 takes any free one.")] = 8000,
+        key: Annotated[
+            str | None,
+            Option("--api-key", envvar="COLI_API_KEY", metavar="KEY", help="What clients must send."),
+        ] = None,
+        open_to_all: Annotated[
+            bool, Option("--no-api-key", help="Let the whole network use the server without a key.")
+        ] = False,
+        hosts: Annotated[
+            list[str] | None, Option("--allow-host", metavar="NAME", help="A further name of this server.")
+        ] = None,
+        origins: Annotated[
+            list[str] | None, Option("--cors", metavar="ORIGIN", help="Let pages of this site call the API.")
+        ] = None,
+        max_queue: Annotated[
+            int, Option("--max-queue", min=0, max=100_000, help="Requests that may wait for a slot.")
+        ] = 64,
+        queue_timeout: Annotated[
+            float, Option("--queue-timeout", metavar="SECONDS", help="How long one may wait; 0 for ever.")
+        ] = 0,
+        thinking: Thinking = None,
+        effort: Effort = None,
+        settings: Settings,
+        generation: dict[str, Any],
+    ) -> None:
+        import asyncio
+
+        from coli.server import serving
+        from coli.server.access import Access
+        from coli.server.exchange import Patience
+        from coli.server.link import Link
+        from coli.server.wire import Start
+
+        if key is not None and not (key.isascii() and key.isprintable() and key and key == key.strip()):
+            raise ColiError("The API key can't be sent in a header. Use visible ASCII characters.")
+        if not 0 <= queue_timeout < math.inf:
+            raise ColiError(f"--queue-timeout is {queue_timeout}. Give seconds, or 0 for no limit.")
+        with serving.bound(host, port) as listener:
+            if not (serving.is_private(listener) or key or open_to_all):
+                raise ColiError(
+                    f"Other machines can reach {host}, so the server needs a key. "
+                    "Give --api-key KEY, or --no-api-key if you trust everyone on the network."
+                )
+            # A page that has pointed its name at this machine still lacks the key.
+            any_name = ["*"] if key and not serving.is_private(listener) else []
+            sites = tuple(origin.strip().rstrip("/") for entry in origins or () for origin in entry.split(","))
+            access = Access(key, (host, *(hosts or ()), *any_name), sites)
+            ram = settings.ram and max(0, settings.ram - _SERVER_BYTES)
+            settings = replace(settings, slots=settings.slots or SLOTS, ram=ram)
+            start = Start(settings, generation | {"logprobs": None}, {"thinking": thinking, "effort": effort})
+            link, url = Link(start, max_queue), serving.url_of(listener)
+            server = serving.Server(link, access, Patience(queue_timeout or None))
+            listener.listen()
+            note(f"Listening on {url}; loading the model.")
+            if opens_page:
+                threading.Thread(target=_open, args=(url,), daemon=True).start()
+            asyncio.run(server.run_on(listener, lambda: note(client_settings(url, link.about, bool(key)))))
+
+    command.__name__, command.__doc__ = "web" if opens_page else "serve", about
+    return with_generation(with_settings(command))
+
+
+def _open(url: str) -> None:
+    import webbrowser
+
+    if not webbrowser.open(url):
+        note(f"Found no browser to open. Go to {url} in one.")
+
+
+def client_settings(url: str, about: dict[str, Any], has_key: bool) -> str:
+    key, model, seconds = "$COLI_API_KEY" if has_key else "none", about["model"], _HOURS * 3600
+    python_key = 'os.environ["COLI_API_KEY"]' if has_key else '"none"'
+    codex_key = ', env_key="COLI_API_KEY"' * has_key
+    return f"""
+Ready: {model}, {about["ctx"]:,} tokens of context, {about["slots"]} slots. The page is at {url}/
+A long prompt can take hours, so give clients these time-outs:
+
+OpenAI's SDK     OpenAI(base_url="{url}/v1", api_key={python_key}, timeout={seconds})
+Anthropic's SDK  Anthropic(base_url="{url}", api_key={python_key}, timeout={seconds})
+Claude Code      ANTHROPIC_BASE_URL={url} ANTHROPIC_AUTH_TOKEN={key} API_TIMEOUT_MS={seconds}000 claude
+Codex            codex -c model_provider=coli -c model_context_window={about["ctx"]} \\
+                   -c 'model_providers.coli={{name="coli", base_url="{url}/v1"{codex_key}, \
+stream_idle_timeout_ms={seconds}000}}'
+Open WebUI       OPENAI_API_BASE_URL={url}/v1 OPENAI_API_KEY={key} AIOHTTP_CLIENT_TIMEOUT={seconds}
+lm-eval          --model local-completions --model_args base_url={url}/v1/completions,\
+tokenizer=MODEL,timeout={seconds}
+"""
+
+
+serve = _command(False, "Serve the APIs of OpenAI and Anthropic.")
+web = _command(True, "Serve, and open a page to chat on and to watch the engine.")

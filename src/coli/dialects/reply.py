@@ -1,0 +1,115 @@
+"""A reply in the making. Streamed or not, it is built from the same events, so both say the same."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
+
+from coli.decoding.events import Done, Event
+from coli.dialects.ask import ApiError, Fields
+
+if TYPE_CHECKING:
+    from coli.decoding.logprobs import Logprob
+
+Frames = Iterator[Fields]
+
+
+@dataclass(frozen=True)
+class Accepted:
+    """The request is sound, and has its place in the queue."""
+
+    prompt_tokens: int
+    thinks: bool = False  # the answer begins with reasoning
+    echoes: list[str] = field(default_factory=list)  # each choice's prompt, if asked for
+
+
+class PromptProgress(NamedTuple):
+    total: int
+    cached: int
+    processed: int  # the cached tokens too; within a pass, as far as its layers have come
+    seconds_left: float | None
+
+
+class Usage(NamedTuple):
+    prompt: int
+    cached: int
+    generated: int
+    reasoning: int
+
+
+class Reply(ABC):
+    NAMED_FRAMES: ClassVar[bool] = False  # each has a `type`; otherwise the stream ends with [DONE]
+
+    def __init__(self, model: str, n: int = 1) -> None:
+        self.model, self._n, self.label, self.created = model, n, secrets.token_hex(12), int(time.time())
+        self.accepted = Accepted(0)
+        self.endings: dict[int, Done] = {}
+        self.spellings: dict[int, bytes] = {}  # of the tokens that have logprobs
+
+    def add(self, choice: int, event: Event) -> list[Fields]:
+        if isinstance(event, Done):
+            self.endings[choice] = event
+        return list(self._on(choice, event))
+
+    @property
+    def usage(self) -> Usage:
+        """Choices that share a prompt count it once."""
+        firsts = [done.stats for choice, done in self.endings.items() if choice % self._n == 0]
+        return Usage(
+            sum(stats.prompt_tokens for stats in firsts),
+            sum(stats.cached_tokens for stats in firsts),
+            sum(len(done.tokens) for done in self.endings.values()),
+            sum(done.reasoning_tokens for done in self.endings.values()),
+        )
+
+    def scored(self, entry: "Logprob") -> Fields:
+        def described(token: int, logprob: float) -> Fields:
+            spelling = self.spellings[token]
+            return {"token": self.spelt(token), "logprob": logprob, "bytes": list(spelling)}
+
+        return described(entry.token, entry.logprob) | {"top_logprobs": [described(*other) for other in entry.top]}
+
+    def spelt(self, token: int) -> str:
+        try:
+            return self.spellings[token].decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.spellings[token])
+
+    @abstractmethod
+    def begin(self) -> Frames: ...
+
+    @abstractmethod
+    def _on(self, choice: int, event: Event) -> Frames: ...
+
+    @abstractmethod
+    def keep_alive(self) -> Frames: ...
+
+    def progress(self, progress: PromptProgress) -> Frames:
+        yield from ()
+
+    @abstractmethod
+    def end(self) -> Frames: ...
+
+    def failed(self, error: ApiError) -> Frames:
+        yield self.error_body(error)
+
+    @abstractmethod
+    def whole(self) -> Fields: ...
+
+    @staticmethod
+    def error_body(error: ApiError) -> Fields:
+        kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+        kind = "server_error" if error.status >= 500 else kinds.get(error.status, "invalid_request_error")
+        return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+
+
+def scored_tokens(event: Event) -> set[int]:
+    """Those that a reply needs the spelling of."""
+    entries: list[Logprob] = list(getattr(event, "logprobs", None) or ())
+    tokens = set[int]()
+    if isinstance(event, Done):
+        entries += [*(event.prompt_logprobs or ()), *filter(None, [event.stop_logprob])]
+        tokens.update(event.prompt[: event.prompt_logprobs is not None])
+    return tokens.union(*({entry.token, *(token for token, _ in entry.top)} for entry in entries))

@@ -1,0 +1,148 @@
+"""The routes."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fastapi import FastAPI, Request
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import FileResponse, JSONResponse, Response
+from fastapi.staticfiles import StaticFiles
+from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic import ValidationError
+from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
+
+from coli.dialects.ask import ApiError, Fields
+from coli.dialects.bodies import Body, invalid
+from coli.dialects.chat import ChatBody
+from coli.dialects.completions import CompletionBody
+from coli.dialects.messages import MessagesBody
+from coli.dialects.responses import ResponsesBody
+from coli.server.access import Access
+from coli.server.exchange import EVENTS, RETRY_SECONDS, Exchange, Head, Patience, Served, accepted, encoded
+from coli.server.guard import Guard, error_response
+from coli.server.intake import read_json
+from coli.server.link import Link
+from coli.server.metrics import Metrics
+
+PAGE = Path(__file__).with_name("page")
+DIALECTS: dict[str, type[Body]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/v1/responses": ResponsesBody,
+    "/v1/messages": MessagesBody,
+}
+B = TypeVar("B", bound=Body)
+
+
+def make_app(link: Link, access: Access, patience: Patience) -> FastAPI:
+    # The interactive pages of FastAPI load their scripts from elsewhere.
+    app = FastAPI(title="coli", version=version("coli"), docs_url=None, redoc_url=None)
+    metrics, started = Metrics(link), int(time.time())
+    app.add_middleware(Guard, access, metrics)
+    if access.origins:
+        anything = ["*"]
+        app.add_middleware(
+            CORSMiddleware, access.origins, anything, anything, allow_private_network=True, expose_headers=anything
+        )
+    app.add_exception_handler(HTTPException, _no_such_route)
+    app.mount("/static", StaticFiles(directory=PAGE))
+
+    def answering(kind: type[Body]) -> Callable[[Request], Awaitable[Response]]:
+        async def answer(request: Request) -> Response:
+            body = await _body(request, kind)
+            ask = body.ask()
+            link.check_ready()
+            exchange = Exchange(link, ask, body.reply(link.about["model"]), patience, request.scope["record"])
+            request.scope["exchange"] = True
+            return Served(exchange.streamed() if body.stream else exchange.whole())
+
+        return answer
+
+    for path, kind in DIALECTS.items():
+        app.post(path, openapi_extra=_taking(kind))(answering(kind))
+
+    @app.post("/v1/messages/count_tokens", openapi_extra=_taking(MessagesBody))
+    async def count_tokens(request: Request) -> Fields:
+        with link.submitted((await _body(request, MessagesBody)).counting()) as updates:
+            return {"input_tokens": (await accepted(updates)).prompt_tokens}
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Fields:
+        """There is one, and it answers to any name. It has the fields of both OpenAI and Anthropic."""
+        if not link.about:
+            link.check_ready()
+        own, ctx = link.about["model"], link.about["ctx"]
+        return {"id": own, "object": "model", "created": started, "owned_by": "coli", "max_model_len": ctx} | {
+            "type": "model",
+            "display_name": own,
+            "created_at": datetime.fromtimestamp(started, UTC).isoformat(),
+            "max_input_tokens": ctx,
+        }
+
+    @app.get("/v1/models")
+    async def models() -> Fields:
+        only = await model("")
+        return {"object": "list", "data": [only], "has_more": False, "first_id": only["id"], "last_id": only["id"]}
+
+    @app.get("/health")
+    async def health() -> Response:
+        if link.state == "ready":
+            return JSONResponse({"status": "ok"})
+        return JSONResponse({"status": link.state}, 503, {"retry-after": str(RETRY_SECONDS)})
+
+    @app.get("/metrics")
+    async def prometheus() -> Response:
+        return Response(metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/live", include_in_schema=False)
+    async def live() -> Response:
+        return Served(_feed(link))
+
+    @app.get("/", include_in_schema=False)
+    async def page() -> Response:
+        return FileResponse(PAGE / "index.html", headers={"cache-control": "no-cache"})
+
+    bodies = [(kind, "validation") for kind in DIALECTS.values()]
+    _, schemas = models_json_schema(bodies, ref_template="#/components/schemas/{model}")  # type: ignore[arg-type]
+    app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+    return app
+
+
+async def _body(request: Request, kind: type[B]) -> B:
+    content = await read_json(request)
+    try:
+        return kind.model_validate(content)
+    except ValidationError as error:
+        raise invalid(error.errors(include_url=False), content) from None
+
+
+def _taking(kind: type[Body]) -> Fields:
+    schema = {"$ref": f"#/components/schemas/{kind.__name__}"}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
+def _no_such_route(request: Request, error: Any) -> Response:
+    routes = ", ".join(DIALECTS)
+    message = f"{error.detail}: {request.method:.10} {request.scope['path']!r:.80}. POST to one of {routes}."
+    response = error_response(request.scope, ApiError(message, status=error.status_code))
+    response.headers.update(error.headers or {})
+    return response
+
+
+async def _feed(link: Link) -> AsyncGenerator[Head | bytes, None]:
+    """A slow reader skips figures, and never has a backlog."""
+    yield Head(200, EVENTS)
+    with link.watching():
+        while not link.stopping:
+            changed = link.changed
+            content = {"state": link.state, "about": link.about, "max_queue": link.max_queue, **link.figures}
+            yield b"data: " + encoded(content) + b"\n\n"
+            with suppress(TimeoutError):
+                await asyncio.wait_for(changed.wait(), 5)

@@ -1,0 +1,192 @@
+"""One request, from its place in the queue to the last byte of its reply."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from coli.dialects.ask import ApiError, Ask, Fields
+from coli.dialects.reply import Accepted, PromptProgress, Reply, Usage
+from coli.server import wire
+from coli.server.link import Link
+
+RETRY_SECONDS = 10
+STALLED_SECONDS = 600.0  # a client that takes no byte for so long is dropped
+EVENTS = {"content-type": "text/event-stream", "cache-control": "no-store", "x-accel-buffering": "no"}
+JSON = {"content-type": "application/json"}
+
+
+@dataclass(frozen=True)
+class Patience:
+    """In seconds."""
+
+    queue: float | None = None
+    keep_alive: float = 5.0
+    silence: float = 240.0  # before an unstreamed reply begins with white space: Node waits 300 for headers
+
+
+class Head(NamedTuple):
+    status: int
+    headers: dict[str, str]
+
+
+@dataclass
+class Record:
+    """For the log and the metrics."""
+
+    status: int = 499  # the client has left, unless the reply comes to its end
+    usage: Usage | None = None
+    first_token: float | None = None  # seconds after the request came
+
+
+class Unfinished(Exception):
+    """A reply that has promised success can't keep that promise, so its connection must break."""
+
+
+class Served(Response):
+    """Sends what a generator yields, first a `Head` and then bytes, and ends it when the client leaves."""
+
+    def __init__(self, content: AsyncGenerator[Head | bytes, None]) -> None:
+        super().__init__()
+        self._content = content
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def until_gone() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        sending, watching = asyncio.create_task(self._send(send)), asyncio.create_task(until_gone())
+        try:
+            await asyncio.wait((sending, watching), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            sending.cancel()
+            watching.cancel()
+        with suppress(asyncio.CancelledError, Unfinished, TimeoutError):
+            await sending
+
+    async def _send(self, send: Send) -> None:
+        async with aclosing(self._content) as content:
+            async for piece in content:
+                async with asyncio.timeout(STALLED_SECONDS):
+                    if isinstance(piece, Head):
+                        headers = [(name.encode(), value.encode()) for name, value in piece.headers.items()]
+                        await send({"type": "http.response.start", "status": piece.status, "headers": headers})
+                    else:
+                        await send({"type": "http.response.body", "body": piece, "more_body": True})
+        await send({"type": "http.response.body", "body": b""})
+
+
+def error_headers(error: ApiError) -> dict[str, str]:
+    if error.status == 401:
+        return JSON | {"www-authenticate": "Bearer"}
+    return JSON | ({"retry-after": str(RETRY_SECONDS)} if error.status in (429, 503) else {})
+
+
+def encoded(content: Fields) -> bytes:
+    return json.dumps(content, separators=(",", ":")).encode()
+
+
+class Exchange:
+    def __init__(self, link: Link, ask: Ask, reply: Reply, patience: Patience, record: Record) -> None:
+        self._link, self._ask, self._reply, self._patience, self._record = link, ask, reply, patience, record
+        self._began = time.monotonic()
+
+    async def streamed(self) -> AsyncGenerator[Head | bytes, None]:
+        reply, begun = self._reply, False
+        try:
+            async with aclosing(self._frames()) as news:
+                async for frames in news:
+                    if not begun:
+                        begun = True
+                        yield Head(200, EVENTS)
+                    yield self._as_events(reply.keep_alive() if frames is None else frames)
+            yield self._as_events(reply.end()) + b"data: [DONE]\n\n" * (not reply.NAMED_FRAMES)
+            self._record.status = 200
+        except ApiError as error:
+            self._record.status = error.status
+            if not begun:
+                yield Head(error.status, error_headers(error))
+            yield self._as_events(reply.failed(error)) if begun else encoded(reply.error_body(error))
+
+    async def whole(self) -> AsyncGenerator[Head | bytes, None]:
+        begun, due = False, self._began + self._patience.silence
+        try:
+            async with aclosing(self._frames()) as news:
+                async for _ in news:
+                    if (now := time.monotonic()) >= due:
+                        if not begun:
+                            yield Head(200, JSON)
+                        begun, due = True, now + self._patience.keep_alive
+                        yield b" "
+            head, content = Head(200, JSON), self._reply.whole()
+        except ApiError as error:
+            head, content = Head(error.status, error_headers(error)), self._reply.error_body(error)
+        self._record.status, body = head.status, encoded(content)
+        if not begun:
+            yield Head(head.status, head.headers | {"content-length": str(len(body))})
+        yield body
+        if begun and head.status != 200:
+            raise Unfinished
+
+    async def _frames(self) -> AsyncGenerator[list[Fields] | None, None]:
+        """First those that begin the reply, once the engine has accepted it. None stands for a silence."""
+        reply, patience = self._reply, self._patience
+        with self._link.submitted(self._ask) as updates:
+            reply.accepted = await accepted(updates)
+            yield list(reply.begin())
+            give_up = None if patience.queue is None else time.monotonic() + patience.queue
+            due = time.monotonic() + patience.keep_alive
+            while len(reply.endings) < self._ask.choices:
+                frames: list[Fields] = []
+                for update in await _arrivals(updates, min(due, give_up or due) - time.monotonic()):
+                    if isinstance(update, ApiError):
+                        yield frames
+                        raise update
+                    give_up = None
+                    frames += self._translated(update)
+                if give_up and time.monotonic() >= give_up:
+                    waited = f"No slot came free within {patience.queue:g} s."
+                    raise ApiError(f"{waited} Try again, or raise --queue-timeout.", None, 429, "queue_timeout")
+                if frames or time.monotonic() >= due:
+                    due = time.monotonic() + patience.keep_alive
+                    yield frames or None
+            self._record.usage = reply.usage
+
+    def _translated(self, update: wire.Update) -> Iterable[Fields]:
+        if isinstance(update, PromptProgress):
+            return self._reply.progress(update)
+        if not isinstance(update, wire.Said):
+            return ()
+        self._record.first_token = self._record.first_token or time.monotonic() - self._began
+        self._reply.spellings |= update.spellings
+        return self._reply.add(update.choice, update.event)
+
+    def _as_events(self, frames: Iterable[Fields]) -> bytes:
+        named = self._reply.NAMED_FRAMES
+        return b"".join(
+            (f"event: {frame['type']}\n".encode() if named else b"") + b"data: " + encoded(frame) + b"\n\n"
+            for frame in frames
+        )
+
+
+async def accepted(updates: asyncio.Queue[wire.Update]) -> Accepted:
+    if isinstance(first := await updates.get(), ApiError):
+        raise first
+    assert isinstance(first, Accepted)
+    return first
+
+
+async def _arrivals(updates: asyncio.Queue[wire.Update], seconds: float) -> list[wire.Update]:
+    """All that there are, as soon as there is one."""
+    found = []
+    if updates.empty():
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                found.append(await updates.get())
+    return found + [updates.get_nowait() for _ in range(updates.qsize())]

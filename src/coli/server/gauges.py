@@ -1,0 +1,118 @@
+"""What the engine is doing, as figures and as a map of its experts. A thread reads them while passes run."""
+
+import base64
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from coli.decoding.generation import Generation
+from coli.dialects.ask import Fields
+from coli.engine import Engine
+from coli.memory import machine
+from coli.server.wire import Figures
+
+# An expert is one byte of the map: its heat in the low five bits, then whether it has just run, then its tier.
+HOTTEST, LIT, IN_RAM, PINNED = 31, 1 << 5, 1 << 6, 2 << 6
+_SECONDS_WATCHED, _SECONDS_UNWATCHED = 0.25, 1.0
+_RECENT_STEPS = 24
+
+
+def about(engine: Engine) -> Fields:
+    local = Path(engine.name)
+    return {
+        "model": local.resolve().name if local.exists() else engine.name,
+        "synthetic": engine.synthetic,
+        "precision": str(engine.precision),
+        "threads": engine.threads,
+        "ctx": engine.plan.ctx,
+        "slots": engine.batcher.slots,
+        "reasons": engine.tokenizer.think_start is not None,
+        "efforts": engine.tokenizer.efforts,
+        "sampling": asdict(engine.sampling),
+    }
+
+
+class Gauges:
+    def __init__(self, engine: Engine, queued: Callable[[], int], watched: threading.Event, send: Callable[[Figures], None]) -> None:
+        self._watched = watched
+        self._engine, self._runner, self._queued, self._send = engine, engine.runner, queued, send
+        self._layers = [index for index, records in enumerate(self._runner.memory.experts) if records]
+        self._busy, self._since, self._tokens = 0.0, list[float](), 0
+        self._recent = deque[tuple[int, float]](maxlen=_RECENT_STEPS)  # tokens, and seconds
+        self._stop, self._thread = threading.Event(), threading.Thread(target=self._watch, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self._stop.set()
+        self._thread.join()
+
+    @contextmanager
+    def stepping(self, jobs: list[Generation]) -> Iterator[None]:
+        before, decoding = sum(job.generated for job in jobs), any(job.generated for job in jobs)
+        self._since = [began := time.perf_counter()]
+        yield
+        seconds, tokens = time.perf_counter() - began, sum(job.generated for job in jobs) - before
+        self._busy, self._since, self._tokens = self._busy + seconds, [], self._tokens + tokens
+        if decoding:
+            self._recent.append((tokens, seconds))
+
+    def _watch(self) -> None:
+        while True:
+            self._send(Figures(self._figures() | ({"map": self._map()} if self._watched.is_set() else {})))
+            if self._stop.wait(_SECONDS_WATCHED if self._watched.is_set() else _SECONDS_UNWATCHED):
+                return
+
+    def _figures(self) -> Fields:
+        runner, (running, waiting), recent = self._runner, self._engine.batcher.load, list(self._recent)
+        plan, traffic, pool, now = runner.plan, runner.cache.traffic, runner.pool, time.perf_counter()
+        parts = {
+            "disk": runner.memory.reads.waited,
+            "experts": traffic.arithmetic_seconds,
+            "sampling": runner.choosing_seconds,
+        }
+        busy = self._busy + sum(now - began for began in self._since)
+        sizes = [size for _, size in plan.needs.experts]
+        cached = sum(len(policy.cached) * size for policy, size in zip(runner.cache.policies, sizes, strict=True))
+        return {
+            "clock": now,
+            "tokens": self._tokens,
+            "speed": sum(tokens for tokens, _ in recent) / (sum(seconds for _, seconds in recent) or 1),
+            "hits": traffic.hits,
+            "misses": traffic.misses,
+            "bytes_read": runner.reader.bytes_read,
+            "running": running,
+            "queued": waiting + self._queued(),
+            "pages": {"used": pool.size - pool.available, "kept": pool.idle, "all": pool.size},
+            "seconds": parts | {"dense": max(0, busy - sum(parts.values()))},
+            "memory": {
+                "budget": plan.budget_bytes,
+                "rss": machine.rss_bytes(),
+                "dense": plan.dense_bytes,
+                "experts": cached,
+                "context": pool.extent * pool.page_bytes,
+                "disk": sum(count * size for count, size in plan.needs.experts) - cached + plan.streamed_bytes,
+            },
+        }
+
+    def _map(self) -> Fields:
+        cache, counts = self._runner.cache, [len(self._runner.memory.experts[layer]) for layer in self._layers]
+        cells = np.zeros((len(counts), max(counts)), np.uint8)
+        for row, layer, count in zip(cells, self._layers, counts, strict=True):
+            policy = cache.policies[layer]
+            share = policy.heat[:count] * count  # 1 is an even share
+            row[:count] = share / (share + 1.5) * (HOTTEST + 0.99)
+            row[policy.cached] |= IN_RAM
+            pinned = [expert for expert in policy.pins if row[expert] & IN_RAM] if policy.quota < count else []
+            row[pinned] ^= IN_RAM | PINNED
+            row[cache.latest.pop(layer, [])] |= LIT
+        return {"layers": self._layers, "experts": max(counts), "cells": base64.b64encode(cells.tobytes()).decode()}

@@ -1,0 +1,63 @@
+"""What every request passes through: the checks of access, errors in its dialect, and its log line."""
+
+import time
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from coli.dialects.ask import ApiError
+from coli.dialects.messages_reply import MessagesReply
+from coli.dialects.reply import Reply
+from coli.server.access import Access
+from coli.server.exchange import Record, encoded, error_headers
+from coli.server.metrics import Metrics
+
+_HEADERS = {
+    # Nothing that a model writes can run, or make the browser fetch from elsewhere.
+    "content-security-policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'; "
+    "form-action 'none'; frame-ancestors 'none'",
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "no-referrer",
+}
+
+
+def error_response(scope: Scope, error: ApiError) -> Response:
+    is_anthropic = scope["path"].startswith("/v1/messages") or "anthropic-version" in Headers(scope=scope)
+    body = (MessagesReply if is_anthropic else Reply).error_body(error)
+    return Response(encoded(body), error.status, error_headers(error))
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, access: Access, metrics: Metrics) -> None:
+        self._app, self._access, self._metrics = app, access, metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        began, path, headers = time.monotonic(), scope["path"], Headers(scope=scope)
+        scope["record"] = record = Record()
+
+        async def sending(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(_HEADERS)
+                if not scope.get("exchange"):  # that one knows better how it has ended
+                    record.status = message["status"]
+            await send(message)
+
+        try:
+            self._access.check_site(headers)
+            if not (path in ("/", "/health") or path.startswith("/static/")):
+                self._access.check_key(headers)
+            await self._app(scope, receive, sending)
+        except ApiError as error:
+            await error_response(scope, error)(scope, receive, sending)
+        except ClientDisconnect:
+            pass
+        except Exception:
+            record.status = 500
+            raise
+        finally:
+            route = "/static" if path.startswith("/static/") else getattr(scope.get("route"), "path", "(other)")
+            self._metrics.count(scope["method"], route, record, time.monotonic() - began)

@@ -1,0 +1,66 @@
+"""The log line of each request, and the figures for Prometheus."""
+
+import time
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from coli.server.exchange import Record
+from coli.server.link import Link
+from coli.terminal import note
+
+_SECONDS = (0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000, 10_000)
+_POLLED = ("/health", "/metrics", "/live", "/static")
+
+
+class Metrics(Collector):
+    def __init__(self, link: Link) -> None:
+        self._link, self._registry = link, (registry := CollectorRegistry())
+        self._requests = Counter("coli_requests", "Requests that have ended.", ("route", "status"), registry=registry)
+        self._tokens = Counter("coli_tokens", "Of finished answers and their prompts.", ("kind",), registry=registry)
+        self._first_token, self._duration = (
+            Histogram(f"coli_{name}_seconds", about, buckets=_SECONDS, registry=registry)
+            for name, about in (("first_token", "From request to first token."), ("request", "Of whole answers."))
+        )
+        registry.register(self)
+
+    def count(self, method: str, route: str, record: Record, seconds: float) -> None:
+        """Only the route is logged: a path or a query may hold a user's text."""
+        self._requests.labels(route, record.status).inc()
+        line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {method:.10} {route} {record.status} {seconds:.2f} s"
+        if usage := record.usage:
+            for kind, tokens in usage._asdict().items():
+                self._tokens.labels(kind).inc(tokens)
+            self._first_token.observe(record.first_token or 0)
+            self._duration.observe(seconds)
+            line += f" | prompt {usage.prompt:,} ({usage.cached:,} cached) | answer {usage.generated:,}"
+            line += f" | first token {record.first_token:.2f} s"
+        if route not in _POLLED or record.status in (401, 403):
+            note(line)
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        link, figures = self._link, self._link.figures
+        yield GaugeMetricFamily("coli_ready", "Whether the engine takes requests.", link.state == "ready")
+        yield GaugeMetricFamily("coli_open_requests", "In a slot, or waiting for one.", link.requests)
+        yield CounterMetricFamily("coli_restarts", "Of the engine's process.", link.restarts)
+        if not figures:
+            return
+        yield GaugeMetricFamily("coli_running", "Sequences in a slot.", figures["running"])
+        yield GaugeMetricFamily("coli_queued", "Sequences that wait for a slot or for pages.", figures["queued"])
+        yield GaugeMetricFamily("coli_decode_tokens_per_second", "Of the latest passes.", figures["speed"])
+        yield CounterMetricFamily("coli_expert_hits", "Needed experts that were cached.", figures["hits"])
+        yield CounterMetricFamily("coli_expert_misses", "Needed experts that were not.", figures["misses"])
+        yield CounterMetricFamily("coli_read_bytes", "From the model's files.", figures["bytes_read"])
+        for key, family in (
+            ("pages", GaugeMetricFamily("coli_pages", "Of attention state.", labels=["kind"])),
+            ("memory", GaugeMetricFamily("coli_memory_bytes", "By what it holds.", labels=["kind"])),
+            ("seconds", CounterMetricFamily("coli_busy_seconds", "By what they went into.", labels=["kind"])),
+        ):
+            for kind, value in figures[key].items():
+                family.add_metric([kind], value)
+            yield family

@@ -1,0 +1,64 @@
+// The engine's figures. It sends totals, and the rates here are those of its last seconds of work.
+
+import { byId, make } from "./dom.js";
+import { count, figure, percent, size } from "./units.js";
+
+const SECONDS_OF_WORK = 5;
+const SECONDS_OF_DISK = 2;
+const TIME = { disk: "Disk wait", experts: "Experts", dense: "Attention and dense", sampling: "Sampling" };
+const MEMORY = { dense: "Dense", experts: "Experts", context: "Context", other: "Other" };
+
+const total = (parts) => Object.values(parts).reduce((sum, part) => sum + part, 0);
+let recent = [];
+let working = []; // those between which it has worked
+
+/** With the newest, and without those that a later one can stand in for as the start of the span. */
+function extended(samples, newest, span, clock) {
+  const kept = [...samples, newest];
+  return kept.slice(Math.max(0, kept.findLastIndex((sample) => clock(newest) - clock(sample) >= span)));
+}
+
+function dial(id, value, unit) {
+  byId(id).replaceChildren(value, make("small", {}, unit));
+}
+
+function bar(id, title, labels, values, whole, written) {
+  const section = byId(id);
+  const kinds = Object.keys(labels);
+  section.querySelector("h2 span").textContent = title;
+  section.querySelector(".bar").replaceChildren(
+    ...kinds.map((kind) => {
+      const part = make("i", { className: kind });
+      part.style.width = `${(100 * values[kind]) / whole}%`;
+      return part;
+    }),
+  );
+  section.querySelector(".legend").replaceChildren(
+    ...kinds.map((kind) => make("li", {}, make("i", { className: kind }), `${labels[kind]} ${written(values[kind])}`)),
+  );
+}
+
+export function showGauges(now) {
+  const busy = (sample) => total(sample.seconds);
+  if (recent.length && busy(now) < busy(recent.at(-1))) [recent, working] = [[], []]; // a new engine
+  recent = extended(recent, now, SECONDS_OF_DISK, (sample) => sample.clock);
+  if (!working.length || busy(now) > busy(working.at(-1))) working = extended(working, now, SECONDS_OF_WORK, busy);
+
+  const [before] = working;
+  const [hits, misses] = [now.hits - before.hits, now.misses - before.misses];
+  const diskRate = (now.bytes_read - recent[0].bytes_read) / (now.clock - recent[0].clock || 1);
+  const [amount, unit] = diskRate >= 1e5 ? size(diskRate).split(" ") : ["0", "MB"];
+  dial("speed", now.speed ? figure(now.speed) : "–", "tokens a second");
+  dial("hit-rate", hits + misses ? percent(hits / (hits + misses)) : "–", "of experts");
+  dial("disk-rate", amount, `${unit} a second`);
+  dial("queue", count(now.queued), `${now.running} of ${now.about.slots} slots busy`);
+
+  const { budget, rss, disk, ...held } = now.memory;
+  const memory = { ...held, other: Math.max(0, rss - total(held)) };
+  const title = `${size(rss)} of ${size(budget)} in RAM, ${size(disk)} only on disk`;
+  bar("memory", title, MEMORY, memory, Math.max(budget, total(memory)), size);
+
+  const spent = Object.fromEntries(Object.keys(TIME).map((kind) => [kind, Math.max(0, now.seconds[kind] - before.seconds[kind])]));
+  const whole = total(spent) || 1;
+  bar("time", "of the latest passes", TIME, spent, whole, (seconds) => percent(seconds / whole));
+}

@@ -1,0 +1,95 @@
+"""Listening, and ending in good order."""
+
+import asyncio
+import ipaddress
+import logging
+import os
+import socket
+from collections.abc import Callable
+from types import FrameType
+
+import uvicorn
+
+from coli.errors import ColiError
+from coli.server.access import Access
+from coli.server.app import make_app
+from coli.server.exchange import Patience
+from coli.server.link import Link
+
+_SECONDS_FOR_GOODBYES = 3
+
+
+def bound(host: str, port: int) -> socket.socket:
+    """Nobody can connect until it is served."""
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        listener = socket.socket(family, kind, protocol)
+        if os.name == "posix":
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            listener.bind(address)
+        except OSError:
+            listener.close()
+            raise
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or "that is no host's name"
+        raise ColiError(f"Can't listen on {host}, port {port}: {cause}. Give another --host or --port.") from None
+    return listener
+
+
+def is_private(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+class Server(uvicorn.Server):
+    def __init__(self, link: Link, access: Access, patience: Patience) -> None:
+        self._link = link
+        config = uvicorn.Config(
+            make_app(link, access, patience),
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            lifespan="off",
+            ws="none",
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=_SECONDS_FOR_GOODBYES,
+        )
+        # It complains of malformed HTTP, and of a reply that was broken off on purpose.
+        logging.getLogger("uvicorn.error").addFilter(_is_a_fault)
+        super().__init__(config)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Unlike uvicorn's own, it doesn't raise the signal again afterwards."""
+        self.force_exit, self.should_exit = self.should_exit, True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._link.stop()
+        await super().shutdown(sockets)
+        while not (self._engine.done() or self.force_exit):
+            await asyncio.sleep(0.02)
+
+    async def run_on(self, listener: socket.socket, ready: Callable[[], object] = lambda: None) -> None:
+        """Until a signal, or until the first start of the engine has failed."""
+        self._engine = engine = asyncio.create_task(self._link.keep_running())
+        engine.add_done_callback(lambda _: setattr(self, "should_exit", True))
+        greeting = asyncio.create_task(self._when_ready(ready))
+        await self.serve([listener])
+        greeting.cancel()
+        if engine.done():
+            engine.result()
+
+    async def _when_ready(self, ready: Callable[[], object]) -> None:
+        while self._link.state != "ready":
+            await self._link.changed.wait()
+        ready()
+
+
+def _is_a_fault(record: logging.LogRecord) -> bool:
+    return record.exc_info is not None
