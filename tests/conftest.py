@@ -48,6 +48,13 @@ def glm_container(tmp_path_factory):
     return scripted.glm(tmp_path_factory.mktemp("glm"))
 
 
+@pytest.fixture(scope="session")
+def glm_with_tools(tmp_path_factory):
+    import scripted
+
+    return scripted.glm(tmp_path_factory.mktemp("glm"), tools=True)
+
+
 @pytest.fixture
 def engine(container):
     with coli.load(container) as loaded:

@@ -1,5 +1,7 @@
 """A tiny GLM that says what a test tells it to."""
 
+from importlib.metadata import distribution
+
 import tiny
 from support import edit_json
 
@@ -7,16 +9,20 @@ import coli
 from coli.decoding.sampler import Sampler
 
 STOPS = ["<|endoftext|>", "<|user|>", "<|observation|>"]
+TOOL_TAGS = [
+    f"<{end}{tag}>" for tag in ("tool_call", "tool_response", "arg_key", "arg_value") for end in ("", "/")
+]
+PUBLISHED_TEMPLATE = distribution("trl").locate_file("trl/chat_templates/glm5_2.jinja")
 
 
-def glm(folder):
-    """A container with GLM's markers and no chat template, marked as synthetic."""
+def glm(folder, tools=False):
+    """A container with GLM's markers, marked as synthetic. Only with `tools` has it a chat template."""
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens([*STOPS, "[gMASK]", "<sop>", "<|system|>", "<|assistant|>"], special_tokens=True)
-    tokenizer.add_tokens(["<think>", "</think>"])
-    tokenizer.chat_template = None
+    tokenizer.add_tokens(["<think>", "</think>", *TOOL_TAGS * tools])
+    tokenizer.chat_template = PUBLISHED_TEMPLATE.read_text() if tools else None
     tokenizer.save_pretrained(folder / "source")
-    tiny.model("glm").save_pretrained(folder / "source")
+    tiny.model("glm", max_position_embeddings=4096 if tools else 1024).save_pretrained(folder / "source")
     edit_json(folder / "source" / "config.json", coli_synthetic=True)
     return coli.convert(folder / "source", folder / "container", progress=coli.Progress()).folder
 

@@ -19,10 +19,10 @@ from coli.assembly import assemble, batcher_for
 from coli.chat.answer import Answer
 from coli.chat.budget import Choose, within_budget
 from coli.chat.calls.use import ToolChoice, ToolUse
-from coli.chat.wording import Wording
 from coli.chat.messages import Messages, Tools
 from coli.chat.together import Key, outcomes
 from coli.chat.tokenizer import TOKENIZER, Tokenizer
+from coli.chat.wording import Wording
 from coli.checkpoint.files import read_json
 from coli.checkpoint.precision import Precision
 from coli.checkpoint.published import CONFIG, is_synthetic
@@ -232,7 +232,9 @@ class Engine:
             if switch not in self._noticed:
                 self._noticed.add(switch)
                 self._progress.notice(f"{self.name} has no switch for {switch}, so that setting is ignored.")
-        return self.generate(chain(prompt, self.tokenizer.encode(prefill, markers=False)), tools=tools, **options)
+        return self.generate(
+            chain(prompt, self.tokenizer.encode(prefill, markers=False)), tools=tools, **options
+        )
 
     def generate(
         self,
@@ -266,7 +268,9 @@ class Engine:
         Setting `cancel` ends the answer within a layer.
         """
         penalties = repetition_penalty, presence_penalty, frequency_penalty
-        sampling = Sampling(temperature, top_k, top_p, min_p, seed, *penalties, logit_bias).over(self.sampling)
+        sampling = Sampling(temperature, top_k, top_p, min_p, seed, *penalties, logit_bias).over(
+            self.sampling
+        )
         check_number("max-tokens", max_tokens, 0, 2**62, whole=True)
         check_number("reasoning_budget", reasoning_budget, 0, 2**62, whole=True)
         check_number("logprobs", logprobs, 0, MAX_TOP, whole=True)
@@ -282,7 +286,9 @@ class Engine:
         rules = Rules(choose, self.stop_ids, max_tokens, constraint, logprobs, prompt_logprobs)
         job = Generation(asked + earlier, self.plan.ctx, rules, cancel)
         job.lasting, job.progress = True, self._progress
-        return Answer(self.batcher, job, Wording(tokenizer, asked, earlier, stop, use, verbatim), self.synthetic)
+        return Answer(
+            self.batcher, job, Wording(tokenizer, asked, earlier, stop, use, verbatim), self.synthetic
+        )
 
     def _prompt_and_answer(self, prompt: str | Iterable[int] | Done) -> tuple[list[int], list[int]]:
         answered = 0

@@ -17,7 +17,10 @@ if TYPE_CHECKING:
     from coli.engine import Engine
 
 ID_FIELD = "custom_id"
-_BODIES: dict[str, type[ChatBody | CompletionBody]] = {"/chat/completions": ChatBody, "/completions": CompletionBody}
+_BODIES: dict[str, type[ChatBody | CompletionBody]] = {
+    "/chat/completions": ChatBody,
+    "/completions": CompletionBody,
+}
 _WITHOUT_EFFECT = (
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
     *("prompt_cache_key", "prompt_cache_retention"),
@@ -58,7 +61,9 @@ def answered(id: Id, line: int, fields: Fields, done: Done, engine: "Engine") ->
     reply.spellings = {token: tokenizer.bytes_of(token) for token in scored_tokens(done)}
     reply.add(0, Text(done.answer, tuple(scores[done.reasoning_tokens :])))
     reply.add(0, done)
-    return _record(id, line, {"status_code": 200, "request_id": f"req_{reply.label}", "body": reply.whole()}, None)
+    return _record(
+        id, line, {"status_code": 200, "request_id": f"req_{reply.label}", "body": reply.whole()}, None
+    )
 
 
 def failed(id: Id | None, line: int, error: ColiError) -> Fields:

@@ -9,7 +9,9 @@ from coli.kernels.jit import Floats
 Choose = Callable[[Floats, int], int]
 
 
-def within_budget(choose: Choose, budget: int, tokenizer: Tokenizer, prompt: list[int], earlier: list[int]) -> Choose:
+def within_budget(
+    choose: Choose, budget: int, tokenizer: Tokenizer, prompt: list[int], earlier: list[int]
+) -> Choose:
     stream, end = AnswerStream(tokenizer, prompt, earlier), len(prompt) + budget
 
     def chosen(logits: Floats, position: int) -> int:

@@ -47,10 +47,13 @@ _FORMATS = {
         efforts=("high", "max"),
         added_tokens_are_markers=True,
         plain_template=_GLM_PLAIN,
-        calls=TaggedCalls("<tool_call>", "</tool_call>", ("<arg_key>", "</arg_key>"), ("<arg_value>", "</arg_value>")),
+        calls=TaggedCalls(
+            "<tool_call>", "</tool_call>", ("<arg_key>", "</arg_key>"), ("<arg_value>", "</arg_value>")
+        ),
     ),
     "granitemoe": ChatFormat(
-        calls=JsonCalls("<|tool_call|>", listed=True, other_openers=("<tool_call>",)), result_role="tool_response"
+        calls=JsonCalls("<|tool_call|>", listed=True, other_openers=("<tool_call>",)),
+        result_role="tool_response",
     ),
 }
 

@@ -27,7 +27,9 @@ class Wording:
         self.prompt, self.tokens = prompt, list(earlier)
         self.think_end = None if verbatim else tokenizer.think_end
         self._parser = parser = _parser_for(tokenizer, use) if use and use.allowed else None
-        self._stream = AnswerStream(tokenizer, prompt, earlier, parser.marks.by_token if parser else {}, verbatim)
+        self._stream = AnswerStream(
+            tokenizer, prompt, earlier, parser.marks.by_token if parser else {}, verbatim
+        )
         self.answer = self._stream.answer
         if parser:
             self.answer = "".join(piece.text for piece in parser.feed(self.answer) if isinstance(piece, Text))

@@ -32,7 +32,23 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 110},
 )
-for command in (run, chat, serve, web, batch, score, plan, doctor, tune, bench, convert, synth, mirror, replay, cache):
+for command in (
+    run,
+    chat,
+    serve,
+    web,
+    batch,
+    score,
+    plan,
+    doctor,
+    tune,
+    bench,
+    convert,
+    synth,
+    mirror,
+    replay,
+    cache,
+):
     app.command()(command)
 
 

@@ -67,7 +67,9 @@ def _command(opens_page: bool, about: str) -> Callable[..., None]:
                 )
             # A page that has pointed its name at this machine still lacks the key.
             any_name = ["*"] if key and not serving.is_private(listener) else []
-            sites = tuple(origin.strip().rstrip("/") for entry in origins or () for origin in entry.split(","))
+            sites = tuple(
+                origin.strip().rstrip("/") for entry in origins or () for origin in entry.split(",")
+            )
             access = Access(key, (host, *(hosts or ()), *any_name), sites)
             ram = settings.ram and max(0, settings.ram - _SERVER_BYTES)
             settings = replace(settings, slots=settings.slots or SLOTS, ram=ram)

@@ -127,12 +127,19 @@ class Done:
     @property
     def message(self) -> dict[str, Any]:
         """In OpenAI's form, to add to the conversation."""
-        message: dict[str, Any] = {"role": "assistant", "content": self.answer or (None if self.tool_calls else "")}
+        message: dict[str, Any] = {
+            "role": "assistant",
+            "content": self.answer or (None if self.tool_calls else ""),
+        }
         if self.reasoning:
             message["reasoning_content"] = self.reasoning
         if self.tool_calls:
             message["tool_calls"] = [
-                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                {
+                    "id": call.id,
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": call.arguments},
+                }
                 for call in self.tool_calls
             ]
         return message

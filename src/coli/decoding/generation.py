@@ -51,7 +51,9 @@ class Generation(Job[Chosen]):
         self, prompt: list[int], ctx: int, rules: Rules, cancel: threading.Event | None = None
     ) -> None:
         wanted = ctx + 1 if rules.max_tokens is None else len(prompt) + rules.max_tokens
-        super().__init__(list(prompt), max(len(prompt), min(ctx, wanted - 1)), cancel)  # the last token never runs
+        super().__init__(
+            list(prompt), max(len(prompt), min(ctx, wanted - 1)), cancel
+        )  # the last token never runs
         self.rules, self.prompt_length = rules, len(prompt)
         self.last_row: tuple[int, Floats] | None = None  # a position and its hidden row, for the draft layer
         self.prompt_logprobs: list[Logprob] | None = [] if rules.scores_prompt else None
@@ -68,7 +70,9 @@ class Generation(Job[Chosen]):
         if (scored := self.prompt_logprobs) is None:
             return
         first, top = len(self.sequence.tokens) - len(hidden), self.rules.top_logprobs or 0
-        while len(rows := hidden[len(scored) - first :][: min(LOGIT_ROWS, self.prompt_length - 1 - len(scored))]):
+        while len(
+            rows := hidden[len(scored) - first :][: min(LOGIT_ROWS, self.prompt_length - 1 - len(scored))]
+        ):
             for logits in logits_of(rows):
                 scored.append(logprob_of(logits, self.tokens[len(scored) + 1], top))
 

@@ -13,7 +13,9 @@ MAX_CHOICES = 1024  # of one request: its prompts times its `n`
 
 
 class ApiError(ColiError):
-    def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:
+    def __init__(
+        self, message: str, param: str | None = None, status: int = 400, code: str | None = None
+    ) -> None:
         super().__init__(message)
         self.param, self.status, self.code = param, status, code
         self.overflow: tuple[int, int] | None = None  # the prompt's tokens, and the context's
@@ -28,7 +30,9 @@ class ApiError(ColiError):
             return made
         if isinstance(error, ColiError):
             return cls(str(error), status=500 if isinstance(error, EngineFailure) else 400)
-        return cls(f"The engine failed with {type(error).__name__}. Try again; the log has details.", status=500)
+        return cls(
+            f"The engine failed with {type(error).__name__}. Try again; the log has details.", status=500
+        )
 
     @classmethod
     def unsupported(cls, param: str, remedy: str = "Leave it out.") -> Self:
@@ -63,7 +67,9 @@ class Ask:
 
     def __post_init__(self) -> None:
         if self.choices > MAX_CHOICES:
-            raise ApiError(f"That makes {self.choices:,} choices. Ask for at most {MAX_CHOICES:,} at once.", "n")
+            raise ApiError(
+                f"That makes {self.choices:,} choices. Ask for at most {MAX_CHOICES:,} at once.", "n"
+            )
 
     @property
     def choices(self) -> int:
@@ -82,7 +88,11 @@ class Ask:
             switches = {}
         for prompt in self.prompts:
             own = switches if "messages" in prompt else {}
-            request = {name: value for name, value in (defaults | own).items() if value is not None} | options | prompt
+            request = (
+                {name: value for name, value in (defaults | own).items() if value is not None}
+                | options
+                | prompt
+            )
             for choice in range(self.n):
                 seed = request.get("seed")
                 yield request | ({"seed": (seed + choice) % 2**64} if seed is not None else {})

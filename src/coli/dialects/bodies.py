@@ -27,7 +27,11 @@ class Part(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, given: Any) -> Any:
-        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+        return (
+            {key: value for key, value in given.items() if value is not None}
+            if isinstance(given, dict)
+            else given
+        )
 
 
 class Body(Part):
@@ -57,7 +61,9 @@ class Body(Part):
     @property
     def sampling(self) -> Fields:
         top_k = None if self.top_k is None else max(0, self.top_k)  # vLLM's clients send -1 for all
-        return {"top_k": top_k} | {name: getattr(self, name) for name in ("temperature", "top_p", "min_p", "seed")}
+        return {"top_k": top_k} | {
+            name: getattr(self, name) for name in ("temperature", "top_p", "min_p", "seed")
+        }
 
 
 class TextPart(Part):
@@ -86,7 +92,9 @@ def text_of(parts: Sequence[TextPart], place: str, between: str = "", first: int
 
 
 def not_text(kind: str, place: str) -> ApiError:
-    return ApiError(f"{place} is of the type {kind!r:.60}, but coli takes only text. Leave that part out.", place)
+    return ApiError(
+        f"{place} is of the type {kind!r:.60}, but coli takes only text. Leave that part out.", place
+    )
 
 
 def without_billing(parts: Sequence[TextPart]) -> list[TextPart]:
@@ -99,7 +107,10 @@ def without_billing(parts: Sequence[TextPart]) -> list[TextPart]:
 
 def function_tool(name: str, description: str | None, parameters: Fields | None, strict: bool) -> Fields:
     function = {"name": name, "description": description, "parameters": parameters, "strict": strict or None}
-    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+    return {
+        "type": "function",
+        "function": {key: value for key, value in function.items() if value is not None},
+    }
 
 
 def past_call(id: str, name: str, arguments: object) -> Fields:
@@ -116,13 +127,21 @@ def invalid(errors: Sequence[Mapping[str, Any]], body: object) -> ApiError:
     def place(error: Mapping[str, Any]) -> list[str | int]:
         steps, value = [], body
         for step in error["loc"]:  # some steps name an option of a union, and not a field
-            if (isinstance(value, dict) and step in value) or (isinstance(value, list) and isinstance(step, int)):
+            if (isinstance(value, dict) and step in value) or (
+                isinstance(value, list) and isinstance(step, int)
+            ):
                 steps.append(step)
                 value = value[step]
-        return [*steps, error["loc"][-1]] if error["type"] == "missing" and steps[-1:] != [error["loc"][-1]] else steps
+        return (
+            [*steps, error["loc"][-1]]
+            if error["type"] == "missing" and steps[-1:] != [error["loc"][-1]]
+            else steps
+        )
 
     error = max(errors, key=lambda error: len(place(error)))
-    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step:.60}" for step in place(error)).lstrip(".")
+    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step:.60}" for step in place(error)).lstrip(
+        "."
+    )
     if not param:
         return ApiError("The body is not a JSON object. Send the request's fields as one.")
     if error["type"] == "missing":

@@ -42,7 +42,10 @@ class Message(Part):
     name: str | None = None
 
     def plain(self, index: int) -> Fields:
-        role, place = {"developer": "system", "function": "tool"}.get(self.role, self.role), f"messages[{index}].content"
+        role, place = (
+            {"developer": "system", "function": "tool"}.get(self.role, self.role),
+            f"messages[{index}].content",
+        )
         if self.content is None and role in ("system", "user"):
             raise ApiError(f"{place} is missing. Add it.", place)
         parts = without_billing(self.content or []) if role == "system" else self.content or []
@@ -50,7 +53,9 @@ class Message(Part):
             "role": role,
             "content": text_of(parts, place),
             "reasoning_content": self.reasoning_content or self.reasoning,
-            "tool_calls": [past_call(c.id, c.function.name, c.function.arguments) for c in self.tool_calls or ()],
+            "tool_calls": [
+                past_call(c.id, c.function.name, c.function.arguments) for c in self.tool_calls or ()
+            ],
             "tool_call_id": self.tool_call_id,
             "name": self.name,
         }
@@ -93,7 +98,8 @@ class ChatBody(ChoicesBody):
         functions = [tool.function for tool in self.tools or ()]
         options = self.options | {
             "logprobs": self.top_logprobs if self.logprobs else None,
-            "tools": [function_tool(f.name, f.description, f.parameters, f.strict) for f in functions] or None,
+            "tools": [function_tool(f.name, f.description, f.parameters, f.strict) for f in functions]
+            or None,
             "tool_choice": choice if isinstance(choice, str) else {"name": choice.function.name},
             "parallel_tool_calls": self.parallel_tool_calls,
             "thinking": switches.enable_thinking,
@@ -128,12 +134,21 @@ class ChatReply(ChoicesReply):
                 yield self._chunk(choice, delta={"reasoning_content": text})
             case Text(text, logprobs):
                 self._scored[choice] += (scored := list(map(self.scored, logprobs)))
-                yield self._chunk(choice, None, _logprobs(scored) if scored else None, delta={"content": text})
+                yield self._chunk(
+                    choice, None, _logprobs(scored) if scored else None, delta={"content": text}
+                )
             case ToolCall(index, id, name):
-                call = {"index": index, "id": id, "type": "function", "function": {"name": name, "arguments": ""}}
+                call = {
+                    "index": index,
+                    "id": id,
+                    "type": "function",
+                    "function": {"name": name, "arguments": ""},
+                }
                 yield self._chunk(choice, delta={"tool_calls": [call]})
             case ToolArguments(index, text):
-                yield self._chunk(choice, delta={"tool_calls": [{"index": index, "function": {"arguments": text}}]})
+                yield self._chunk(
+                    choice, delta={"tool_calls": [{"index": index, "function": {"arguments": text}}]}
+                )
             case Done():
                 silent = not (event.answer or event.tool_calls)
                 yield self._chunk(choice, finish_reason(event), delta={"content": ""} if silent else {})

@@ -39,7 +39,9 @@ class ChoicesBody(Body):
         **dict.fromkeys(("typical_p", "tfs_z", "length_penalty", "best_of", "add_generation_prompt"), (1,)),
         **dict.fromkeys(("mirostat", "top_a", "dry_multiplier", "xtc_probability", "dynatemp_range"), (0,)),
         **dict.fromkeys(("min_tokens", "ignore_eos", "use_beam_search", "continue_final_message"), (0,)),
-        **dict.fromkeys(("include_stop_str_in_output", "truncate_prompt_tokens", "prompt_logprobs"), (False,)),
+        **dict.fromkeys(
+            ("include_stop_str_in_output", "truncate_prompt_tokens", "prompt_logprobs"), (False,)
+        ),
         **dict.fromkeys(("stop_token_ids", "bad_words", "allowed_token_ids", "documents"), ([],)),
         **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
         **dict.fromkeys(("structured_outputs", "json_schema", "chat_template"), ()),
@@ -52,7 +54,9 @@ class ChoicesBody(Body):
     frequency_penalty: Penalty | None = None
     repetition_penalty: Repetition | None = None
     repeat_penalty: Repetition | None = None  # llama.cpp's name for it
-    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = {}  # noqa: RUF012
+    logit_bias: dict[
+        Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
+    ] = {}  # noqa: RUF012
     response_format: ResponseFormat | None = None
     grammar: str = ""  # GBNF
     stream_options: StreamOptions = StreamOptions()
@@ -77,9 +81,13 @@ class ChoicesBody(Body):
         if self.grammar:
             raise ApiError("An answer follows one grammar. Drop grammar or response_format.", "grammar")
         if wanted.type == "json_object":
-            return Shape("response_format", "json_schema", (wanted.model_extra or {}).get("schema", {"type": "object"}))
+            return Shape(
+                "response_format", "json_schema", (wanted.model_extra or {}).get("schema", {"type": "object"})
+            )
         if not wanted.json_schema or wanted.json_schema.content is None:
-            raise ApiError("response_format has no json_schema.schema. Add it.", "response_format.json_schema")
+            raise ApiError(
+                "response_format has no json_schema.schema. Add it.", "response_format.json_schema"
+            )
         return Shape("response_format", "json_schema", wanted.json_schema.content)
 
 
@@ -100,8 +108,12 @@ class ChoicesReply(Reply):
     @abstractmethod
     def _choice(self, choice: int, done: Done) -> Fields: ...
 
-    def _chunk(self, choice: int, reason: str | None = None, logprobs: Fields | None = None, **content: Any) -> Fields:
-        return self._envelope(self.CHUNK, [{"index": choice, **content, "logprobs": logprobs, "finish_reason": reason}])
+    def _chunk(
+        self, choice: int, reason: str | None = None, logprobs: Fields | None = None, **content: Any
+    ) -> Fields:
+        return self._envelope(
+            self.CHUNK, [{"index": choice, **content, "logprobs": logprobs, "finish_reason": reason}]
+        )
 
     def _envelope(self, kind: str, choices: list[Fields]) -> Fields:
         id = f"{self.PREFIX}-{self.label}"

@@ -25,12 +25,18 @@ class CompletionBody(ChoicesBody):
 
     @property
     def prompts(self) -> list[object]:
-        return [self.prompt] if isinstance(self.prompt, str) or isinstance(self.prompt[0], int) else [*self.prompt]
+        return (
+            [self.prompt]
+            if isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
+            else [*self.prompt]
+        )
 
     def _ask(self) -> Ask:
         options = self.options | {"logprobs": self.logprobs, "verbatim": True}
         options["prompt_logprobs"] = self.echo and self.logprobs is not None
-        return Ask([{"prompt": prompt} for prompt in self.prompts], options, self.n, self.shape, echo=self.echo)
+        return Ask(
+            [{"prompt": prompt} for prompt in self.prompts], options, self.n, self.shape, echo=self.echo
+        )
 
     def reply(self, model: str) -> "CompletionReply":
         return CompletionReply(model, self)
@@ -71,7 +77,10 @@ class CompletionReply(ChoicesReply):
         if done.logprobs is None:
             return {"text": text, "logprobs": None}
         first = done.prompt[: done.prompt_logprobs is not None]
-        return {"text": text, "logprobs": self._scores(first, [*(done.prompt_logprobs or ()), *_generated(done)], 0)}
+        return {
+            "text": text,
+            "logprobs": self._scores(first, [*(done.prompt_logprobs or ()), *_generated(done)], 0),
+        }
 
     def _scores(self, unscored: list[int], entries: "list[Logprob]", offset: int) -> Fields:
         tokens, offsets = [*unscored, *(entry.token for entry in entries)], []

@@ -24,7 +24,13 @@ from coli.dialects.bodies import (
 from coli.dialects.messages_reply import MessagesReply
 
 _BETWEEN_BLOCKS = "\n\n"
-_HOSTED_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search", "advisor")  # Anthropic runs them itself
+_HOSTED_TOOLS = (
+    "web_search",
+    "web_fetch",
+    "code_execution",
+    "tool_search",
+    "advisor",
+)  # Anthropic runs them itself
 
 
 class Block(TextPart):
@@ -67,8 +73,12 @@ def _result(block: Block, place: str) -> str:
     try:
         parts = Result.model_validate({"content": block.content}).content or []
     except ValueError:
-        raise ApiError(f"{place}.content is no text or list of blocks. Give one.", f"{place}.content") from None
-    parts = [TextPart(text=str(part.model_extra)) if part.type == "tool_reference" else part for part in parts]
+        raise ApiError(
+            f"{place}.content is no text or list of blocks. Give one.", f"{place}.content"
+        ) from None
+    parts = [
+        TextPart(text=str(part.model_extra)) if part.type == "tool_reference" else part for part in parts
+    ]
     return "Error: " * block.is_error + text_of(parts, f"{place}.content", _BETWEEN_BLOCKS)
 
 

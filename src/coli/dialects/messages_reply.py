@@ -62,7 +62,9 @@ class MessagesReply(Reply):
 
     def _continue(self, kind: str) -> Frames:
         if not self._block or self._block["type"] != kind:
-            yield from self._open(kind, **({"text": ""} if kind == "text" else {"thinking": "", "signature": ""}))
+            yield from self._open(
+                kind, **({"text": ""} if kind == "text" else {"thinking": "", "signature": ""})
+            )
 
     def _open(self, kind: str, **fields: Any) -> Frames:
         yield from self._close()
@@ -103,7 +105,10 @@ class MessagesReply(Reply):
     def _stop(self) -> Fields:
         done = self.endings[0]
         reason = "stop_sequence" if done.stop_string else "tool_use" if done.tool_calls else "end_turn"
-        return {"stop_reason": reason if done.reason == "stop" else "max_tokens", "stop_sequence": done.stop_string}
+        return {
+            "stop_reason": reason if done.reason == "stop" else "max_tokens",
+            "stop_sequence": done.stop_string,
+        }
 
     def _usage(self) -> Fields:
         usage = self.usage
@@ -119,7 +124,10 @@ class MessagesReply(Reply):
         message = str(error)
         if error.overflow:  # Claude Code reads these numbers, and compacts
             message = "prompt is too long: {} tokens > {} maximum. ".format(*error.overflow) + message
-        return {"type": "error", "error": {"type": _ERRORS.get(error.status, "invalid_request_error"), "message": message}}
+        return {
+            "type": "error",
+            "error": {"type": _ERRORS.get(error.status, "invalid_request_error"), "message": message},
+        }
 
 
 def _input(arguments: str) -> object:

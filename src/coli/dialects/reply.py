@@ -69,7 +69,9 @@ class Reply(ABC):
             spelling = self.spellings[token]
             return {"token": self.spelt(token), "logprob": logprob, "bytes": list(spelling)}
 
-        return described(entry.token, entry.logprob) | {"top_logprobs": [described(*other) for other in entry.top]}
+        return described(entry.token, entry.logprob) | {
+            "top_logprobs": [described(*other) for other in entry.top]
+        }
 
     def spelt(self, token: int) -> str:
         try:

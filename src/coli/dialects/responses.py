@@ -99,13 +99,24 @@ class ResponsesBody(Body):
             "frequency_penalty": self.frequency_penalty,
             "logprobs": (self.top_logprobs or 0) if scored else self.top_logprobs or None,
             "tools": [function for function, _ in self._functions] or None,
-            "tool_choice": choice if isinstance(choice, str) else {"name": _flat(choice.namespace, choice.name)},
+            "tool_choice": choice
+            if isinstance(choice, str)
+            else {"name": _flat(choice.namespace, choice.name)},
             "parallel_tool_calls": self.parallel_tool_calls,
         }
-        return Ask([{"messages": self._messages()}], options, shape=self._shape(), effort=self.reasoning.effort)
+        return Ask(
+            [{"messages": self._messages()}], options, shape=self._shape(), effort=self.reasoning.effort
+        )
 
     def reply(self, model: str) -> ResponsesReply:
-        repeated = {"instructions", "max_output_tokens", "temperature", "top_p", "parallel_tool_calls", "tool_choice"}
+        repeated = {
+            "instructions",
+            "max_output_tokens",
+            "temperature",
+            "top_p",
+            "parallel_tool_calls",
+            "tool_choice",
+        }
         echoed = self.model_dump(include=repeated, exclude_none=True)
         echoed["tools"] = [tool.model_dump(exclude_unset=True) for tool in self.tools or ()]
         origins = {function["function"]["name"]: origin for function, origin in self._functions}
@@ -177,7 +188,9 @@ def _add(messages: list[Fields], item: Item, place: str) -> None:
                 assistant()["reasoning_content"] = assistant().get("reasoning_content", "") + text
         case "function_call" | "custom_tool_call":
             arguments = item.arguments if item.type == "function_call" else {"input": item.input}
-            assistant()["tool_calls"].append(past_call(item.call_id, _flat(item.namespace, needed("name")), arguments))
+            assistant()["tool_calls"].append(
+                past_call(item.call_id, _flat(item.namespace, needed("name")), arguments)
+            )
         case "function_call_output" | "custom_tool_call_output":
             text = text_of(item.output or [], f"{place}.output")
             messages.append({"role": "tool", "content": text, "tool_call_id": item.call_id})

@@ -20,7 +20,9 @@ def with_calls(answer: Grammar | None, use: ToolUse, tokenizer: Tokenizer) -> Gr
     if not (use.allowed and (answer or use.required or any(tool.strict for tool in use.tools.values()))):
         return answer
     if (syntax := tokenizer.call_syntax) is None:
-        raise ColiError("coli doesn't know how this model writes calls, so it can't enforce them. Use another.")
+        raise ColiError(
+            "coli doesn't know how this model writes calls, so it can't enforce them. Use another."
+        )
     writer = _Writer(tokenizer, syntax)
     call = " | ".join(writer.call(name, use.tools[name], use.required) for name in use.allowed)
     sequel = writer.after_opener(use.parallel)
@@ -44,7 +46,9 @@ class _Writer:
         self.rules: list[str] = []
 
     def tag(self, tag: str) -> str:
-        return " ".join(f"<[{part}]>" if isinstance(part, int) else _literal(part) for part in self._marks.parts(tag))
+        return " ".join(
+            f"<[{part}]>" if isinstance(part, int) else _literal(part) for part in self._marks.parts(tag)
+        )
 
     def text_up_to(self, opener: str) -> str:
         if self._marks.marked(opener) != opener:
@@ -54,7 +58,9 @@ class _Writer:
 
     def part(self, grammar: Grammar) -> str:
         is_lark = not grammar.definition.startswith("{")
-        (own,) = [{"lark_grammar": grammar.definition}] if is_lark else json.loads(grammar.definition)["grammars"]
+        (own,) = (
+            [{"lark_grammar": grammar.definition}] if is_lark else json.loads(grammar.definition)["grammars"]
+        )
         self.parts.append({**own, "name": (name := f"part{len(self.parts)}")})
         return f"@{name}"
 
@@ -110,7 +116,9 @@ class _Writer:
         conditions = [f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/"]
         if pattern := schema.get("pattern"):
             core = regex_to_lark(pattern.removeprefix("^").removesuffix("$"), "dw")
-            before, after = ("(?s:.*)" * (not anchored) for anchored in (pattern[0] == "^", pattern[-1] == "$"))
+            before, after = (
+                "(?s:.*)" * (not anchored) for anchored in (pattern[0] == "^", pattern[-1] == "$")
+            )
             conditions.append(f"/{before}({core}){after}/")
         self.rules.append(f"{(name := f'STRING{len(self.rules)}')}: {' & '.join(conditions)}")
         return name

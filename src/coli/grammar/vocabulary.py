@@ -7,7 +7,6 @@ from coli.chat.tokenizer import Tokenizer
 from coli.errors import ColiError
 
 
-
 class Vocabulary:
     """Its public attributes and its call are what `TokenizerWrapper` asks for."""
 
@@ -21,7 +20,9 @@ class Vocabulary:
             n for n, token in backend.get_added_tokens_decoder().items() if token.special
         }
         markers |= {tokenizer.think_start, tokenizer.think_end, *tokenizer.hidden, *stop_ids}
-        self.texts = [b"" if n in markers else tokenizer.bytes_of(n) for n in range(size)]  # empty for what is no text
+        self.texts = [
+            b"" if n in markers else tokenizer.bytes_of(n) for n in range(size)
+        ]  # empty for what is no text
         self._by_text = {text: n for n, text in enumerate(self.texts)}
         # The library's end of text is a token past the head: a model has any number of stop tokens.
         self.tokens = [text or b"<%d>" % n for n, text in enumerate([*self.texts, b""])]

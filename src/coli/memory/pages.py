@@ -4,7 +4,7 @@ import heapq
 from collections import Counter
 from collections.abc import Callable
 
-from coli.errors import ColiError, EngineFailure
+from coli.errors import EngineFailure
 from coli.kernels.attention import PAGE_TOKENS
 from coli.kernels.jit import Bytes
 from coli.memory.arena import allocate, release

@@ -28,7 +28,9 @@ class Access:
             remedy = "Use the server's address, or start it with --allow-host NAME."
             raise ApiError(f"The server doesn't answer to the name {host!r:.80}. {remedy}", status=403)
         origin = headers.get("origin")
-        if origin is not None and not (origin.lower().partition("://")[2] == host or {origin, "*"} & {*self.origins}):
+        if origin is not None and not (
+            origin.lower().partition("://")[2] == host or {origin, "*"} & {*self.origins}
+        ):
             remedy = "To let it, start the server with --cors ORIGIN."
             raise ApiError(f"A page of {origin!r:.80} may not use this server. {remedy}", status=403)
 

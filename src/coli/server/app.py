@@ -49,7 +49,12 @@ def make_app(link: Link, access: Access, patience: Patience) -> FastAPI:
     if access.origins:
         anything = ["*"]
         app.add_middleware(
-            CORSMiddleware, access.origins, anything, anything, allow_private_network=True, expose_headers=anything
+            CORSMiddleware,
+            access.origins,
+            anything,
+            anything,
+            allow_private_network=True,
+            expose_headers=anything,
         )
     app.add_exception_handler(HTTPException, _no_such_route)
     app.mount("/static", StaticFiles(directory=PAGE))
@@ -79,7 +84,13 @@ def make_app(link: Link, access: Access, patience: Patience) -> FastAPI:
         if not link.about:
             link.check_ready()
         own, ctx = link.about["model"], link.about["ctx"]
-        return {"id": own, "object": "model", "created": started, "owned_by": "coli", "max_model_len": ctx} | {
+        return {
+            "id": own,
+            "object": "model",
+            "created": started,
+            "owned_by": "coli",
+            "max_model_len": ctx,
+        } | {
             "type": "model",
             "display_name": own,
             "created_at": datetime.fromtimestamp(started, UTC).isoformat(),
@@ -89,7 +100,13 @@ def make_app(link: Link, access: Access, patience: Patience) -> FastAPI:
     @app.get("/v1/models")
     async def models() -> Fields:
         only = await model("")
-        return {"object": "list", "data": [only], "has_more": False, "first_id": only["id"], "last_id": only["id"]}
+        return {
+            "object": "list",
+            "data": [only],
+            "has_more": False,
+            "first_id": only["id"],
+            "last_id": only["id"],
+        }
 
     @app.get("/health")
     async def health() -> Response:

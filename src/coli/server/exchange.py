@@ -76,7 +76,9 @@ class Served(Response):
                 async with asyncio.timeout(STALLED_SECONDS):
                     if isinstance(piece, Head):
                         headers = [(name.encode(), value.encode()) for name, value in piece.headers.items()]
-                        await send({"type": "http.response.start", "status": piece.status, "headers": headers})
+                        await send(
+                            {"type": "http.response.start", "status": piece.status, "headers": headers}
+                        )
                     else:
                         await send({"type": "http.response.body", "body": piece, "more_body": True})
         await send({"type": "http.response.body", "body": b""})
@@ -152,7 +154,9 @@ class Exchange:
                     frames += self._translated(update)
                 if give_up and time.monotonic() >= give_up:
                     waited = f"No slot came free within {patience.queue:g} s."
-                    raise ApiError(f"{waited} Try again, or raise --queue-timeout.", None, 429, "queue_timeout")
+                    raise ApiError(
+                        f"{waited} Try again, or raise --queue-timeout.", None, 429, "queue_timeout"
+                    )
                 if frames or time.monotonic() >= due:
                     due = time.monotonic() + patience.keep_alive
                     yield frames or None

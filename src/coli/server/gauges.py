@@ -40,7 +40,13 @@ def about(engine: Engine) -> Fields:
 
 
 class Gauges:
-    def __init__(self, engine: Engine, queued: Callable[[], int], watched: threading.Event, send: Callable[[Figures], None]) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        queued: Callable[[], int],
+        watched: threading.Event,
+        send: Callable[[Figures], None],
+    ) -> None:
         self._watched = watched
         self._engine, self._runner, self._queued, self._send = engine, engine.runner, queued, send
         self._layers = [index for index, records in enumerate(self._runner.memory.experts) if records]
@@ -82,7 +88,9 @@ class Gauges:
         }
         busy = self._busy + sum(now - began for began in self._since)
         sizes = [size for _, size in plan.needs.experts]
-        cached = sum(len(policy.cached) * size for policy, size in zip(runner.cache.policies, sizes, strict=True))
+        cached = sum(
+            len(policy.cached) * size for policy, size in zip(runner.cache.policies, sizes, strict=True)
+        )
         return {
             "clock": now,
             "tokens": self._tokens,
@@ -100,19 +108,30 @@ class Gauges:
                 "dense": plan.dense_bytes,
                 "experts": cached,
                 "context": pool.extent * pool.page_bytes,
-                "disk": sum(count * size for count, size in plan.needs.experts) - cached + plan.streamed_bytes,
+                "disk": sum(count * size for count, size in plan.needs.experts)
+                - cached
+                + plan.streamed_bytes,
             },
         }
 
     def _map(self) -> Fields:
-        cache, counts = self._runner.cache, [len(self._runner.memory.experts[layer]) for layer in self._layers]
+        cache, counts = (
+            self._runner.cache,
+            [len(self._runner.memory.experts[layer]) for layer in self._layers],
+        )
         cells = np.zeros((len(counts), max(counts)), np.uint8)
         for row, layer, count in zip(cells, self._layers, counts, strict=True):
             policy = cache.policies[layer]
             share = policy.heat[:count] * count  # 1 is an even share
             row[:count] = share / (share + 1.5) * (HOTTEST + 0.99)
             row[policy.cached] |= IN_RAM
-            pinned = [expert for expert in policy.pins if row[expert] & IN_RAM] if policy.quota < count else []
+            pinned = (
+                [expert for expert in policy.pins if row[expert] & IN_RAM] if policy.quota < count else []
+            )
             row[pinned] ^= IN_RAM | PINNED
             row[cache.latest.pop(layer, [])] |= LIT
-        return {"layers": self._layers, "experts": max(counts), "cells": base64.b64encode(cells.tobytes()).decode()}
+        return {
+            "layers": self._layers,
+            "experts": max(counts),
+            "cells": base64.b64encode(cells.tobytes()).decode(),
+        }

@@ -59,5 +59,7 @@ class Guard:
             record.status = 500
             raise
         finally:
-            route = "/static" if path.startswith("/static/") else getattr(scope.get("route"), "path", "(other)")
+            route = (
+                "/static" if path.startswith("/static/") else getattr(scope.get("route"), "path", "(other)")
+            )
             self._metrics.count(scope["method"], route, record, time.monotonic() - began)

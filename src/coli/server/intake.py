@@ -17,7 +17,9 @@ _ESCAPED_SURROGATE, _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]"), re.compile("[
 
 async def read_json(request: Request) -> Any:
     """Whatever its Content-Type says, which is often curl's default."""
-    too_large = ApiError(f"The body is over the limit of {format_size(MAX_BODY_BYTES)}. Send less.", status=413)
+    too_large = ApiError(
+        f"The body is over the limit of {format_size(MAX_BODY_BYTES)}. Send less.", status=413
+    )
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
     if (packing := request.headers.get("content-encoding", "identity")) != "identity":
@@ -30,7 +32,9 @@ async def read_json(request: Request) -> Any:
                 if len(body) > MAX_BODY_BYTES:
                     raise too_large
     except TimeoutError:
-        raise ApiError(f"The body took over {BODY_SECONDS:.0f} s to arrive. Send it again.", status=408) from None
+        raise ApiError(
+            f"The body took over {BODY_SECONDS:.0f} s to arrive. Send it again.", status=408
+        ) from None
     return parsed(bytes(body))
 
 
@@ -45,11 +49,17 @@ def parsed(body: bytes) -> Any:
         raise ApiError(f"The body is not valid JSON ({error!s:.100}). Send a JSON object in UTF-8.") from None
     level = [content]
     for _ in range(MAX_DEPTH):
-        inside = (value.values() if isinstance(value, dict) else value for value in level if isinstance(value, dict | list))
+        inside = (
+            value.values() if isinstance(value, dict) else value
+            for value in level
+            if isinstance(value, dict | list)
+        )
         level = [value for values in inside for value in values if isinstance(value, dict | list)]
     if level:
         raise too_deep
-    if _ESCAPED_SURROGATE.search(text):  # JavaScript cuts emoji in half, and the half would stay in the history
+    if _ESCAPED_SURROGATE.search(
+        text
+    ):  # JavaScript cuts emoji in half, and the half would stay in the history
         return json.loads(_SURROGATE.sub("\ufffd", json.dumps(content, ensure_ascii=False)))
     return content
 

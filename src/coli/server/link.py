@@ -31,7 +31,9 @@ class Link:
         self.about: Fields = {}
         self.figures: Fields = {}
         self.restarts = self._slots = self._watchers = 0
-        self.changed = asyncio.Event()  # it is set, and replaced, with each change of the state or the figures
+        self.changed = (
+            asyncio.Event()
+        )  # it is set, and replaced, with each change of the state or the figures
         self._open, self._ids = dict[int, _Open](), count()
         self._writer: asyncio.StreamWriter | None = None
 
@@ -82,7 +84,9 @@ class Link:
                 self._send(wire.Watch(bool(self._watchers)))
                 while not (self.stopping and self._deadline.when() is None):
                     length = int.from_bytes(await reader.readexactly(wire.LENGTH_BYTES))
-                    if isinstance(message := wire.unpacked(await reader.readexactly(length)), wire.LoadFailed):
+                    if isinstance(
+                        message := wire.unpacked(await reader.readexactly(length)), wire.LoadFailed
+                    ):
                         return message.message
                     self._take(message)
         except (asyncio.IncompleteReadError, ConnectionError, TimeoutError):

@@ -18,11 +18,18 @@ _POLLED = ("/health", "/metrics", "/live", "/static")
 class Metrics(Collector):
     def __init__(self, link: Link) -> None:
         self._link, self._registry = link, (registry := CollectorRegistry())
-        self._requests = Counter("coli_requests", "Requests that have ended.", ("route", "status"), registry=registry)
-        self._tokens = Counter("coli_tokens", "Of finished answers and their prompts.", ("kind",), registry=registry)
+        self._requests = Counter(
+            "coli_requests", "Requests that have ended.", ("route", "status"), registry=registry
+        )
+        self._tokens = Counter(
+            "coli_tokens", "Of finished answers and their prompts.", ("kind",), registry=registry
+        )
         self._first_token, self._duration = (
             Histogram(f"coli_{name}_seconds", about, buckets=_SECONDS, registry=registry)
-            for name, about in (("first_token", "From request to first token."), ("request", "Of whole answers."))
+            for name, about in (
+                ("first_token", "From request to first token."),
+                ("request", "Of whole answers."),
+            )
         )
         registry.register(self)
 
@@ -51,7 +58,9 @@ class Metrics(Collector):
         if not figures:
             return
         yield GaugeMetricFamily("coli_running", "Sequences in a slot.", figures["running"])
-        yield GaugeMetricFamily("coli_queued", "Sequences that wait for a slot or for pages.", figures["queued"])
+        yield GaugeMetricFamily(
+            "coli_queued", "Sequences that wait for a slot or for pages.", figures["queued"]
+        )
         yield GaugeMetricFamily("coli_decode_tokens_per_second", "Of the latest passes.", figures["speed"])
         yield CounterMetricFamily("coli_expert_hits", "Needed experts that were cached.", figures["hits"])
         yield CounterMetricFamily("coli_expert_misses", "Needed experts that were not.", figures["misses"])

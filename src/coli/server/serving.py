@@ -34,7 +34,9 @@ def bound(host: str, port: int) -> socket.socket:
             raise
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or "that is no host's name"
-        raise ColiError(f"Can't listen on {host}, port {port}: {cause}. Give another --host or --port.") from None
+        raise ColiError(
+            f"Can't listen on {host}, port {port}: {cause}. Give another --host or --port."
+        ) from None
     return listener
 
 

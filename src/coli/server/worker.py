@@ -54,7 +54,11 @@ class Worker:
             self._engine = Engine(self._start.settings, StderrProgress(), self._planned)
         except ColiError as error:
             return self._send(wire.LoadFailed(str(error)))
-        with self._engine as engine, self._intake, Gauges(engine, self._queued, self._watched, self._send) as gauges:
+        with (
+            self._engine as engine,
+            self._intake,
+            Gauges(engine, self._queued, self._watched, self._send) as gauges,
+        ):
             self._send(wire.Ready(engine.batcher.slots, about(engine)))
             while not self._closing.is_set():
                 self._turn(gauges)
@@ -99,7 +103,10 @@ class Worker:
                 answer = self._engine.answer(fields | {"cancel": request.cancel})
                 request.queued.append((choice, answer))
             wordings = [answer.wording for _, answer in request.queued]
-            echoes = [_text_of(ask.prompts[n // ask.n]["prompt"], self._engine) for n in range(ask.choices * ask.echo)]
+            echoes = [
+                _text_of(ask.prompts[n // ask.n]["prompt"], self._engine)
+                for n in range(ask.choices * ask.echo)
+            ]
         except Exception as error:
             return self._send([(request.id, _reported(error))])
         self._send([(request.id, Accepted(len(wordings[0].prompt), wordings[0].thinking, echoes))])
@@ -189,14 +196,20 @@ class _Reporter(Progress):
             done, now = min(total, done + amount), time.monotonic()
             if now >= due:
                 due, left = now + _BETWEEN_REPORTS, (now - began) * (total - done) / done if done else None
-                self._outbox.append((self._id, PromptProgress(self._length, cached, cached + round(done), left)))
+                self._outbox.append(
+                    (self._id, PromptProgress(self._length, cached, cached + round(done), left))
+                )
 
         advance(0)
         yield advance
 
 
 def _text_of(prompt: str | list[int], engine: Engine) -> str:
-    return prompt if isinstance(prompt, str) else engine.tokenizer.backend.decode(prompt, skip_special_tokens=False)
+    return (
+        prompt
+        if isinstance(prompt, str)
+        else engine.tokenizer.backend.decode(prompt, skip_special_tokens=False)
+    )
 
 
 def _reported(error: Exception) -> ApiError:

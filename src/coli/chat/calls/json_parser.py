@@ -50,7 +50,12 @@ class JsonParser(CallParser):
                 begun = len(self.calls) > before
                 if not (announced or begun or key == '"name"'):
                     raise Damaged
-                if begun and key in _ARGUMENTS and not self.calls[-1].arguments and (yield from cursor.past_space()) == "{":
+                if (
+                    begun
+                    and key in _ARGUMENTS
+                    and not self.calls[-1].arguments
+                    and (yield from cursor.past_space()) == "{"
+                ):
                     yield from relay(cursor, self._add_arguments)
                 elif key == '"name"' and not begun:
                     name = json.loads((yield from collected(cursor)))

@@ -8,7 +8,14 @@ from coli.chat.calls.cursor import Cursor, Damaged, Give, Reading
 _DEEPEST = 60
 _WORD = re.compile(r"[\w.+-]*")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,300})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
-_CONSTANTS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
+_CONSTANTS = {
+    "true": "true",
+    "false": "false",
+    "null": "null",
+    "True": "true",
+    "False": "false",
+    "None": "null",
+}
 _HEXADECIMAL = re.compile(r"[0-9a-fA-F]{4}")
 
 

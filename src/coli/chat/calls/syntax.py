@@ -26,8 +26,12 @@ class JsonCalls:
     def written(self, calls: Sequence[Mapping[str, Any]]) -> str:
         """For a template that leaves past calls out."""
         functions = (call.get("function", call) for call in calls)
-        texts = [json.dumps({key: f[key] for key in ("name", "arguments")}, ensure_ascii=False) for f in functions]
-        return "".join(self.opener + text + self.closer for text in ([f"[{', '.join(texts)}]"] if self.listed else texts))
+        texts = [
+            json.dumps({key: f[key] for key in ("name", "arguments")}, ensure_ascii=False) for f in functions
+        ]
+        return "".join(
+            self.opener + text + self.closer for text in ([f"[{', '.join(texts)}]"] if self.listed else texts)
+        )
 
 
 @dataclass(frozen=True)

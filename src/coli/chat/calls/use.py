@@ -67,9 +67,15 @@ class ToolUse:
         self.tools: dict[str, Tool] = {}
         for function in (tool.get("function", tool) for tool in checked):
             if not isinstance(parameters := function.get("parameters") or {}, dict):
-                raise ColiError(f"The parameters of {function['name']!r:.80} are no JSON Schema. Give an object.")
+                raise ColiError(
+                    f"The parameters of {function['name']!r:.80} are no JSON Schema. Give an object."
+                )
             self.tools[function["name"]] = Tool(parameters, function.get("strict") is True)
-        self.allowed, self.required, self.parallel = list(self.tools), choice not in (None, "auto", "none"), parallel
+        self.allowed, self.required, self.parallel = (
+            list(self.tools),
+            choice not in (None, "auto", "none"),
+            parallel,
+        )
         match choice:
             case None | "auto":
                 pass

@@ -1,0 +1,77 @@
+import pytest
+from serving import CHAT, MESSAGES, asking, served
+from support import refusal
+
+from coli.server.access import Access
+
+KEY, FRIEND, STRANGER = "s3cret", "https://friend.example", "https://stranger.example"
+
+
+@pytest.fixture(scope="module")
+def guarded(container):
+    with served(container, Access(KEY, ("box.example",), (FRIEND,))) as clients:
+        yield clients
+
+
+def test_the_key_is_a_bearer_token_or_an_x_api_key(guarded):
+    assert guarded.openai.models.list().data and guarded.anthropic.models.list().data
+    for headers in ({"authorization": f"bearer {KEY}"}, {"x-api-key": KEY}):
+        assert guarded.post(MESSAGES, asking(MESSAGES), headers=headers)["type"] == "message"
+
+
+@pytest.mark.parametrize(
+    "headers", [{}, {"x-api-key": KEY[:-1]}, {"authorization": KEY}, {"x-api-key": b"\xe9"}]
+)
+def test_without_the_key_there_is_only_health_and_the_page(guarded, headers):
+    for route in (CHAT, MESSAGES):
+        assert (
+            guarded.post(route, asking(route), 401, headers=headers)["error"]["type"]
+            == "authentication_error"
+        )
+    statuses = {
+        "/metrics": 401,
+        "/live": 401,
+        "/v1/models": 401,
+        "/health": 200,
+        "/": 200,
+        "/static/main.js": 200,
+    }
+    assert {path: guarded.http.get(path, headers=headers).status_code for path in statuses} == statuses
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"host": "localhost:1"}, 200),
+        ({"host": "[::1]:8000", "origin": "http://[::1]:8000"}, 200),
+        ({"host": "host.docker.internal:8000"}, 200),
+        ({"host": "stranger.example:8000", "origin": "http://stranger.example:8000"}, 403),
+        ({"host": "localhost.stranger.example"}, 403),
+        ({"origin": STRANGER}, 403),
+        ({"origin": "null"}, 403),
+        ({"host": "localhost:8000", "origin": "http://localhost:3000"}, 403),
+    ],
+)
+def test_a_page_elsewhere_is_kept_out(site, headers, status):
+    response = site.http.post(CHAT, json=asking(CHAT), headers=headers)
+    assert response.status_code == status and "access-control-allow-origin" not in response.headers
+
+
+def test_names_and_origins_that_were_allowed(guarded):
+    asks = {"access-control-request-method": "POST", "access-control-request-headers": "authorization"}
+    for origin, allowed in ((FRIEND, FRIEND), (STRANGER, None)):
+        headers = {"origin": origin, "host": "box.example"}
+        preflight = guarded.http.options(CHAT, headers=headers | asks)
+        response = guarded.http.post(CHAT, json=asking(CHAT), headers=headers | {"x-api-key": KEY})
+        assert response.status_code == (200 if allowed else 403)
+        assert {each.headers.get("access-control-allow-origin") for each in (preflight, response)} == {
+            allowed
+        }
+
+
+def test_off_loopback_it_needs_a_key(container):
+    assert "needs a key" in refusal("serve", "-m", container, "--host=0.0.0.0", "--port=0")
+
+
+def test_a_port_that_is_taken(site, container):
+    assert "Give another --host or --port" in refusal("serve", "-m", container, f"--port={site.port}")

@@ -1,0 +1,243 @@
+"""What the model says, as the official clients get it."""
+
+import json
+
+import jsonschema
+import numpy as np
+import pytest
+from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, asking
+from support import random_tokens
+
+KINDS = {"count": "integer", "code": "string", "ratio": "number", "sure": "boolean", "tags": "array"}
+SCHEMA = {"type": "object", "properties": {key: {"type": kind} for key, kind in KINDS.items()}}
+USER = [{"role": "user", "content": "sky"}]
+
+
+def call(name="note", **arguments):
+    pairs = (f"<arg_key>{key}</arg_key><arg_value>{value}</arg_value>" for key, value in arguments.items())
+    return f"<tool_call>{name}{''.join(pairs)}</tool_call>"
+
+
+def by_chat(site, streams, schema, most=None, stop=None, **options):
+    tools = [{"type": "function", "function": {"name": "note", "parameters": schema}}]
+    asked = {"model": "m", "messages": USER, "tools": tools, "max_tokens": most, "stop": stop, **options}
+    if streams:
+        with site.openai.chat.completions.stream(**asked) as stream:
+            (choice,) = stream.until_done().current_completion_snapshot.choices
+    else:
+        (choice,) = site.openai.chat.completions.create(**asked).choices
+    calls = [(each.function.name, each.function.arguments) for each in choice.message.tool_calls or ()]
+    reason = {"tool_calls": "calls"}.get(choice.finish_reason, choice.finish_reason)
+    return getattr(choice.message, "reasoning_content", ""), choice.message.content or "", calls, reason
+
+
+def by_responses(site, streams, schema, most=None, **options):
+    tools = [{"type": "function", "name": "note", "parameters": schema}]
+    asked = {"model": "m", "input": USER, "tools": tools, "max_output_tokens": most, **options}
+    if streams:
+        with site.openai.responses.stream(**asked) as stream:
+            *events, last = stream
+        response = last.response
+        pieces = (event.delta for event in events if event.type == "response.output_text.delta")
+        assert "".join(pieces) == response.output_text
+    else:
+        response = site.openai.responses.create(**asked)
+    calls = [(item.name, item.arguments) for item in response.output if item.type == "function_call"]
+    reasoning = "".join(item.content[0].text for item in response.output if item.type == "reasoning")
+    reason = "length" if response.status == "incomplete" else "calls" if calls else "stop"
+    return reasoning, response.output_text, calls, reason
+
+
+def by_messages(site, streams, schema, most=2000, stop=None, **options):
+    asked = {"model": "m", "messages": USER, "tools": [{"name": "note", "input_schema": schema}], **options}
+    asked |= {"max_tokens": most, "stop_sequences": stop and [stop], "thinking": {"type": "adaptive"}}
+    if streams:
+        with site.anthropic.messages.stream(**asked) as stream:
+            message = stream.get_final_message()
+    else:
+        message = site.anthropic.messages.create(**asked)
+    reasoning, text = (
+        "".join(getattr(block, key, "") for block in message.content) for key in ("thinking", "text")
+    )
+    calls = [(block.name, json.dumps(block.input)) for block in message.content if block.type == "tool_use"]
+    return (
+        reasoning,
+        text,
+        calls,
+        {"tool_use": "calls", "max_tokens": "length"}.get(message.stop_reason, "stop"),
+    )
+
+
+WAYS = [(dialect, streams) for dialect in (by_chat, by_responses, by_messages) for streams in (False, True)]
+
+
+@pytest.fixture(params=WAYS, ids=lambda way: way[0].__name__ + "_streamed" * way[1])
+def ask(site, request):
+    """The reasoning, the text, the calls and why it ended."""
+    dialect, streams = request.param
+
+    def asked(schema=SCHEMA, **options):
+        return dialect(site, streams, schema, **options)
+
+    asked.dialect = dialect
+    return asked
+
+
+@pytest.mark.parametrize(
+    ("said", "text", "calls"),
+    [
+        ("Both." + call(count=1) + "\n" + call(code="b"), "Both.", [{"count": 1}, {"code": "b"}]),
+        (call(), "", [{}]),
+        (
+            call(count="10", code="007", ratio=2, sure="true"),
+            "",
+            [{"count": 10, "code": "007", "ratio": 2, "sure": True}],
+        ),
+        (call(code='  "é"\\\n', tags='["a", 1]'), "", [{"code": '  "é"\\\n', "tags": ["a", 1]}]),
+        (call(code="a", count=2).replace("</arg_value>", "", 1), "", [{"code": "a", "count": 2}]),
+        (call(count=2).replace("<arg_key>", ""), "", [{"count": 2}]),
+        (call(count=2).replace("</tool_call>", ""), "", [{"count": 2}]),
+        ("<tool_call>I wonder why</tool_call>", "<tool_call>I wonder why</tool_call>", []),
+        ("日本語 🙂 é", "日本語 🙂 é", []),
+    ],
+    ids=[
+        "two",
+        "bare",
+        "typed",
+        "bytes",
+        "no_value_end",
+        "no_key_start",
+        "no_end",
+        "no_call",
+        "split_characters",
+    ],
+)
+def test_what_was_said_arrives(ask, say, said, text, calls):
+    say(f"hm 🙂</think>{said}<|observation|>")
+    reasoning, got, made, reason = ask()
+    assert (reasoning, got, reason) == ("hm 🙂", text, "calls" if calls else "stop")
+    assert [(name, json.loads(arguments)) for name, arguments in made] == [("note", each) for each in calls]
+
+
+def test_a_limit_inside_a_call_leaves_no_markup(site, ask, say):
+    tokens = list(site.engine.tokenizer.encode(f"</think>Well.{call(code='abcdef')}", markers=True))
+    for most in range(6, len(tokens), 3):
+        say(tokens)
+        _, text, _, reason = ask(most=most)
+        assert (text, reason) == ("Well.", "length")
+
+
+def test_streamed_calls_have_an_index_each_time_and_a_name_once(site, say):
+    say(f"</think>{call(code='abc')}{call(code='def')}<|observation|>")
+    tools = [{"type": "function", "function": {"name": "note", "parameters": SCHEMA}}]
+    frames = site.frames(CHAT, {"messages": USER, "tools": tools})
+    deltas = [each for frame in frames for each in frame["choices"][0]["delta"].get("tool_calls", ())]
+    for index, code in enumerate(("abc", "def")):
+        first, *rest = (delta for delta in deltas if delta["index"] == index)
+        assert first["id"] and first["function"]["name"] == "note" and len(rest) > 3
+        assert not any("id" in delta or "name" in delta["function"] for delta in rest)
+        assert json.loads("".join(delta["function"]["arguments"] for delta in rest)) == {"code": code}
+
+
+@pytest.mark.parametrize("dialect", [by_chat, by_messages])
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_stop_string_spans_tokens_and_spares_the_reasoning(site, say, dialect, streams):
+    say("END?</think>xthe askNDy<|user|>")  # "the" and " ask" are a token each
+    assert dialect(site, streams, SCHEMA, stop="e askND") == ("END?", "xth", [], "stop")
+    say("END?</think>xENDy<|user|>")
+    assert dialect(site, streams, SCHEMA, stop="END") == ("END?", "x", [], "stop")
+
+
+def test_a_required_call_is_enforced(site, ask):
+    """The model is random: it would never call, or even end its reasoning."""
+    properties = {
+        "mood": {"enum": ["glad", "sad"]},
+        "level": {"type": "integer", "minimum": 0, "maximum": 99},
+    }
+    schema = {"type": "object", "properties": properties, "required": list(properties)}
+    options = {
+        by_chat: {"tool_choice": "required", "parallel_tool_calls": False, "reasoning_effort": "none"},
+        by_responses: {"tool_choice": {"type": "function", "name": "note"}, "reasoning": {"effort": "none"}},
+        by_messages: {"tool_choice": {"type": "tool", "name": "note"}, "output_config": {"effort": "none"}},
+    }
+    _, text, ((name, arguments),), reason = ask(schema, **options[ask.dialect])
+    assert (text, name, reason) == ("", "note", "calls")
+    jsonschema.validate(json.loads(arguments), schema)
+
+
+def test_a_response_format_is_enforced(site):
+    schema = {"type": "object", "properties": {"sure": {"type": "boolean"}}, "required": ["sure"]}
+    wanted = {"type": "json_schema", "name": "n", "schema": schema | {"additionalProperties": False}}
+    chat = {"response_format": {"type": "json_schema", "json_schema": wanted}, "reasoning_effort": "none"}
+    responses = {"text": {"format": wanted}, "reasoning": {"effort": "none"}}
+    for text in (
+        site.post(CHAT, asking(CHAT, most=99, **chat))["choices"][0]["message"]["content"],
+        site.post(RESPONSES, asking(RESPONSES, most=99, **responses))["output"][0]["content"][0]["text"],
+        site.post(MESSAGES, asking(MESSAGES, most=99, output_config={"format": wanted}))["content"][0][
+            "text"
+        ],
+    ):
+        jsonschema.validate(json.loads(text), schema)
+
+
+def test_a_thinking_budget_ends_the_reasoning(site, say):
+    say("abcdefg<|user|>")
+    thinking = {"type": "enabled", "budget_tokens": 3}
+    thought, text = site.anthropic.messages.create(
+        model="m", messages=USER, max_tokens=99, thinking=thinking
+    ).content
+    assert (thought.thinking, text.text) == ("abc", "defg")
+
+
+@pytest.mark.parametrize("route", [CHAT, COMPLETIONS])
+def test_usage_is_one_last_chunk_without_choices(site, say, route):
+    say("xyz")
+    *others, last = site.frames(route, asking(route, stream_options={"include_usage": True}))
+    assert last["choices"] == [] and last["usage"]["completion_tokens"] == 3
+    assert all(frame["choices"] and "usage" not in frame for frame in others)
+
+
+def test_logprobs_spell_the_answer_streamed_or_not(site, say):
+    say("a</think>é🙂!<|user|>" * 3)
+    asked = {"model": "m", "messages": USER, "logprobs": True, "top_logprobs": 2}
+    whole = site.openai.chat.completions.create(**asked).choices[0].logprobs.content
+    chunks = (
+        chunk.choices[0].logprobs for chunk in site.openai.chat.completions.create(**asked, stream=True)
+    )
+    assert [entry for scores in chunks if scores for entry in scores.content] == whole
+    assert bytes(byte for entry in whole for byte in entry.bytes).decode() == "é🙂!"
+    assert all(len(entry.top_logprobs) == 2 for entry in whole)
+    response = site.openai.responses.create(model="m", input=USER, top_logprobs=2)
+    assert [entry.logprob for entry in response.output[1].content[0].logprobs] == [
+        entry.logprob for entry in whole
+    ]
+
+
+@pytest.mark.parametrize("most", [0, 1])
+@pytest.mark.parametrize("streams", [False, True])
+def test_every_token_of_an_echoed_prompt_is_scored(site, most, streams):
+    """Also where its state was there already."""
+    prompts = [(shared := random_tokens(140)), shared[:130] + random_tokens(5, seed=1), shared[:1]]
+    site.post(COMPLETIONS, {"prompt": shared, "max_tokens": 1})
+    asked = {"prompt": prompts, "echo": True, "logprobs": 1, "max_tokens": most}
+    replies = site.frames(COMPLETIONS, asked) if streams else [site.post(COMPLETIONS, asked)]
+    scores = {choice["index"]: choice["logprobs"] for reply in replies for choice in reply["choices"]}
+    for index, prompt in enumerate(prompts):
+        logits = site.engine.logits(prompt).astype(float)
+        expected = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+        first, *others = scores[index]["token_logprobs"]
+        assert first is None and len(others) == len(prompt) - 1 + most
+        assert others[: len(prompt) - 1] == pytest.approx(
+            expected[range(len(prompt) - 1), prompt[1:]], abs=1e-5
+        )
+        best = [max(top.values()) for top in scores[index]["top_logprobs"][1:]]
+        assert best == pytest.approx(expected.max(1)[: len(best)], abs=1e-5)
+
+
+def test_plain_completions_of_several_texts(site):
+    asked = {"model": "m", "prompt": ["sky", "sea é"], "max_tokens": 5, "echo": True}
+    whole, streamed = site.post(COMPLETIONS, asked)["choices"], ["", ""]
+    for frame in site.frames(COMPLETIONS, asked):
+        streamed[frame["choices"][0]["index"]] += frame["choices"][0]["text"]
+    assert streamed == [choice["text"] for choice in whole] and streamed[1].startswith("sea é")
+    assert site.openai.completions.create(**asked).choices[1].text == streamed[1]

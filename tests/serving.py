@@ -1,0 +1,179 @@
+"""Servers for tests: one whose engine runs in this process, where a test can script it, and the command itself."""
+
+import asyncio
+import json
+import re
+import socket
+import subprocess
+import threading
+import time
+from contextlib import ExitStack, contextmanager
+
+import anthropic
+import httpx2
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+from support import COLI
+
+from coli.server import serving
+from coli.server.access import Access
+from coli.server.exchange import Patience
+from coli.server.link import Link
+from coli.server.wire import Start
+from coli.server.worker import Worker
+from coli.settings import Settings
+
+CHAT, COMPLETIONS, RESPONSES, MESSAGES = (
+    f"/v1/{name}" for name in ("chat/completions", "completions", "responses", "messages")
+)
+DIALECTS = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
+SECONDS = 300  # only a test that fails waits so long
+
+
+def asking(route, text="sky", most=3, **fields):
+    """The same question, in any dialect."""
+    if route == RESPONSES:
+        return {"input": text, "max_output_tokens": most, **fields}
+    content = {"prompt": text} if route == COMPLETIONS else {"messages": [{"role": "user", "content": text}]}
+    return {**content, "max_tokens": most, **fields}
+
+
+def until(condition):
+    deadline = time.monotonic() + SECONDS
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return found
+
+
+def frames_of(response):
+    return (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {"))
+
+
+class Clients:
+    """The official ones check every reply against their own types."""
+
+    def __init__(self, url, key="none"):
+        self.url, self.port = url, int(url.rpartition(":")[2])
+        self.http = httpx2.Client(base_url=url, timeout=SECONDS, trust_env=False)
+        options = {"api_key": key, "max_retries": 0, "_strict_response_validation": True}
+        self.openai = openai.OpenAI(base_url=f"{url}/v1", http_client=self._own_http(), **options)
+        self.anthropic = anthropic.Anthropic(base_url=url, http_client=self._own_http(), **options)
+
+    def _own_http(self):
+        return httpx2.Client(timeout=SECONDS, trust_env=False)
+
+    def close(self):
+        for client in (self.http, self.openai, self.anthropic):
+            client.close()
+
+    def post(self, route, body, status=200, **options):
+        response = self.http.post(route, json=body, **options)
+        assert response.status_code == status, response.text
+        return response.json()
+
+    @contextmanager
+    def stream(self, route, body):
+        with self.http.stream("POST", route, json=body | {"stream": True}) as response:
+            assert response.status_code == 200, response.read()
+            yield frames_of(response)
+
+    def frames(self, route, body):
+        with self.stream(route, body) as frames:
+            return list(frames)
+
+    def send(self, route, body):
+        """A connection that has sent a request, and reads nothing."""
+        content, connection = json.dumps(body).encode(), socket.create_connection(("127.0.0.1", self.port))
+        head = f"POST {route} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(content)}\r\n\r\n"
+        connection.sendall(head.encode() + content)
+        return connection
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = (sample for family in families for sample in family.samples if sample.name == name)
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+
+class _LinkToThread(Link):
+    async def _run_once(self):
+        ours, theirs = socket.socketpair()
+
+        def work():
+            with theirs, theirs.makefile("rb") as source, theirs.makefile("wb") as sink:
+                self.worker = Worker(source, sink)
+                self.worker.run()
+
+        threading.Thread(target=work, daemon=True).start()
+        return await self.converse(*await asyncio.open_connection(sock=ours))
+
+
+@contextmanager
+def served(model, access=None, patience=None, max_queue=64, **settings):
+    """Clients, with the server's `link` and `engine`."""
+    start = Start(Settings(str(model), history="off", save_state=False, **settings))
+    link = _LinkToThread(start, max_queue)
+    server = serving.Server(link, access or Access(), patience or Patience())
+    with serving.bound("127.0.0.1", 0) as listener, ExitStack() as stack:
+        clients = Clients(serving.url_of(listener), access.key if access and access.key else "none")
+        thread = threading.Thread(target=asyncio.run, args=(server.run_on(listener),), daemon=True)
+        thread.start()
+        stack.callback(thread.join, SECONDS)
+        stack.callback(setattr, server, "should_exit", True)
+        stack.callback(clients.close)
+        until(lambda: link.state == "ready" or not thread.is_alive())
+        clients.link, clients.engine = link, link.worker._engine
+        yield clients
+
+
+@contextmanager
+def command(model, log, *flags, name="serve", ready=True, **options):
+    """Clients, with the command's `process`. Its stderr goes to the file `log`."""
+    line = [*COLI, name, "-m", str(model), "--port=0", *flags]
+    with (
+        log.open("wb") as err,
+        subprocess.Popen(line, stdin=subprocess.DEVNULL, stderr=err, **options) as process,
+    ):
+
+        def said(pattern):
+            assert process.poll() is None, log.read_text()
+            return re.search(pattern, log.read_text())
+
+        try:
+            clients = Clients(until(lambda: said(r"Listening on (\S+);"))[1])
+            until(lambda: not ready or said("Ready: "))
+            clients.process = process
+            yield clients
+            clients.close()
+        finally:
+            process.terminate()
+
+
+class Gate:
+    """Holds an engine before a layer, so that a test needs no slow model and no clock."""
+
+    def __init__(self, monkeypatch, engine):
+        self.layers, self.rows = 0, 0  # that have begun
+        self._allowed, self._changed, self.holding = None, threading.Condition(), False
+        model, layer = engine.runner.model, engine.runner.model.layer
+
+        def gated(index, x, *others):
+            with self._changed:
+                self.holding = self._is_shut()
+                assert self._changed.wait_for(lambda: not self._is_shut(), SECONDS)
+                self.layers, self.rows, self.holding = self.layers + 1, self.rows + len(x), False
+            return layer(index, x, *others)
+
+        monkeypatch.setattr(model, "layer", gated)
+
+    def _is_shut(self):
+        return self._allowed is not None and self.layers >= self._allowed
+
+    def allow(self, layers):
+        """So many more, or with None all."""
+        with self._changed:
+            self._allowed, self.holding = None if layers is None else self.layers + layers, False
+            self._changed.notify_all()
+
+    def wait(self):
+        until(lambda: self.holding)
