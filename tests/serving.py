@@ -1,4 +1,4 @@
-"""Servers for tests: one whose engine runs in this process, where a test can script it, and the command itself."""
+"""Servers for tests: one whose engine is in this process, to be scripted, and the command itself."""
 
 import asyncio
 import json
@@ -30,7 +30,7 @@ DIALECTS = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
 SECONDS = 300  # only a test that fails waits so long
 
 
-def asking(route, text="sky", most=3, **fields):
+def asking(route, text="sky", /, most=3, **fields):
     """The same question, in any dialect."""
     if route == RESPONSES:
         return {"input": text, "max_output_tokens": most, **fields}

@@ -1,6 +1,7 @@
 """The real Granite 3.1 1B-A400M: a 2.7 GB download, and 7 GB of temporary files."""
 
 import json
+import os
 import shutil
 
 import huggingface_hub
@@ -9,6 +10,7 @@ import tiny
 import torch
 import transformers
 from answers import ending, in_a_crowd, plainly
+from serving import served
 from support import error_in_range, run_coli, same_bits
 
 import coli
@@ -89,6 +91,57 @@ def test_tokens_are_the_same_in_a_crowd_with_drafts_and_from_disk(tmp_path):
         for request, tokens in zip(requests, expected, strict=True):
             done = ending(engine.generate(**request, logprobs=0))
             assert (done.logprobs, done.stats.cached_tokens) == (tokens, len(request["prompt"]) - 1)
+
+
+WEATHER = {"name": "get_weather", "description": "The current weather in a city."}
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+ASKED, RESULT = (
+    {"role": "user", "content": "What is the weather in Oslo?"},
+    '{"celsius": 17, "sky": "cloudy"}',
+)
+
+
+@pytest.fixture(scope="class")
+def site():
+    with served(DEFAULT_MODEL, home=os.environ["COLI_HOME"]) as clients:
+        yield clients
+
+
+class TestToolCallingConversations:
+    """Through the official clients: one turn by their stream helpers, and one unstreamed."""
+
+    def test_chat_completions(self, site):
+        tools = [{"type": "function", "function": WEATHER | {"parameters": CITY}}]
+        options, chat = {"model": "m", "tools": tools, "max_tokens": 60}, site.openai.chat.completions
+        with chat.stream(messages=[ASKED], **options) as stream:
+            message = stream.get_final_completion().choices[0].message
+        (call,) = message.tool_calls
+        assert (call.function.name, json.loads(call.function.arguments)) == ("get_weather", {"city": "Oslo"})
+        result = {"role": "tool", "tool_call_id": call.id, "content": RESULT}
+        assert "17" in chat.create(messages=[ASKED, message, result], **options).choices[0].message.content
+
+    def test_responses(self, site):
+        tools = [{"type": "function", **WEATHER, "parameters": CITY, "strict": True}]
+        options, responses = {"model": "m", "tools": tools, "max_output_tokens": 60}, site.openai.responses
+        with responses.stream(input=[ASKED], tool_choice="required", **options) as stream:
+            (call,) = stream.get_final_response().output
+        assert (call.name, json.loads(call.arguments)) == ("get_weather", {"city": "Oslo"})
+        result = {"type": "function_call_output", "call_id": call.call_id, "output": RESULT}
+        assert "17" in responses.create(input=[ASKED, call, result], **options).output_text
+
+    def test_messages(self, site):
+        options = {"model": "m", "tools": [WEATHER | {"input_schema": CITY}], "max_tokens": 60}
+        with site.anthropic.messages.stream(messages=[ASKED], **options) as stream:
+            message = stream.get_final_message()
+        (call,) = message.content
+        assert (message.stop_reason, call.name, call.input) == ("tool_use", "get_weather", {"city": "Oslo"})
+        result = {"type": "tool_result", "tool_use_id": call.id, "content": RESULT}
+        messages = [
+            ASKED,
+            {"role": "assistant", "content": message.content},
+            {"role": "user", "content": [result]},
+        ]
+        assert "17" in site.anthropic.messages.create(messages=messages, **options).content[0].text
 
 
 def test_f32_matches_transformers(source, tokens, tmp_path):

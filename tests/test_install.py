@@ -47,8 +47,8 @@ def test_the_wheel_and_a_git_url_run_outside_the_checkout(clone, question, tmp_p
     call(sys.executable, "-m", "build", "--outdir", tmp_path, clone)
     (wheel,) = tmp_path.glob("*-py3-none-any.whl")
     packaged = {name for name in zipfile.ZipFile(wheel).namelist() if name.startswith("coli/")}
-    modules = {str(path.relative_to(ROOT / "src")) for path in (ROOT / "src").rglob("*.py")}
-    assert packaged == modules | {"coli/py.typed"}
+    files = (path for path in (ROOT / "src").rglob("*.*") if "__pycache__" not in path.parts)
+    assert packaged == {str(path.relative_to(ROOT / "src")) for path in files}
     call(sys.executable, "-m", "venv", venv := tmp_path / "venv")
     author = "-c", "user.name=coli", "-c", "user.email=coli@localhost", "-c", "commit.gpgsign=false"
     for step in (["init"], ["add", "."], ["commit", "-m", "Test"]):

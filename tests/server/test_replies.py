@@ -234,6 +234,7 @@ def test_every_token_of_an_echoed_prompt_is_scored(site, most, streams):
         assert best == pytest.approx(expected.max(1)[: len(best)], abs=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the client's, about the route
 def test_plain_completions_of_several_texts(site):
     asked = {"model": "m", "prompt": ["sky", "sea é"], "max_tokens": 5, "echo": True}
     whole, streamed = site.post(COMPLETIONS, asked)["choices"], ["", ""]

@@ -187,8 +187,8 @@ def test_a_billing_header_does_not_spoil_the_prefix(site):
 
 @pytest.mark.parametrize("fault", ["exception", "nan"])
 def test_a_pass_that_fails_fails_loudly_and_the_next_works(site, monkeypatch, capsys, fault):
-    def broken(*_):
-        raise RuntimeError("a user's secret")
+    def broken(*_, quoted="a user's secret"):
+        raise RuntimeError(quoted)
 
     model, good = site.engine.runner.model, site.post(CHAT, asking(CHAT))["choices"]
     with monkeypatch.context() as patch:

@@ -138,7 +138,7 @@ def test_a_tagged_string_keeps_every_character(text):
         ('<|tool_call|>{"arguments": {"n": True}, "name": "f"}', [("f", {"n": True})]),
         ('<|tool_call|>[{"name": "f", "arguments": "{\\"n\\": 1}"}]', [("f", {"n": 1})]),
         ('<|tool_call|>[{"name": "f"}]', [("f", {})]),
-        ('<|tool_call|>[{"name": "f", "arguments": {"n": 1, oops}}]', [("f", {"n": 1}), ", oops}}]"]),
+        ('<|tool_call|>[{"name": "f", "arguments": {"n": 1, oops}}]', [("f", {"n": 1}), "oops}}]"]),
         ("<|tool_call|>never mind", ["<|tool_call|>never mind"]),
     ],
 )

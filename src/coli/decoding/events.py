@@ -1,4 +1,4 @@
-"""What an answer is made of: pieces of `Reasoning`, of `Text` and of tool calls, and one `Done` at the end."""
+"""An answer is made of pieces of `Reasoning`, of `Text` and of tool calls, and one `Done` at the end."""
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal

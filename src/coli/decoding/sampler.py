@@ -108,7 +108,7 @@ class Sampler:
         bias = sampling.logit_bias or {}
         if bias and vocab_size is not None and max(bias) >= vocab_size:
             raise ColiError(
-                f"logit-bias names {max(bias)}, which is not a token of this model. "
+                f"logit_bias names {max(bias)}, which is not a token of this model. "
                 f"Give ids from 0 to {vocab_size - 1:,}."
             )
         self._biased = np.fromiter(bias, np.int64)

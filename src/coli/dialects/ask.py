@@ -76,7 +76,7 @@ class Ask:
         return len(self.prompts) * self.n
 
     def requests(self, efforts: tuple[str, ...], defaults: Fields, switches: Fields) -> Iterator[Fields]:
-        """As `Engine.batch` takes them, one for each choice. `switches` are the defaults that only chats have."""
+        """One for each choice, as `Engine.answer` takes them. `switches` are defaults for chats only."""
         options = {name: value for name, value in self.options.items() if value is not None}
         if self.shape:
             options["grammar"] = self.shape.compiled()

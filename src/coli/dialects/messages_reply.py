@@ -38,7 +38,7 @@ class MessagesReply(Reply):
 
     def begin(self) -> Frames:
         usage = {"input_tokens": self.accepted.prompt_tokens, "output_tokens": 0}
-        unfinished = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        unfinished: Fields = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield {"type": "message_start", "message": self._head() | unfinished}
 
     def keep_alive(self) -> Frames:

@@ -56,7 +56,7 @@ class NamedChoice(Part):
 
 class TextFormat(Part):
     type: Literal["text", "json_object", "json_schema"] = "text"
-    content: Fields | None = Field(None, alias="schema")
+    content: Fields | None = Field(default=None, alias="schema")
 
 
 class TextOptions(Part):

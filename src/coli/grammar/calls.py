@@ -101,7 +101,9 @@ class _Writer:
         return " ".join([_literal(name), *arguments])
 
     def _value(self, tool: Tool, key: str) -> str:
-        shared = {name: tool.parameters[name] for name in ("$defs", "definitions") if name in tool.parameters}
+        shared: Schema = {
+            name: tool.parameters[name] for name in ("$defs", "definitions") if name in tool.parameters
+        }
         return " | ".join(
             self._string(schema)
             if schema.get("type", "string") == "string"

@@ -95,6 +95,7 @@ def make_app(link: Link, access: Access, patience: Patience) -> FastAPI:
             "display_name": own,
             "created_at": datetime.fromtimestamp(started, UTC).isoformat(),
             "max_input_tokens": ctx,
+            "lifecycle": "active",
         }
 
     @app.get("/v1/models")

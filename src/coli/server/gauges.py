@@ -18,7 +18,7 @@ from coli.engine import Engine
 from coli.memory import machine
 from coli.server.wire import Figures
 
-# An expert is one byte of the map: its heat in the low five bits, then whether it has just run, then its tier.
+# An expert is a byte of the map: its heat in the low five bits, then whether it has just run, then its tier.
 HOTTEST, LIT, IN_RAM, PINNED = 31, 1 << 5, 1 << 6, 2 << 6
 _SECONDS_WATCHED, _SECONDS_UNWATCHED = 0.25, 1.0
 _RECENT_STEPS = 24

@@ -1,4 +1,4 @@
-"""The engine's process. One thread listens, two check and tokenise, one watches, and the first runs the passes."""
+"""The engine's process. Its first thread runs the passes, while others listen, tokenise and watch."""
 
 import os
 import signal

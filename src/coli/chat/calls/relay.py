@@ -1,13 +1,14 @@
 """Passing a model's JSON on as it comes. What is passed on is valid: where the text breaks, it is closed."""
 
 import json
+import math
 import re
 
 from coli.chat.calls.cursor import Cursor, Damaged, Give, Reading
 
 _DEEPEST = 60
 _WORD = re.compile(r"[\w.+-]*")
-_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,300})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,300})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _CONSTANTS = {
     "true": "true",
     "false": "false",
@@ -25,7 +26,7 @@ def escaped(text: str) -> str:
 
 def scalar(word: str) -> str | None:
     """As JSON, if it is a number or a constant. Models also write Python's."""
-    return word if _NUMBER.fullmatch(word) else _CONSTANTS.get(word)
+    return word if _NUMBER.fullmatch(word) and math.isfinite(float(word)) else _CONSTANTS.get(word)
 
 
 def relay(cursor: Cursor, give: Give, lead: str = "", depth: int = 0) -> Reading[None]:
