@@ -78,7 +78,7 @@ def test_tokens_are_the_same_in_a_crowd_with_drafts_and_from_disk(tmp_path):
         requests = [
             {"prompt": prompt, "max_tokens": 16, "grammar": grammar, **sampling}
             for text, grammar in asked.items()
-            for prompt in [engine.tokenizer.encode_chat([{"role": "user", "content": text}])]
+            for prompt in [list(engine.tokenizer.encode_chat([{"role": "user", "content": text}]))]
             for sampling in ({"temperature": 0}, {"temperature": 0.8, "seed": 7})
         ]
         expected = [plainly(engine, **request) for request in requests]

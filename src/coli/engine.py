@@ -351,7 +351,8 @@ class Engine:
         for token in ids:
             if not (isinstance(token, Integral) and 0 <= token < self.vocab_size):
                 raise ColiError(
-                    f"{token!r} is not a token of this model. Give a prompt of ids from 0 to {self.vocab_size - 1:,}."
+                    f"{token!r} is not a token of this model. "
+                    f"Give a prompt of ids from 0 to {self.vocab_size - 1:,}."
                 )
         return [int(token) for token in ids]
 

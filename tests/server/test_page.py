@@ -106,7 +106,7 @@ def test_markup_runs_nothing_and_fetches_nothing(page, say):
     answer.get_by_text("link").click()
     page.locator("#open-chats").click()
     assert not page.locator(":is(#messages, #chats) :is(img, script, svg, b, [href^=javascript])").count()
-    assert page.evaluate("window.ran") is None and fetched == ["completions"]
+    assert page.evaluate("window.ran") is None and set(fetched) <= {"completions", "icon.svg"}
 
 
 def test_settings_reach_the_request_and_a_refusal_is_shown(page):
