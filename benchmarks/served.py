@@ -1,0 +1,26 @@
+"""A `coli serve` for the benchmarks that need one."""
+
+import re
+import subprocess
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from common import COLI
+
+
+@contextmanager
+def server(*flags: object) -> Iterator[str]:
+    """Its address, once it is ready."""
+    command, said = [*COLI, "serve", "--port=0", *map(str, flags)], ""
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            while "Ready: " not in said:
+                if not (line := process.stderr.readline()):
+                    raise SystemExit(said)
+                said += line
+            threading.Thread(target=process.stderr.read, daemon=True).start()
+            yield re.search(r"Listening on (\S+);", said)[1]
+        finally:
+            process.terminate()
+            process.wait()
