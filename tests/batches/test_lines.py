@@ -88,13 +88,14 @@ NAMES = ["prompt", "messages", "system", "raw", "logprobs", "response_format", "
 
 
 @given(st.dictionaries(st.sampled_from(NAMES), VALUES, max_size=3))
-def test_any_fields_give_a_request_or_a_message(fields):
+def test_any_fields_give_a_request_or_a_message(engine, fields):
     wrapped = [
         {"custom_id": "a", "url": url, "body": fields} for url in ("/v1/completions", "/v1/chat/completions")
     ]
     for format, line in [(native, fields), (openai, wrapped[0]), (openai, wrapped[1])]:
         try:
-            request = format.request(without_nulls(json.loads(json.dumps(line))), Defaults({}, system="s"))
+            parsed = without_nulls(json.loads(json.dumps(line)))
+            request = format.request(parsed, Defaults({}, system="s"), engine)
         except ColiError as error:
             assert str(error).endswith((".", "?"))
         else:

@@ -127,7 +127,7 @@ def test_a_mask_beats_the_bias_and_a_ban_beats_the_model(temperature):
 
 @pytest.mark.parametrize("bias", [[1], {"the": 1}, {-1: 1}, {1.5: 1}, {True: 1}, {1: 101}, {1: "1"}, {9: 1}])
 def test_bad_biases(bias):
-    with pytest.raises(ColiError, match=r"logit-bias.*Give"):
+    with pytest.raises(ColiError, match=r"logit_bias.*Give"):
         Sampler(Sampling(logit_bias=bias), NONE, vocab_size=9)
 
 

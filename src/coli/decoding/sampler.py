@@ -72,7 +72,7 @@ class Sampling:
 def _checked_bias(given: object) -> dict[int, float]:
     if not isinstance(given, Mapping) or len(given) > MAX_BIASES:
         raise ColiError(
-            f"logit-bias is {reprlib.repr(given)}. Give up to {MAX_BIASES:,} token ids, each with "
+            f"logit_bias is {reprlib.repr(given)}. Give up to {MAX_BIASES:,} token ids, each with "
             'its bias, such as {"42": -100}.'
         )
     checked = {}
@@ -80,9 +80,9 @@ def _checked_bias(given: object) -> dict[int, float]:
         if isinstance(token, str) and token.strip().isdecimal() and len(token) < 20:
             token = int(token)
         if isinstance(token, bool) or not isinstance(token, Integral) or not 0 <= int(token) < 2**31:
-            raise ColiError(f"logit-bias names {reprlib.repr(token)}. Give a token's id, such as 42.")
+            raise ColiError(f"logit_bias names {reprlib.repr(token)}. Give a token's id, such as 42.")
         if bias is not None:
-            check_number(f"the logit-bias of {token}", bias, BAN, -BAN)
+            check_number(f"the logit_bias of {token}", bias, BAN, -BAN)
             checked[int(token)] = float(bias)
     return checked
 
