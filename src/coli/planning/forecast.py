@@ -16,8 +16,8 @@ from coli.models.base import Model
 
 LONG_PROMPT = 25_000  # what a coding agent sends first
 # Rough values, which benchmarks/plan_accuracy.py checks for decoding.
-_PYTHON_SECONDS = 150e-6  # for each layer of a pass
-_MISS_SECONDS = 170e-6  # to hand a read to a thread, and to compute its expert apart from the others
+_PYTHON_SECONDS = 180e-6  # for each layer of a pass
+_STALL_SECONDS = 400e-6  # for each layer that misses: threads must wake, and the disk begins from idle
 _HIDDEN_BY_LOOKAHEAD = 0.6  # of the time between two layers' reads
 _PROMPT_EFFICIENCY = 0.75  # of the rate of a matrix in the CPU's cache
 
@@ -40,8 +40,8 @@ class Forecast(NamedTuple):
 
 def expected_hit_rate(slots: float, experts: int, chosen: int) -> float:
     """A curve through the hit rates of two real models' routing."""
-    reach = math.sqrt(slots / chosen)
-    return min(slots / chosen, reach / (reach + 1.9 * math.pow(max(0, 1 - slots / experts), 2.5)))
+    reach = math.pow(slots / chosen, 0.6)
+    return min(slots / chosen, reach / (reach + 1.75 * math.pow(max(0, 1 - slots / experts), 1.7)))
 
 
 def forecast(model: Model[Any], layout: Layout, plan: Plan, speeds: Speeds, prompt: int) -> Forecast:
@@ -55,8 +55,11 @@ def forecast(model: Model[Any], layout: Layout, plan: Plan, speeds: Speeds, prom
     dense = _seconds([layout.outer, *layout.dense], speeds.token.__getitem__)
     dense += _PYTHON_SECONDS * len(layout.dense)
     arithmetic, disk = dense + _seconds(routed, speeds.token.__getitem__), missed / speeds.disk
-    hidden = _HIDDEN_BY_LOOKAHEAD if plan.streamed_bytes or plan.needs.slot >= LARGE_EXPERT_BYTES else 0
-    seconds = max(arithmetic, disk + (1 - hidden) * dense) + _MISS_SECONDS * (1 - hit_rate) * len(routed)
+    if plan.streamed_bytes or plan.needs.slot >= LARGE_EXPERT_BYTES:
+        seconds = max(arithmetic, disk + (1 - _HIDDEN_BY_LOOKAHEAD) * dense)
+    else:  # small reads take the cores about as long as they take the disk
+        seconds = arithmetic + disk
+    seconds += _STALL_SECONDS * (1 - hit_rate**chosen) * len(routed) / chosen
     bottleneck = "disk" if disk > arithmetic else "memory"
     return Forecast(hit_rate, missed, 1 / seconds, bottleneck, *_prompt(model, layout, plan, speeds, prompt))
 
