@@ -42,7 +42,7 @@ parser.add_argument("--screenshot", metavar="FILE")
 arguments, flags = parser.parse_known_args()
 with server("-m", arguments.model, "--no-save-state", *flags) as url, sync_playwright() as playwright:
     browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-    page = browser.new_page(viewport={"width": 1280, "height": 760}, color_scheme="dark", bypass_csp=True)
+    page = browser.new_page(viewport={"width": 1280, "height": 840}, color_scheme="dark", bypass_csp=True)
     if arguments.screenshot:
         page.goto(url)
         photograph(page, arguments.screenshot)

@@ -66,7 +66,7 @@ def _memory_lines(result: "Outlook") -> list[str]:
     lines = [
         f"{result.name}: {result.precision}{drafts}; {result.threads} thread{'s' * (result.threads > 1)}",
         "",
-        f"Memory: {format_size(plan.bytes_in_use())} with a short context, at most "
+        f"Memory: {format_size(plan.usual_bytes)} with a short context, at most "
         f"{format_size(plan.total_bytes)}, of a budget of {format_size(plan.budget_bytes)}",
         _row("dense weights", format_size(plan.dense_bytes), streamed),
         _row(

@@ -22,6 +22,7 @@ class Needs:
     longest: int  # the model's own limit on a sequence, in tokens
     layers: tuple[int, ...] = ()  # each layer's part of `dense`, which can be streamed
     drafts: bool = False  # `dense` and `experts` count the draft layer too, but it is never streamed
+    scoring: int = 0  # the part of `runtime` that only the logits of many rows touch
 
     @classmethod
     def of(
@@ -46,8 +47,9 @@ class Needs:
         # Every projection's output and a handful of hidden rows are alive at once; half as much again is
         # for what the allocator holds on to.
         projections, rest = 6 * projected, (4 * 8 * hidden + middles + extra_row) * 3 // 2
+        logits = 3 * 4 * vocabulary
         return cls(
-            runtime=runtime + 3 * LOGIT_ROWS * 4 * vocabulary + dense_rows * projections,
+            runtime=runtime + LOGIT_ROWS * logits + dense_rows * projections,
             dense=sum(record.size for record in (layout.outer, *dense)),
             experts=[
                 (len(layer), max((record.size for record in layer), default=0))
@@ -58,6 +60,7 @@ class Needs:
             longest=longest,
             layers=tuple(record.size for record in layout.dense),
             drafts=drafts,
+            scoring=(LOGIT_ROWS - 1) * logits,
         )
 
     @cached_property

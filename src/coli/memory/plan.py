@@ -77,6 +77,11 @@ class Plan:
         weights = needs.dense - _freed_by_streaming(needs, streamed) + _cache_bytes(needs, quotas)
         return self._beside_weights(pages, rows) + weights
 
+    @property
+    def usual_bytes(self) -> int:
+        """For one answer with a short context."""
+        return self.bytes_in_use() - self.needs.scoring
+
     def _beside_weights(self, pages: int, rows: int) -> int:
         needs, least_pages = self.needs, pages_for(min(LEAST_CTX, self.ctx))
         passing = max(pages, least_pages) * needs.page + max(rows, LEAST_BLOCK) * needs.row

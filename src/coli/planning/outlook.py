@@ -52,7 +52,7 @@ class Outlook:
             "dense": self.precision.dense.name,
             "threads": self.threads,
             **{f"{name}_bytes": getattr(self.plan, f"{name}_bytes") for name in sizes.split()},
-            "rss_bytes": self.plan.bytes_in_use(),
+            "rss_bytes": self.plan.usual_bytes,
             "ctx": self.plan.ctx,
             "cached_experts": sum(self.plan.quotas),
             "expert_count": self.plan.experts,
