@@ -40,7 +40,7 @@ def by_command() -> float:
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model")
 parser.add_argument("--tokens", type=int, default=300)
-parser.add_argument("--rounds", type=int, default=11)
+parser.add_argument("--rounds", type=int, default=21)
 arguments, others = parser.parse_known_args()
 flags = [
     "-m",

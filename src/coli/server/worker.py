@@ -26,7 +26,7 @@ from coli.server.gauges import Gauges, about
 from coli.terminal import note
 
 COMPLETION_TOKENS = 16  # unless the request says, as at OpenAI
-_SHORT_STEP, _GATHERED = 0.025, 0.05  # seconds: after such steps, updates gather for so long
+_SHORT_STEP, _GATHERED = 0.05, 0.08  # seconds: after such steps, updates gather for so long
 _BETWEEN_REPORTS = 0.2  # of a prompt's progress
 
 
