@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from coli import ColiError
 from coli.batches import lines, native, openai
 from coli.batches.lines import Line, Lines
-from coli.batches.requests import Defaults, without_nulls
+from coli.batches.requests import Defaults, parse_object, without_nulls
 from coli.batches.source import Source
 
 TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0\r\n\ufeff"), max_size=8)
@@ -28,6 +28,11 @@ def test_every_way_to_save_reads_the_same(texts, newline, saved):
     opened = Lines(io.BytesIO((mark + newline.join(texts)).encode(encoding)), "file")
     expected = [Line(number, text) for number, text in enumerate(texts, 1) if text.strip()]
     assert list(opened) == list(opened) == expected
+
+
+def test_whole_numbers_may_have_a_point():
+    fields = parse_object('{"id": 7.0, "max_tokens": 50.0, "seed": null, "top_p": 0.5, "min_p": Infinity}')
+    assert repr(fields) == "{'id': 7, 'max_tokens': 50, 'top_p': 0.5, 'min_p': inf}"
 
 
 def test_a_bad_line_spoils_only_itself(monkeypatch):

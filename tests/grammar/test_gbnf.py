@@ -192,3 +192,9 @@ def test_a_mistake_names_its_file(tmp_path, text, said):
     (path := tmp_path / "g").write_text(text)
     with pytest.raises(ColiError, match=re.escape(f"{path}{said}")):
         Grammar.from_file(path)
+
+
+def test_a_file_named_json_is_refused_as_json(tmp_path):
+    (path := tmp_path / "planet.JSON").write_text('// a comment\n{"type": "object"}')
+    with pytest.raises(ColiError, match="line 1, column 1: this is not JSON"):
+        Grammar.from_file(path)

@@ -79,7 +79,12 @@ def parse_object(text: str) -> Fields:
         ) from None
     if not isinstance(parsed, dict):
         raise ColiError(f'The line holds {reprlib.repr(parsed)}. Give an object such as {{"prompt": "Hi"}}.')
-    return without_nulls(parsed)
+    # pandas writes a column of whole numbers with gaps as 50.0 and null.
+    return {name: _whole_if_can_be(value) for name, value in without_nulls(parsed).items()}
+
+
+def _whole_if_can_be(value: object) -> object:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def without_nulls(fields: Mapping[str, Any]) -> Fields:

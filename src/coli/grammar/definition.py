@@ -43,14 +43,14 @@ class Grammar:
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], kind: Kind | None = None) -> Self:
-        """GBNF or a JSON Schema: without `kind`, whichever the file holds."""
+        """GBNF or a JSON Schema: without `kind`, whichever the file's name or content suggests."""
         if (name := os.fspath(path)) == STDIN:
             raise ColiError("A grammar can't come from standard input, which is the prompt's. Name a file.")
         text = read_input(name)
         if not text.strip():
             raise ColiError(f"{name} is empty. Write a {kind or 'GBNF grammar or a JSON Schema'} into it.")
-        kind = kind or ("JSON Schema" if _JSON_START.match(text) else "GBNF grammar")
-        return cls._checked(kind, text, name)
+        is_json = name.lower().endswith(".json") or _JSON_START.match(text)
+        return cls._checked(kind or ("JSON Schema" if is_json else "GBNF grammar"), text, name)
 
     @classmethod
     def _checked(cls, kind: Kind, text: object, file: str | None = None) -> Self:
