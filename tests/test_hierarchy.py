@@ -110,7 +110,8 @@ def test_a_read_error_fails_one_request_and_names_the_file(squeezed, expected, s
     dice, failures = random.Random(share), 0
 
     def now_and_then(_path):
-        if dice.random() < 0.02:
+        # Chance alone may hit only lookahead's guesses, which fail no request.
+        if dice.random() < 0.02 or (not failures and len(sequence.tokens) > 20):
             raise OSError(errno.EIO, os.strerror(errno.EIO))
 
     with squeezed(share, prefetch=True) as engine, engine.runner.sequence() as sequence:

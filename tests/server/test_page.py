@@ -66,6 +66,7 @@ def test_a_chat_with_folded_reasoning_moves_the_map_and_is_kept(page, say):
     expect(answer.get_by_text("Let me see.")).to_be_hidden()
     answer.locator("summary").press("Enter")
     expect(answer.get_by_text("Let me see.")).to_be_visible()
+    expect(page.locator("#map-size")).to_have_text("4 layers of 7")  # the reloaded page has its first map
     page.locator("#map").press("ArrowRight")
     expect(page.locator("#readout")).to_contain_text("Layer 1, expert 0: in RAM")
 
