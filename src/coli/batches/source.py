@@ -34,7 +34,8 @@ class Source:
                     ids.append(xxhash.xxh3_64_intdigest(ascii(self.read(line)[0]).encode()))
         if not self.count:
             raise ColiError(f"{lines.label} holds no prompts. Give one a line, as plain text or as JSONL.")
-        ordered = np.sort(ids)
+        ordered = np.asarray(ids)
+        ordered.sort()  # in place: a copy would be the batch's peak of memory
         self.repeated_ids = int((ordered[1:] == ordered[:-1]).sum())
 
     def read(self, line: Line) -> tuple[Id, Fields]:
