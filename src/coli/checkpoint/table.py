@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from coli.kernels.encodings import TILE
 
 DRAFT, INDEXER, DRAFT_INDEXER = "draft", "indexer", "draft indexer"  # what a model can run without
+LIKELY_DRAFT = "likely draft"  # without it, the table's `other_draft` takes its place
+FP8, MXFP4, NVFP4 = "F8_E4M3", "MXFP4", "NVFP4"  # published types that have scales beside them
 
 
 class Role(Enum):
@@ -22,6 +24,15 @@ class Role(Enum):
     DENSE = auto()
     FRAGILE = auto()  # embedding, head, indexer and draft layer, which stay at 8 bits or more
     EXPERT = auto()
+
+
+class Maker(Enum):
+    """Whose way of naming and typing a matrix's codes and scales a family's releases follow."""
+
+    USUAL = auto()  # FP8's weight_scale_inv; NVFP4's weight_scale and weight_scale_2
+    DEEPSEEK = auto()  # scale, as an exponent
+    MOONSHOT = auto()  # weight_packed and weight_scale
+    THINKING_MACHINES = auto()  # scale and scale2, after the whole name
 
 
 @dataclass(frozen=True)
@@ -42,7 +53,7 @@ class Tensor:
     role: Role
     part: range | None = None
     heads: Heads | None = None
-    published: str = "BF16"  # its type in a release with FP8 matrices
+    published: str = "BF16"  # its type in the release that the config describes, if that is quantised
 
     @property
     def rows(self) -> range:
@@ -103,8 +114,11 @@ class Table:
     embedding: Tensor
     outer: dict[str, Tensor]  # dense weights outside the layers; "head" is among them
     layers: list[LayerTable]
-    draft: LayerTable | None = None  # a layer that guesses the token after the next
+    draft: LayerTable | None = None  # all stages of a drafter, which guesses the tokens after the next
     omitted: tuple[str, ...] = ()
+    other_draft: LayerTable | None = None  # what some releases have instead, whatever their config says
+    unused: tuple[str, ...] = ()  # how the names begin of published tensors that text doesn't need
+    maker: Maker = Maker.USUAL
 
     @property
     def tied(self) -> bool:
@@ -136,12 +150,16 @@ class Table:
 
     def without(self, parts: Collection[str]) -> "Table":
         layers = [replace(layer, indexer={}) for layer in self.layers] if INDEXER in parts else self.layers
-        draft = None if DRAFT in parts else self.draft
+        draft = None if DRAFT in parts else self.other_draft if LIKELY_DRAFT in parts else self.draft
         if draft and DRAFT_INDEXER in parts:
             draft = replace(draft, indexer={})
-        return Table(self.embedding, self.outer, layers, draft, tuple(sorted({*self.omitted, *parts})))
+        return replace(self, layers=layers, draft=draft, omitted=tuple(sorted({*self.omitted, *parts})))
 
     def held_in(self, names: Collection[str], optional: Collection[str] = (DRAFT,)) -> "Table":
         """Without each of the `optional` parts of which `names` has no tensor at all."""
+        if self.other_draft and self.draft is not self.other_draft:
+            dense = self.other_draft.dense.values()
+            if all(tensor.name in names for tensor in dense):
+                return self.without([LIKELY_DRAFT]).held_in(names, optional)
         found = {part: [tensor.name in names for tensor in self.optional(part)] for part in optional}
         return self.without([part for part, held in found.items() if held and not any(held)])
