@@ -24,7 +24,7 @@ from coli.checkpoint.files import FETCH_AGAIN, read_json, read_text
 from coli.checkpoint.published import CONFIG
 from coli.errors import ColiError
 
-TOKENIZER = "tokenizer.json"
+TOKENIZER, RANKS = "tokenizer.json", "tiktoken.model"
 # Encoding takes a hundred bytes a character, so long texts go in pieces, cut where no token can span.
 _LEAST_PIECE, _MOST_PIECE = 10_000, 100_000
 _SEAM = re.compile(r"(?<=\w)(?= \w)|(?<=\S\n)(?=\w)")
@@ -33,6 +33,10 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (TOKENIZER, RANKS))
 
 
 class Tokenizer:
