@@ -67,8 +67,10 @@ class _Api(_Handler):
     def do_GET(self):
         hub, path = self.server.hub, urlsplit(self.path).path
         hub.requests.append(f"{self.command} {path}")
-        sizes = {file.name: file.stat().st_size for file in hub.folder.iterdir()}
-        name, commit = path.rpartition("/")[2], (re.findall("[0-9a-f]{40}", path) or [hub.commit])[0]
+        files = (file for file in hub.folder.rglob("*") if file.is_file())
+        sizes = {file.relative_to(hub.folder).as_posix(): file.stat().st_size for file in files}
+        name = path.partition("/resolve/")[2].partition("/")[2]
+        commit = (re.findall("[0-9a-f]{40}", path) or [hub.commit])[0]
         if fault := hub.api_fault():
             return self.answer(*fault)
         if f"/{hub.model}" not in path:

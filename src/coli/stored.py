@@ -99,17 +99,27 @@ def _remove_if_empty(folder: Path, lock: str) -> None:
         folder.rmdir()
 
 
+def _remove_model_folder(folder: Path) -> None:
+    for name in COMPANIONS:
+        if (inner := (folder / name).parent) != folder:
+            with suppress(OSError):
+                inner.rmdir()
+    _remove_if_empty(folder, LOCK)
+
+
 def _models(place: Path) -> Iterator[Item]:
     weights = r"(outer|embedding|draft-dense|draft-experts|(dense|experts)-\d+)\.safetensors"
     for folder in place.iterdir() if place.is_dir() else []:
         if folder.is_symlink() or not folder.is_dir():
             continue
-        tidy, manifest = partial(_remove_if_empty, folder, LOCK), None
+        tidy, manifest = partial(_remove_model_folder, folder), None
         with suppress(ColiError):  # a newer coli's is for that one to clear
             manifest = recorded(folder)
         if manifest and _is_automatic(folder, manifest.source):
             # The manifest goes last, so that a removal that is cut short can be repeated.
-            paths = _named(folder, f"{weights}|{_any_of(*COMPANIONS)}")
+            paths = _named(folder, weights)
+            for copy in (folder / name for name in COMPANIONS):
+                paths += _named(copy.parent, _any_of(copy.name))
             paths += _named(folder, _any_of(MANIFEST, JOURNAL))
             about = f"{manifest.precision}{'' if (folder / MANIFEST).exists() else ', unfinished'}"
             yield from _files(manifest.source, paths, about, partial(FileLock, folder / LOCK, 0), tidy)

@@ -14,7 +14,7 @@ from stand_in_hub import MODEL, serving
 from support import COLI, contents, copy, edit_json, refusal, run_coli, same_bits
 
 import coli
-from coli import ColiError
+from coli import ColiError, stored
 from coli.checkpoint import download
 from coli.checkpoint.hub import Repository
 from coli.checkpoint.published import Checkpoint, read_config
@@ -60,6 +60,19 @@ def weight_bytes(folder):
 
 def ask(model, **options):
     return run_coli("run", "sky", "--max-tokens=8", "-m", model, **options)
+
+
+def test_vocabularies_and_wording_are_kept_under_their_paths_until_the_cache_is_cleared(hub, tmp_path):
+    names = ["tiktoken.model", "encoding_k3.py", "encoding/encoding_dsv4.py"]
+    (hub.folder / "encoding").mkdir()
+    for name in [*names, "encoding/test_encoding.py"]:
+        (hub.folder / name).write_text(f"raise SystemExit({name!r})")
+    folder = runnable_folder(MODEL, tmp_path / "home", Progress())
+    assert all((folder / name).read_text() == (hub.folder / name).read_text() for name in names)
+    assert not list(tmp_path.glob("h[ou]*/**/test_encoding.py"))
+    (item,) = stored.stored(tmp_path / "home", ["models"], Progress())
+    stored.clear(item)
+    assert not folder.exists()
 
 
 def test_a_plan_downloads_no_weights(hub, tmp_path):

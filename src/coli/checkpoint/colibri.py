@@ -12,11 +12,12 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
+from coli.checkpoint.companions import found_in
 from coli.checkpoint.files import FETCH_AGAIN, unreadable
 from coli.checkpoint.layout import Layout, Part, Record
 from coli.checkpoint.packed import BAND_BYTES, SCALES, Found, Packed
 from coli.checkpoint.precision import Precision
-from coli.checkpoint.published import COMPANIONS, CONFIG, INDEX
+from coli.checkpoint.published import CONFIG, INDEX
 from coli.checkpoint.safetensors import read_header
 from coli.checkpoint.source import Cost, Source
 from coli.checkpoint.store import Disk, Extent
@@ -87,7 +88,7 @@ class Colibri(Source):
     ) -> None:
         """`indexer` and `template` are files that make up for what the folder lacks."""
         self.folder, self.name, self.files = files.folder, name, files.paths
-        own = [self.folder / name for name in COMPANIONS if (self.folder / name).exists()]
+        own = found_in(self.folder)
         self.companions = own + (
             [template] if template and not (self.folder / template.name).exists() else []
         )

@@ -17,7 +17,6 @@ from coli.checkpoint.container import FORMAT_VERSION, JOURNAL, LOCK, MANIFEST, S
 from coli.checkpoint.disposal import Disposal
 from coli.checkpoint.files import require_space, scratch_name, write_atomically, writing
 from coli.checkpoint.layout import ALIGNMENT, Layout, Record
-from coli.checkpoint.published import COMPANIONS
 from coli.checkpoint.safetensors import encode_header
 from coli.checkpoint.source import Cost, Source
 from coli.errors import ColiError
@@ -71,8 +70,8 @@ def follow_companions(source: Source, folder: Path, progress: Progress) -> None:
     """Give a container in coli's own folder just the config, tokenizer and template of its source."""
 
     def dropped() -> list[Path]:
-        names = set(COMPANIONS) - {path.name for path in source.companions}
-        return [folder / name for name in sorted(names) if (folder / name).exists()]
+        names = set(map(companions.name_of, source.companions))
+        return [path for path in companions.found_in(folder) if companions.name_of(path) not in names]
 
     if dropped() or companions.outdated(source.companions, folder):
         with writing(folder), _lock(folder, progress):
@@ -143,9 +142,8 @@ class Conversion:
 
     def _clear(self) -> None:
         self._withdraw_manifest()
-        for stale in self._folder.iterdir():
-            if stale.suffix == ".safetensors" or stale.name in COMPANIONS:
-                stale.unlink()
+        for stale in [*self._folder.glob("*.safetensors"), *companions.found_in(self._folder)]:
+            stale.unlink()
 
     def _withdraw_manifest(self) -> None:
         if (self._folder / MANIFEST).exists():

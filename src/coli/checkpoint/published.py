@@ -13,6 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
+from coli.checkpoint.companions import COMPANIONS as COMPANIONS
+from coli.checkpoint.companions import CONFIG as CONFIG
+from coli.checkpoint.companions import found_in
 from coli.checkpoint.files import FETCH_AGAIN, USE_SAFETENSORS, read_json, refuse_foreign
 from coli.checkpoint.floats import FLOATS, FP8, SCALE_SUFFIX, scale_blocks, widen
 from coli.checkpoint.layout import Part
@@ -25,17 +28,7 @@ from coli.kernels.encodings import TILE
 from coli.kernels.jit import Bytes, Rows
 from coli.kernels.quantize import LARGEST_WEIGHT, quantize
 
-CONFIG, INDEX, SINGLE_FILE = "config.json", "model.safetensors.index.json", "model.safetensors"
-# What a container keeps of its source besides the weights. None of it is code.
-COMPANIONS = (
-    CONFIG,
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-)
+INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 PIECE_WEIGHTS = 1 << 20  # converted at once, which bounds the memory
 _SAME_MODEL = f"Check that the weights and {CONFIG} are whole and come from the same model."
 _OTHER_RELEASE = "Use the model's original release, in FP8 with block scales, BF16, F16 or F32."
@@ -120,7 +113,7 @@ class Checkpoint(Source):
         self.folder, self.name, self._remote = folder, name, remote
         names = remote.files if remote else shard_names(folder)
         require_safetensors(name, names)
-        self.companions = [folder / name for name in COMPANIONS if (folder / name).exists()]
+        self.companions = found_in(folder)
         self._config, self._names = read_config(folder), names
         self.local_shards: dict[str, LocalShard] = {}
         self._unopened = weight_files(folder, names)

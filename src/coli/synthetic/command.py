@@ -110,7 +110,8 @@ def _write_container(
 ) -> int:
     with TemporaryDirectory() as scratch:
         companions = [Path(scratch, name) for name in small]
-        for path in companions:
-            path.write_bytes(small[path.name])
+        for path, content in zip(companions, small.values(), strict=True):
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(content)
         source = RandomSource(recipe, _digest(revision, layout.stored_experts), companions)
         return Conversion(source, layout, folder, progress).run()

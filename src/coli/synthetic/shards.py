@@ -123,6 +123,7 @@ def _complete(
             shard.write(path, advance)
     for name in missing:
         if name != CONFIG:
+            (folder / name).parent.mkdir(exist_ok=True)
             write_atomically(folder / name, small[name])
     (folder / UNFINISHED).replace(folder / CONFIG)
     return len(to_write) + len(missing)
