@@ -49,14 +49,14 @@ def test_the_kernels_pass_their_tests_on_a_lesser_cpu(cpu, features):
 )
 def test_each_set_compiles_to_its_own_instructions(name, cpu, features, dot, register, tmp_path):
     output = python_for(cpu, features, "-c", PRINT_ASSEMBLY, NUMBA_CACHE_DIR=str(tmp_path))
-    chosen, q4, q8, f32, q3, q2, half_state, full_state, lanes = output.split("=====")
+    chosen, q4, q8, f32, q3, q2, mxfp4, nvfp4, half_state, full_state, lanes = output.split("=====")
     assert chosen.strip() == name
 
     def uses(assembly, instruction):
         return re.search(rf"{re.escape(instruction)}.*%{register}", assembly)
 
-    assert all(uses(narrow, dot) and uses(narrow, "vpshufb") for narrow in (q4, q3, q2))
+    assert all(uses(narrow, dot) and uses(narrow, "vpshufb") for narrow in (q4, q3, q2, mxfp4, nvfp4))
     assert uses(q8, dot) and uses(f32, "vmulps") and uses(lanes, "vfmadd")
     assert uses(half_state, "vcvtph2ps") and uses(full_state, "vfmadd")
-    assert "vfmadd" not in q4 + q8 + f32 + q3 + q2, "a GPU could not give the same bits"
+    assert "vfmadd" not in q4 + q8 + f32 + q3 + q2 + mxfp4 + nvfp4, "a GPU could not give the same bits"
     assert register == "zmm" or "%zmm" not in output

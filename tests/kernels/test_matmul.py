@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import fp4
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from instruction_sets import RUNNABLE
 from support import same_bits
 
-from coli.kernels.encodings import F32, Q2, Q3, Q4, Q8, TILE, Encoding
+from coli.kernels.encodings import F32, MXFP4, NVFP4, Q2, Q3, Q4, Q8, TILE, Encoding
 from coli.kernels.isa import NATIVE
 from coli.kernels.matmul import Matrix
 from coli.kernels.quantize import quantize
@@ -118,6 +119,55 @@ def test_published_codes_become_tiles_without_loss(isa, bits, group, rows, spans
     )
     x = random.standard_normal((15, columns), np.float32)
     assert same_bits(matrix(x), reference(matrix, x))
+
+
+@every_isa
+@pytest.mark.parametrize("encoding", [MXFP4, NVFP4], ids=lambda e: e.name)
+@settings(max_examples=20)
+@given(st.integers(1, 50), st.integers(1, 600), st.integers(1, 20), st.integers(1, 2), st.randoms())
+def test_fp4_keeps_its_values_and_multiplies_exactly(isa, encoding, rows, columns, count, step, seeds):
+    random, group = np.random.default_rng(seeds.getrandbits(32)), encoding.group
+    codes, scales = (a[::step] for a in fp4.random_matrix(random, encoding.name, rows * step, columns))
+    factor = random.random(dtype=np.float32) if encoding is NVFP4 else np.float32(1)
+    matrix = Matrix(retile(codes, scales, columns, encoding, factor=factor), encoding, rows, columns, isa)
+    expected = fp4.values(encoding.name, codes, scales, factor)[:, :columns]
+    assert np.array_equal(matrix.take(np.arange(rows)), expected)
+
+    x = random.standard_normal((count, columns), np.float32)
+    peaks, halves = abs(grouped(x, group)).max(-1), grouped(2 * fp4.elements(codes)[:, :columns], group)
+    inputs = np.rint(grouped(x, group) * (np.float32(127) / peaks)[..., None])
+    dots = np.einsum("ngc,rgc->nrg", inputs.astype(int), halves.astype(int)).astype(np.float32)
+    sums = dots * (fp4.scale_values(encoding.name, scales) / 2 * (peaks / np.float32(127))[:, None])
+    assert np.array_equal(matrix(x), sums.cumsum(-1)[..., -1] * factor)
+    assert same_bits(matrix(x[:1]), matrix(x)[:1])
+
+
+@every_isa
+@pytest.mark.parametrize("float_inputs", [False, True])
+@pytest.mark.parametrize("encoding", [MXFP4, NVFP4], ids=lambda e: e.name)
+def test_fp4_takes_every_scale_and_its_largest_products(isa, encoding, float_inputs):
+    scales = np.arange(240 if encoding is MXFP4 else 255, dtype=np.uint8)  # beyond, overflow or NaN
+    scales = scales[np.isfinite(fp4.scale_values(encoding.name, scales)), None]
+    encoding, x = replace(encoding, float_inputs=float_inputs), np.float32([[127], [-127]])
+    for byte in (0x77, 0xFF):
+        codes = np.full((len(scales), encoding.group // 2), byte, np.uint8)
+        tiles = retile(codes, scales, encoding.group, encoding, factor=1)
+        matrix = Matrix(tiles, encoding, len(scales), encoding.group, isa)
+        expected = fp4.values(encoding.name, codes, scales)
+        assert np.array_equal(matrix.take(np.arange(len(scales))), expected)
+        assert np.array_equal(matrix(x.repeat(encoding.group, 1)), x * expected.sum(1))
+
+
+@pytest.mark.parametrize("encoding", [MXFP4, NVFP4], ids=lambda e: e.name)
+def test_fp4_means_what_it_means_to_mlx(encoding):
+    import mlx.core as mx
+
+    weights = np.random.default_rng(0).standard_t(3, (40, 128)).astype(np.float32)
+    words, scales = mx.quantize(mx.array(weights), mode=encoding.name)
+    expected = np.array(mx.dequantize(words, scales, mode=encoding.name, dtype=mx.float32))
+    tiles = retile(np.array(words).view(np.uint8), np.array(scales), 128, encoding, factor=1)
+    assert np.array_equal(Matrix(tiles, encoding, 40, 128).take(np.arange(40)), expected)
+    assert len(tiles) == (48 * 128) // 2 + 48 * 128 // encoding.group + 64 * (encoding is NVFP4)
 
 
 def test_sizes_are_checked():

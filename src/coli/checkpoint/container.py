@@ -16,7 +16,7 @@ from coli.errors import ColiError
 from coli.kernels.encodings import ENCODINGS, TILE, Encoding
 from coli.kernels.jit import Bytes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "coli.json"
 JOURNAL = "coli.unfinished.json"  # the manifest, until every file is in it
 LOCK = ".coli.lock"
@@ -47,7 +47,7 @@ class Manifest:
                 "Upgrade coli."
             )
         try:
-            if version != FORMAT_VERSION:
+            if type(version) is not int or version < 1:
                 raise ValueError("no format version")
             encodings = {use: _encoding(fields) for use, fields in content["encodings"].items()}
             exceptions = {

@@ -38,7 +38,9 @@ class Part:
 
     @property
     def stop(self) -> int:
-        return self.start + math.prod(self.shape) * (1 if self.tiled else 4)
+        if self.tiled:
+            return self.start + self.encoding.size(*self.tensor.matrix_shape)
+        return self.start + 4 * math.prod(self.shape)
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,11 +55,13 @@ class Record:
 
     def entries(self) -> Iterator[tuple[str, Entry]]:
         for part in self.parts:
-            dtype = "U8" if part.tiled else "F32"
+            name, stop, factor = f"{self.name}.{part.key}", self.start + part.stop, part.encoding.factor_bytes
             yield (
-                f"{self.name}.{part.key}",
-                Entry(dtype, part.shape, self.start + part.start, self.start + part.stop),
+                name,
+                Entry("U8" if part.tiled else "F32", part.shape, self.start + part.start, stop - factor),
             )
+            if factor:
+                yield f"{name}.factor", Entry("F32", (factor // 4,), stop - factor, stop)
         if padding := self.size - self.parts[-1].stop:  # safetensors allows no holes
             stop = self.start + self.size
             yield f"{self.name}.padding", Entry("U8", (padding,), stop - padding, stop)

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
 
-from coli.checkpoint.table import Role, Table, Tensor
+from coli.checkpoint.table import MXFP4, NVFP4, Role, Table, Tensor
 from coli.errors import ColiError
 from coli.kernels.encodings import ENCODINGS, F32, Q4, Q8, Encoding
 
 LARGEST_Q8_DENSE_BYTES = 8e9
 _LEAST_DENSE_BITS = 4  # every token passes through the dense part, which is small beside the experts
+KEPT = {kind: ENCODINGS[kind.lower()] for kind in (MXFP4, NVFP4)}  # published types that run as they are
 
 
 @dataclass(frozen=True)
@@ -19,12 +21,35 @@ class Precision:
     exceptions: Mapping[str, Encoding] = field(default_factory=dict, hash=False)  # by a tensor's identity
 
     @classmethod
-    def choose(cls, table: Table, experts: str | None = None, dense: str | None = None) -> "Precision":
-        """The encodings of those names. The defaults depend on the model, never on the machine."""
+    def choose(
+        cls,
+        table: Table,
+        experts: str | None = None,
+        dense: str | None = None,
+        published: Callable[[Tensor], str] = attrgetter("published"),
+    ) -> "Precision":
+        """The encodings of those names. The defaults depend on the model, never on the machine.
+
+        Experts that are `published` in four bits stay as they are: quantising again would only add error.
+        """
         for_experts, for_dense = encodings_named(experts, dense)
         small = sum(Q8.size(*t.matrix_shape) for t in table.dense_tensors() if t.role is not Role.VECTOR)
         for_dense = for_dense or (Q8 if small < LARGEST_Q8_DENSE_BYTES else Q4)
-        return cls(for_experts or Q4, for_dense, Q8 if for_dense.quantized else F32)
+        layers = [layer.experts for layer in table.layers if layer.experts]
+        kept = [KEPT.get(published(layer[0].gate)) for layer in layers]  # a layer's experts are all alike
+        own = next(filter(None, kept), Q4)
+        exceptions: dict[str, Encoding] = {}
+        if for_experts in (None, own):
+            for layer, encoding in zip(layers, kept, strict=True):
+                if (encoding or Q4) != own:
+                    exceptions |= {tensor.identity: encoding or Q4 for expert in layer for tensor in expert}
+        for draft in filter(None, (table.draft, table.other_draft)):
+            for tensor in (tensor for expert in draft.experts for tensor in expert):
+                if encoding := KEPT.get(published(tensor)):
+                    exceptions[tensor.identity] = F32 if for_experts == F32 else encoding
+                elif tensor.role is Role.EXPERT and for_experts in (None, own) and own != Q4:
+                    exceptions[tensor.identity] = Q4
+        return cls(for_experts or own, for_dense, Q8 if for_dense.quantized else F32, exceptions)
 
     def of(self, tensor: Tensor) -> Encoding:
         if self.exceptions and tensor.identity in self.exceptions:
@@ -53,7 +78,7 @@ class Precision:
 
 def encodings_named(experts: str | None, dense: str | None) -> tuple[Encoding | None, Encoding | None]:
     for part, name, least in (("experts", experts, 0), ("the dense part", dense, _LEAST_DENSE_BITS)):
-        known = [encoding.name for encoding in ENCODINGS.values() if encoding.bits >= least]
+        known = [e.name for e in ENCODINGS.values() if e.bits >= least and not (least and e.only_published)]
         if name is not None and name not in known:
             raise ColiError(f"There is no encoding {name!r} for {part}. Choose one of {', '.join(known)}.")
     return ENCODINGS[experts] if experts else None, ENCODINGS[dense] if dense else None

@@ -14,7 +14,10 @@ def convert(
     source: Annotated[str, Argument(help="A checkpoint's folder or hub id.")],
     dest: Annotated[str, Argument(help="A new or empty folder, or an earlier try at the same conversion.")],
     experts: Annotated[
-        str | None, Option("--experts", metavar="q2|q3|q4|q8|f32", help="Default: q4.")
+        str | None,
+        Option(
+            "--experts", metavar="q2|q3|q4|q8|f32", help="Default: as published if that is 4-bit, else q4."
+        ),
     ] = None,
     dense: Annotated[
         str | None, Option("--dense", metavar="q4|q8|f32", help="Default: q8 if that is under 8 GB, else q4.")

@@ -21,7 +21,12 @@ def synth(
         str, Option("--layout", metavar="container|published|colibri", help="Whose files to write.")
     ] = "container",
     experts: Annotated[
-        str | None, Option("--experts", metavar="q4|q8|f32|q3|q2", help="Default: q4.")
+        str | None,
+        Option(
+            "--experts",
+            metavar="q4|q8|f32|q3|q2|mxfp4|nvfp4",
+            help="Default: as published if that is 4-bit, else q4.",
+        ),
     ] = None,
     dense: Annotated[
         str | None, Option("--dense", metavar="q4|q8|f32", help="Default: what the whole model would get.")

@@ -10,12 +10,32 @@ from typing import Any
 
 from llvmlite import ir
 
-from coli.kernels.encodings import QUADS, Encoding, Field
-from coli.kernels.isa import BYTES, FLOATS, HALF_BITS, INTS, LANES, NATIVE, Generic, f32, filled, i32, i64
+from coli.kernels.encodings import E4M3, E8M0, QUADS, Encoding, Field
+from coli.kernels.isa import (
+    BYTES,
+    FLOATS,
+    HALF_BITS,
+    INTS,
+    LANES,
+    NATIVE,
+    SMALL_RUN,
+    SMALL_WEIGHT,
+    Generic,
+    f32,
+    filled,
+    i8,
+    i32,
+    i64,
+)
 from coli.kernels.jit import routine
 
 CACHE_LINE = 64
 READ_AHEAD = 3072  # bytes: enough to hide the latency of memory from a lone row
+_SCALE_BYTES = ir.VectorType(i8, LANES)
+# What the sums of a matrix with byte scales are off by: levels count halves, and E4M3 is read as a float16.
+_UNITS = {E8M0: 0.5, E4M3: 0.5 * 256}
+
+_Quad = tuple[ir.Value, list[ir.Value]]
 
 
 class _TileProduct:
@@ -24,6 +44,7 @@ class _TileProduct:
     def __init__(self, isa: Generic, encoding: Encoding, groups: ir.Value) -> None:
         self.isa, self.b, self.encoding, self.groups = isa, isa.b, encoding, groups
         self.seven_bits = bool(encoding.levels)
+        self.small = encoding.bits == 4 and max(map(abs, encoding.levels)) <= SMALL_WEIGHT
         of_floats = self._mixed_group if encoding.quantized else self._float_group
         self._group = self._integer_group if encoding.integer_inputs else of_floats
 
@@ -62,12 +83,14 @@ class _TileProduct:
             for weight, total in zip(weights, row_sums, strict=True):  # unfused, as on a GPU
                 self.b.store(self.b.fadd(self.b.load(total), self.b.fmul(weight, value)), total)
 
-    def _quads(
-        self, w: list[ir.Value], upcoming: ir.Value, bias: int
-    ) -> Iterator[tuple[Any, list[ir.Value]]]:
+    def _quads(self, w: list[ir.Value], upcoming: ir.Value, bias: int) -> Iterator[_Quad]:
         """Emits the loop over a group. Yields each quad's number, and each tile's weights plus `bias`."""
         isa, encoding = self.isa, self.encoding
         run = QUADS[encoding.bits]
+        if self.small:
+            run = [
+                [field._replace(vector=n) for field in quad] for n in range(SMALL_RUN // 2) for quad in run
+            ]
         steps = encoding.group // (4 * len(run))
         with isa.loop(0, steps) as step:
             self._fetch(upcoming, step, len(w) * encoding.block_bytes // steps)
@@ -92,22 +115,51 @@ class _TileProduct:
         isa, starts = self.isa, [self.isa.at(tile, self.encoding.code_bytes) for tile in w]
         if self.encoding.scale_bytes == 4:
             return [isa.load(start, FLOATS) for start in starts]
-        return [isa.from_halves(isa.load(start, HALF_BITS)) for start in starts]
+        if self.encoding.scale_bytes == 2:
+            return [isa.from_halves(isa.load(start, HALF_BITS)) for start in starts]
+        return [self._byte_scales(isa.load(start, _SCALE_BYTES)) for start in starts]
+
+    def _byte_scales(self, stored: ir.Value) -> ir.Value:
+        isa, b = self.isa, self.b
+        if self.encoding.byte_scales == E4M3:  # a float16 with one more bit of exponent, which stays clear
+            moved = b.shl(b.sext(stored, HALF_BITS), filled(HALF_BITS, 7))
+            return isa.from_halves(b.and_(moved, filled(HALF_BITS, 0xBF80)))
+        exponents = b.shl(b.zext(stored, INTS), filled(INTS, 23))  # but byte 0 is a subnormal, not zero
+        return b.bitcast(isa.call("llvm.smax.v16i32", INTS, exponents, filled(INTS, 1 << 22)), FLOATS)
+
+    def finished(self, total: ir.Value, factor: ir.Value) -> ir.Value:
+        """With what applies to the whole matrix. Any factor lies at that address."""
+        if not self.encoding.byte_scales:
+            return total
+        total = self.b.fmul(total, filled(FLOATS, _UNITS[self.encoding.byte_scales]))
+        return self.b.fmul(total, self.isa.load(factor, FLOATS)) if self.encoding.factor_bytes else total
+
+    def _add_dots(self, sums: list[list[ir.Value]], x: list[ir.Value], quads: list[_Quad]) -> None:
+        isa, b = self.isa, self.b
+        for row, row_sums in zip(x, sums, strict=True):
+            inputs = [b.bitcast(isa.splat(isa.load(isa.at(row, quad, 4), i32)), BYTES) for quad, _ in quads]
+            for tile, total in enumerate(row_sums):
+                weights = [of_tiles[tile] for _, of_tiles in quads]
+                if self.small:
+                    b.store(isa.small_dots(b.load(total), weights, inputs), total)
+                else:
+                    b.store(isa.dot(b.load(total), weights[0], inputs[0], self.seven_bits), total)
 
     def _integer_group(
         self, w: list[ir.Value], x: list[ir.Value], upcoming: ir.Value
     ) -> list[list[ir.Value]]:
         isa, b, group = self.isa, self.b, self.encoding.group
-        bias = isa.bias(self.seven_bits)
+        bias = isa.small_bias if self.small else isa.bias(self.seven_bits)
         corrections = [
             b.mul(isa.splat(isa.load(isa.at(row, group + 4), i32)), filled(INTS, bias)) for row in x
         ]
         sums = [[isa.variable(correction) for _ in w] for correction in corrections]
-        for quad, weights in self._quads(w, upcoming, bias):
-            for row, row_sums in zip(x, sums, strict=True):
-                inputs = b.bitcast(isa.splat(isa.load(isa.at(row, quad, 4), i32)), BYTES)
-                for weight, total in zip(weights, row_sums, strict=True):
-                    b.store(isa.dot(b.load(total), weight, inputs, self.seven_bits), total)
+        run: list[_Quad] = []
+        for quad in self._quads(w, upcoming, bias):
+            run.append(quad)
+            if not self.small or len(run) == SMALL_RUN:
+                self._add_dots(sums, x, run)
+                run = []
         weight_scales, input_scales = (
             self._weight_scales(w),
             [isa.splat(isa.load(isa.at(row, group), f32)) for row in x],
@@ -137,7 +189,7 @@ class _TileProduct:
 
 
 def tile_product(encoding: Encoding, instructions: type[Generic] = NATIVE) -> Any:
-    """The routine (weights, tiles, groups, addresses of prepared rows, rows, out, bytes per output row)."""
+    """The routine (weights, tiles, groups, addresses of prepared rows, rows, out, its stride, factor)."""
 
     def emit(
         b: ir.IRBuilder,
@@ -148,6 +200,7 @@ def tile_product(encoding: Encoding, instructions: type[Generic] = NATIVE) -> An
         rows: ir.Value,
         out: ir.Value,
         out_stride: ir.Value,
+        factor: ir.Value,
     ) -> None:
         isa = instructions(b)
         product = _TileProduct(isa, encoding, groups)
@@ -160,7 +213,8 @@ def tile_product(encoding: Encoding, instructions: type[Generic] = NATIVE) -> An
             results = product.block(starts, inputs, isa.at(starts[0], distance))
             for row, values in zip(row_indices, results, strict=True):
                 for tile, value in zip(indices, values, strict=True):
-                    isa.store(isa.at(isa.at(out, row, out_stride), tile, 4 * LANES), value)
+                    place = isa.at(isa.at(out, row, out_stride), tile, 4 * LANES)
+                    isa.store(place, product.finished(value, factor))
 
         with b.if_else(b.icmp_signed("==", rows, i64(1))) as (one_row, many_rows):
             with one_row, isa.loop(0, tiles) as tile:  # memory is the limit, and likes one straight stream

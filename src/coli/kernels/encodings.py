@@ -4,17 +4,21 @@ A matrix is cut into tiles of 16 rows, and a tile into blocks of `group` columns
 64-byte vectors in which each row has a 32-bit lane to itself, so that no sum crosses lanes. Floats take a
 vector a column. Codes come in quads, the four even or the four odd columns of eight, with a byte of the lane
 for each column; `QUADS` says which bits of those bytes. After the codes come the rows' 16 scales.
+A matrix that has a factor of its own ends in one more vector: that float32, in every lane.
 
 Rows and columns that don't fill a block are padding, which the products ignore.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 TILE = 16
+E8M0, E4M3 = "F8_E8M0", "F8_E4M3"  # scales of one byte: a power of two, and a small float
+FACTOR_BYTES = 4 * TILE
 
 
 class Field(NamedTuple):
@@ -38,19 +42,36 @@ QUADS: dict[int, list[list[Field]]] = {
 }
 
 
+_E2M1_HALVES = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+
+
+@cache
+def byte_values(dtype: str) -> NDArray[np.float32]:
+    """What each byte stands for, in E8M0 or E4M3."""
+    byte = np.arange(256)
+    if dtype == E8M0:
+        return np.where(byte == 255, np.nan, 2.0 ** (byte - 127)).astype(np.float32)
+    exponent, fraction = byte >> 3 & 15, byte & 7
+    size = np.where(exponent, 8 + fraction, 2 * fraction) * 2.0 ** (exponent - 10)
+    return np.where(byte & 127 == 127, np.nan, np.where(byte & 128, -size, size)).astype(np.float32)
+
+
 @dataclass(frozen=True)
 class Encoding:
     name: str
     bits: int
     group: int = 64
-    levels: tuple[int, ...] = ()  # what each code of under 8 bits stands for, ascending, within 7 bits
+    levels: tuple[int, ...] = ()  # what each code of under 8 bits stands for, within 7 bits
     scale_bytes: int = 2
     float_inputs: bool = False  # a choice at run time, not stored: inputs skip their rounding to int8
+    byte_scales: str | None = None  # the type of scales of one byte. With them, the levels count halves.
 
     def __post_init__(self) -> None:
         ascending = list(self.levels) == sorted(set(self.levels) & set(range(-64, 64)))
-        known = self.bits in (*QUADS, 32) and self.group in (16, 32, 64) and self.scale_bytes in (2, 4)
-        if not (known and ascending and len(self.levels) == (2**self.bits if self.bits < 8 else 0)):
+        usual = ascending and self.scale_bytes in (2, 4) and self.byte_scales is None
+        fp4 = self.levels == _E2M1_HALVES and self.scale_bytes == 1 and self.byte_scales in (E8M0, E4M3)
+        known = self.bits in (*QUADS, 32) and self.group in (16, 32, 64)
+        if not (known and (usual or fp4) and len(self.levels) == (2**self.bits if self.bits < 8 else 0)):
             raise ValueError(f"no kernel reads {self}")
         if self.quantized and self.group % (4 * len(QUADS[self.bits])):
             raise ValueError(f"the codes of {self} don't fill whole vectors")
@@ -58,6 +79,16 @@ class Encoding:
     @property
     def quantized(self) -> bool:
         return self.bits < 32
+
+    @property
+    def only_published(self) -> bool:
+        """Whether its codes can only come from a checkpoint, since coli doesn't quantise to it."""
+        return self.quantized and self.scale_bytes != 2
+
+    @property
+    def factor_bytes(self) -> int:
+        """E4M3 scales reach too short a way by themselves, so their matrix has a factor."""
+        return FACTOR_BYTES if self.byte_scales == E4M3 else 0
 
     @property
     def integer_inputs(self) -> bool:
@@ -84,14 +115,14 @@ class Encoding:
 
     def size(self, rows: int, columns: int) -> int:
         tiles, groups, block = self.tiled_shape(rows, columns)
-        return tiles * groups * block
+        return tiles * groups * block + self.factor_bytes
 
-    def scales(self, tiles: NDArray[np.uint8]) -> NDArray[np.floating]:
-        """A view of the scales of `tiles` [tiles, groups, block]: [tiles, groups, 16]."""
-        return tiles[..., self.code_bytes :].view(f"f{self.scale_bytes}")
+    def scales(self, tiles: NDArray[np.uint8]) -> NDArray[Any]:
+        """A view of the scales of `tiles` [tiles, groups, block]: [tiles, groups, 16], floats or bytes."""
+        return tiles[..., self.code_bytes :].view("u1" if self.byte_scales else f"f{self.scale_bytes}")
 
     def decode_rows(self, tiles: NDArray[np.uint8], rows: NDArray[np.int64]) -> NDArray[np.float32]:
-        """The values of some rows of `tiles` [tiles, groups, block], padding columns included."""
+        """The values of some rows of `tiles` [tiles, groups, block], padding included, before any factor."""
         tile, lane = np.divmod(rows, TILE)
         words = tiles[..., : self.code_bytes].view(np.uint32).reshape(*tiles.shape[:2], -1, TILE)
         own = np.ascontiguousarray(words[tile, :, :, lane])  # [rows, groups, vectors]
@@ -104,7 +135,8 @@ class Encoding:
             for vector, shift, width, low in fields:
                 codes[:, quad] |= (runs[:, vector] >> shift & 2**width - 1) << low
         values = np.array(self.levels, np.int8)[codes] if self.levels else codes.view(np.int8)
-        scales = self.scales(tiles)[tile, :, lane].astype(np.float32)
+        scales = self.scales(tiles)[tile, :, lane]
+        scales = byte_values(self.byte_scales)[scales] / 2 if self.byte_scales else scales.astype(np.float32)
         in_order = values.reshape(-1, 2, 4).swapaxes(1, 2).reshape(*scales.shape, -1)
         return (in_order * scales[..., None]).reshape(len(rows), -1)
 
@@ -115,4 +147,6 @@ Q8 = Encoding("q8", 8)
 Q4 = Encoding("q4", 4, levels=(-64, -47, -36, -28, -21, -15, -9, -4, 1, 7, 13, 19, 26, 34, 44, 57))
 Q3 = Encoding("q3", 3, levels=(-63, -38, -22, -9, 3, 15, 29, 49))
 Q2 = Encoding("q2", 2, levels=(-64, -22, 10, 48))
-ENCODINGS = {encoding.name: encoding for encoding in (Q4, Q8, F32, Q3, Q2)}
+MXFP4 = Encoding("mxfp4", 4, 32, _E2M1_HALVES, 1, byte_scales=E8M0)
+NVFP4 = Encoding("nvfp4", 4, 16, _E2M1_HALVES, 1, byte_scales=E4M3)
+ENCODINGS = {encoding.name: encoding for encoding in (Q4, Q8, F32, Q3, Q2, MXFP4, NVFP4)}

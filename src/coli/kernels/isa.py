@@ -5,6 +5,7 @@ A vector is 64 bytes on every CPU. LLVM cuts it into the registers that the CPU 
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial, reduce
 from typing import Any, ClassVar
 
 from llvmlite import ir
@@ -13,6 +14,7 @@ from numba.core import cgutils
 from coli.kernels.jit import TARGET
 
 LANES = 16
+SMALL_WEIGHT, SMALL_RUN = 16, 4  # with a bias of 16, so many pairs of products still add up in 16 bits
 i8, i16, i32, i64, f32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 BYTES, SHORTS = ir.VectorType(i8, 4 * LANES), ir.VectorType(i16, 2 * LANES)
 INTS, FLOATS = ir.VectorType(i32, LANES), ir.VectorType(f32, LANES)
@@ -37,6 +39,7 @@ class Generic:
     attention_vectors: ClassVar[int] = 1
     attention_queries: ClassVar[tuple[int, ...]] = (2, 1)
     lane_rows: ClassVar[tuple[int, ...]] = (3, 1)
+    small_bias: ClassVar[int] = 0  # what `small_dots` wants added to each weight
 
     def __init__(self, builder: ir.IRBuilder) -> None:
         self.b = builder
@@ -59,6 +62,12 @@ class Generic:
         (w_low, w_high), (x_low, x_high) = (self._split_lanes(v, SHORTS) for v in (weights, inputs))
         pairs = self.b.add(self.b.mul(w_low, x_low), self.b.mul(w_high, x_high))
         return self.b.add(total, self.b.add(*self._split_lanes(pairs, INTS)))
+
+    def small_dots(self, total: ir.Value, weights: list[ir.Value], inputs: list[ir.Value]) -> ir.Value:
+        """`dot` for up to SMALL_RUN vectors, of weights no larger than SMALL_WEIGHT."""
+        for weight, value in zip(weights, inputs, strict=True):
+            total = self.dot(total, weight, value, True)
+        return total
 
     def _split_lanes(self, vector: ir.Value, kind: ir.VectorType) -> tuple[ir.Value, ir.Value]:
         lanes, half = self.b.bitcast(vector, kind), filled(kind, kind.element.width // 2)
@@ -149,6 +158,7 @@ class Avx2(Generic):
     rows: ClassVar[tuple[int, ...]] = (4, 2, 1)
     attention_vectors = 2
     lane_rows: ClassVar[tuple[int, ...]] = (6, 2, 1)
+    small_bias = SMALL_WEIGHT
 
     @staticmethod
     def bias(seven_bits: bool) -> int:
@@ -165,19 +175,33 @@ class Avx2(Generic):
         pairs = self.by_halves("llvm.x86.avx2.pmadd.ub.sw", SHORTS, weights, inputs)
         return self.b.add(total, self.by_halves("llvm.x86.avx2.pmadd.wd", INTS, pairs, filled(SHORTS, 1)))
 
+    def small_dots(self, total: ir.Value, weights: list[ir.Value], inputs: list[ir.Value]) -> ir.Value:
+        def summed(*halves: ir.Value) -> ir.Value:
+            shorts, ints = ir.VectorType(i16, LANES), ir.VectorType(i32, LANES // 2)
+            pairs = zip(halves[: len(weights)], halves[len(weights) :], strict=True)
+            products = (self.call("llvm.x86.avx2.pmadd.ub.sw", shorts, *pair) for pair in pairs)
+            return self.call("llvm.x86.avx2.pmadd.wd", ints, reduce(self.b.add, products), filled(shorts, 1))
+
+        return self.b.add(total, self._on_halves(summed, *weights, *inputs))
+
     def by_halves(self, name: str, result: ir.VectorType, *arguments: ir.Value) -> ir.Value:
+        kind = ir.VectorType(result.element, result.count // 2)
+        return self._on_halves(partial(self.call, name, kind), *arguments)
+
+    def _on_halves(self, operation: Callable[..., ir.Value], *arguments: ir.Value) -> ir.Value:
         def half(vector: ir.Value, which: int) -> ir.Value:
             count = vector.type.count // 2
             return self.pick(vector, range(which * count, (which + 1) * count))
 
-        kind = ir.VectorType(result.element, result.count // 2)
-        low, high = (self.call(name, kind, *(half(a, which) for a in arguments)) for which in (0, 1))
-        return self.pick(low, range(result.count), high)
+        low, high = (operation(*(half(a, which) for a in arguments)) for which in (0, 1))
+        return self.pick(low, range(2 * low.type.count), high)
 
 
 class AvxVnni(Avx2):
     name = "avx-vnni"
     needs = Avx2.needs | {"avxvnni"}
+    small_bias = 128
+    small_dots = Generic.small_dots
 
     @staticmethod
     def bias(seven_bits: bool) -> int:

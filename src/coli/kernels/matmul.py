@@ -21,7 +21,7 @@ from coli.kernels.vector import (
 )
 
 # What compiled code knows of a matrix is a row of integers with these fields.
-ROUTINE, GROUP, INPUT_BYTES, INTEGER_INPUTS, GROUPS, TILES, TILE_BYTES, START = range(8)
+ROUTINE, GROUP, INPUT_BYTES, INTEGER_INPUTS, GROUPS, TILES, TILE_BYTES, START, FACTOR = range(9)
 ROW_CHUNK = 64  # rows that go through the weights together, while their inputs stay in the cache
 
 
@@ -39,6 +39,7 @@ def describe(
         tiles,
         groups * block,
         start,
+        start + tiles * groups * block,
     ]
 
 
@@ -60,7 +61,11 @@ class Matrix:
         size = heads * encoding.size(rows, columns)
         if data.dtype != np.uint8 or not data.flags.c_contiguous or data.size != size:
             raise ValueError(f"{data.nbytes} bytes are not a {rows} by {columns} matrix in {encoding.name}")
-        self.tiles = data.reshape(-1, *encoding.tiled_shape(rows, columns)[1:])
+        if heads > 1 and encoding.factor_bytes:
+            raise ValueError(f"a matrix in {encoding.name} has no heads")
+        end = size - encoding.factor_bytes
+        self.tiles = data[:end].reshape(-1, *encoding.tiled_shape(rows, columns)[1:])
+        self.factor = data[end : end + 4].view(np.float32)  # empty, for most encodings
         self.encoding, self.rows, self.columns, self.heads = encoding, rows, columns, heads
         self._fields = np.array(describe(encoding, rows, columns, data.ctypes.data, isa))
         self._prepared_bytes = heads * encoding.prepared_bytes(columns)
@@ -84,7 +89,8 @@ class Matrix:
 
     def take(self, rows: Ints) -> Rows:
         """Some rows of the weights, as floats."""
-        return np.ascontiguousarray(self.encoding.decode_rows(self.tiles, rows)[:, : self.columns])
+        values = np.ascontiguousarray(self.encoding.decode_rows(self.tiles, rows)[:, : self.columns])
+        return values * self.factor if len(self.factor) else values
 
 
 @helper
@@ -123,8 +129,9 @@ def multiply_tiles(
     matrix: Ints, base: int, first: int, tiles: int, inputs: Ints, out: int, stride: int
 ) -> None:
     """Multiply some tiles by the prepared rows at the addresses `inputs`. `stride` is in floats."""
-    weights = base + matrix[START] + first * matrix[TILE_BYTES]
-    call(matrix[ROUTINE], (weights, tiles, matrix[GROUPS], address_of(inputs), len(inputs), out, 4 * stride))
+    weights, factor = base + matrix[START] + first * matrix[TILE_BYTES], base + matrix[FACTOR]
+    rows = address_of(inputs)
+    call(matrix[ROUTINE], (weights, tiles, matrix[GROUPS], rows, len(inputs), out, 4 * stride, factor))
 
 
 @task

@@ -14,8 +14,6 @@ from coli.kernels.matmul import (
     GROUP,
     INPUT_BYTES,
     ROW_CHUNK,
-    START,
-    TILE_BYTES,
     TILES,
     describe,
     multiply_tiles,
@@ -54,7 +52,11 @@ class ExpertLayout:
             raise ValueError(f"{set(encodings)} can't share their inputs")
         self.experts, self.hidden, self.width, self.activation = len(forms), hidden, width, activation.address
         self.fields = np.array([matrix for form in forms for matrix in described[form]])  # three an expert
-        self.size = int((self.fields[:, START] + self.fields[:, TILES] * self.fields[:, TILE_BYTES]).max())
+        self.size = max(
+            start + encoding.size(*shape)
+            for form in described
+            for shape, (encoding, start) in zip(shapes, form, strict=True)
+        )
         self.input_bytes, self.middle_bytes = (encodings[0].prepared_bytes(n) for n in (hidden, width))
 
 

@@ -39,7 +39,7 @@ _CANDIDATES = 2 * LANES
 def quantize(weights: Rows, encoding: Encoding) -> Bytes:
     """The tiles of a matrix [rows, columns] of finite floats."""
     out = np.zeros(encoding.size(*weights.shape), np.uint8)
-    if encoding.quantized and encoding.scale_bytes != 2:
+    if encoding.only_published:
         raise ValueError(f"{encoding.name} is only read, never written")
     tables = *_tables(encoding.levels), packing(encoding)
     _quantize.run(team.board(), weights, encoding.bits, encoding.group, *tables, out)

@@ -13,7 +13,7 @@ from coli.errors import ColiError
 from coli.kernels import demand, gates, rowwise
 from coli.kernels.activations import swiglu
 from coli.kernels.attention import Attention, PageTable, Places
-from coli.kernels.encodings import F32, Encoding
+from coli.kernels.encodings import F32, Encoding, byte_values
 from coli.kernels.indexer import select_keys
 from coli.kernels.isa import NATIVE
 from coli.kernels.jit import TARGET, Rows
@@ -57,15 +57,20 @@ def _softmax(x: Any) -> Any:
 
 
 def _checked_conversion(encoding: Encoding) -> Matrix:
-    if encoding.scale_bytes == 2:
+    if not encoding.only_published:
         weights, tolerance = _random(40, 150), 2.5 / 2**encoding.bits
         tiles = quantize(weights, encoding)
     else:
-        bits, scales = encoding.bits, _random(40, 1)
-        codes = np.random.default_rng(0).integers(256, size=(40, 152 * bits // 8), dtype=np.uint8)
+        bits, random, factor = encoding.bits, np.random.default_rng(0), 0.75 if encoding.factor_bytes else 1
+        codes = random.integers(256, size=(40, 152 * bits // 8), dtype=np.uint8)
         digits = (codes[..., None] >> np.arange(0, 8, bits) & 2**bits - 1).reshape(40, -1)
+        stored: Any = _random(40, 1)
+        scales = stored
+        if encoding.byte_scales:
+            stored = random.integers(120, 127, (40, -(-152 // encoding.group)), np.uint8)
+            scales = byte_values(encoding.byte_scales)[stored].repeat(encoding.group, 1)[:, :152] * factor / 2
         weights = scales * (np.array(encoding.levels)[digits] if encoding.levels else codes.view(np.int8))
-        tiles, tolerance = retile(codes, scales, 152, encoding), _EXACT
+        tiles, tolerance = retile(codes, stored, 152, encoding, factor=factor), _EXACT
     matrix = Matrix(tiles, encoding, *weights.shape)
     _expect(f"conversion to {encoding.name}", matrix.take(np.arange(len(weights))), weights, tolerance)
     return matrix

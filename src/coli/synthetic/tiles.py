@@ -16,7 +16,14 @@ from coli.errors import ColiError
 from coli.kernels.encodings import TILE, Encoding
 from coli.kernels.jit import Bytes
 from coli.kernels.quantize import quantize
-from coli.synthetic.noise import random_bytes, random_pieces, root_mean_square, symmetric_int8, uneven
+from coli.synthetic.noise import (
+    byte_scales,
+    random_bytes,
+    random_pieces,
+    root_mean_square,
+    symmetric_int8,
+    uneven,
+)
 from coli.synthetic.recipe import Recipe
 from coli.units import format_size
 
@@ -34,7 +41,10 @@ class RandomSource(Source):
         recipe, tensor = self.recipe, part.tensor
         if recipe.shaped(tensor):
             values = recipe.values(tensor)
-            yield quantize(values, part.encoding) if part.tiled else values.view(np.uint8)
+            yield quantize(values, part.encoding) if part.tiled else values.reshape(-1).view(np.uint8)
+        elif part.encoding.byte_scales:
+            size = part.stop - part.start - part.encoding.factor_bytes
+            yield from _fp4_blocks(recipe.random(tensor), part.encoding, size, recipe.deviation(tensor))
         else:
             make = _quantized_blocks if part.encoding.quantized else _float_blocks
             yield from make(
@@ -52,6 +62,18 @@ def _quantized_blocks(
         blocks = (piece if encoding.levels else symmetric_int8(piece)).reshape(-1, encoding.block_bytes)
         encoding.scales(blocks)[:] = choices.take(random_bytes(random, len(blocks) * TILE)).reshape(-1, TILE)
         yield blocks.ravel()
+
+
+def _fp4_blocks(
+    random: np.random.Generator, encoding: Encoding, size: int, deviation: float
+) -> Iterator[Bytes]:
+    choices, factor = byte_scales(encoding, deviation)
+    for piece in random_pieces(random, size, encoding.block_bytes):
+        scales = encoding.scales(piece.reshape(-1, encoding.block_bytes))
+        scales[:] = choices.take(scales)
+        yield piece
+    if encoding.factor_bytes:
+        yield np.full(TILE, factor, np.float32).view(np.uint8)
 
 
 def _float_blocks(
