@@ -32,6 +32,8 @@ def coli_logits(source, folder, experts="f32", dense="f32"):
         ),
         ("glm", {"index_topk_pattern": "FSFFS", "num_attention_heads": 18, "num_key_value_heads": 18}),
         ("glm", {"kv_lora_rank": 64, "qk_nope_head_dim": 64, "v_head_dim": 32, "index_topk": 2048}),
+        ("qwen", {}),
+        ("qwen", {"norm_topk_prob": False, "tie_word_embeddings": True, "head_dim": 128}),
         ("olmoe", {}),
         ("olmoe", WHOLE_TILES),
         ("olmoe", {"norm_topk_prob": True, "clip_qkv": 0.8, "rms_norm_eps": 0.01}),

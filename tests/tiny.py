@@ -41,6 +41,10 @@ FAMILIES = {
         },
     ),
     "olmoe": (transformers.OlmoeConfig, {"num_experts": 7}),
+    "qwen": (
+        transformers.Qwen3MoeConfig,
+        {"num_experts": 7, "moe_intermediate_size": 44, "head_dim": 20, "norm_topk_prob": True},
+    ),
     "glm": (
         transformers.GlmMoeDsaConfig,
         {

@@ -41,10 +41,11 @@ def needs_of(model: Model[Any], layout: Layout, runtime: int) -> Needs:
         model.page_bytes,
         longest,
         chosen,
-        runtime,
+        runtime + model.extra_piece_bytes,
         model.dense_rows,
         model.extra_row_bytes,
         model.drafts,
+        model.carried_bytes,
     )
 
 
@@ -60,7 +61,7 @@ def plan_model(
     if not (draft := layout.table.draft) or settings.draft == 0 or not _draft_experts_agree(layout):
         return planned(model)
     if settings.draft:
-        return planned(model.with_draft_layer(draft))
+        return planned(model.with_draft_layer(draft, settings.draft))
     _, without = planned(model)
     if (
         not _has_coarse_draft_layer(layout)
@@ -74,7 +75,7 @@ def plan_model(
 def _draft_experts_agree(layout: Layout) -> bool:
     """A layer's experts share their prepared inputs. In colibri's containers, these may be unable to."""
     encodings = {part.encoding for record in layout.draft_experts for part in record.parts}
-    return len({(encoding.group, encoding.integer_inputs) for encoding in encodings}) == 1
+    return len({(encoding.group, encoding.integer_inputs) for encoding in encodings}) <= 1
 
 
 def _has_coarse_draft_layer(layout: Layout) -> bool:
@@ -133,7 +134,7 @@ def _with_kept_keys(config: Any, layout: Layout, settings: Settings, progress: P
         keys = "all keys" if kept == everything else f"{kept:,} keys"
         progress.notice(
             f"Attention keeps {keys}, not the model's {own:,}: "
-            f"beyond {min(kept, own):,} tokens this changes the output."
+            f"beyond {min(kept, own) * config.tokens_per_key:,} tokens this changes the output."
         )
     return replace(config, index_topk=kept)
 

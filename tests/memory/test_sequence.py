@@ -18,7 +18,7 @@ def test_carried_state_comes_back_with_a_snapshot_any_number_of_times():
     snapshot = sequence.snapshot()
     for _ in range(2):
         Batch([(sequence, [7] * 100)]).commit()
-        sequence.carried["ring"] += 1
+        sequence.carried["ring"] = sequence.carried["ring"] + 1
         sequence.restore(snapshot)
         assert (len(sequence.tokens), len(sequence.pages), sequence.carried["ring"].sum()) == (10, 1, 0)
 

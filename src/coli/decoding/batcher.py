@@ -17,11 +17,12 @@ from coli.decoding.saved import SavedPrefixes
 from coli.decoding.scheduler import Scheduler
 from coli.errors import ColiError, EngineFailure
 from coli.memory.pages import OutOfPages, pages_for
+from coli.memory.plan import DEFAULT_SLOTS, MOST_SNAPSHOTS, RUNNING_STATES
 
-DEFAULT_SLOTS = 256
 SECONDS_BETWEEN_SAVES = 20.0  # of a long prompt's state
 WORTH_PARKING, PARKED_SECONDS = 1.0, 300.0  # a block with so many seconds in it waits so long for a retry
 _IDLE_SHARE = 1 / 16  # of the expert cache may go to the state of sequences that have ended
+_LEAST_SNAPSHOTS = 3  # a conversation's: where it forked, and before and after its answer
 
 
 class PassFailed(EngineFailure):
@@ -35,11 +36,15 @@ class Batcher:
         self, runner: Runner, drafter: Drafter, saved: SavedPrefixes | None, slots: int | None
     ) -> None:
         self.runner, self.drafter, plan = runner, drafter, runner.plan
-        most_idle = pages_for(plan.ctx)
+        most_idle, snapshots = pages_for(plan.ctx), MOST_SNAPSHOTS
         if plan.lent_bytes:
-            most_idle = min(most_idle, int(_IDLE_SHARE * plan.expert_cache_bytes / plan.needs.page))
-        self._prefixes = Prefixes(runner.pool, most_idle, saved, runner.memory.make_room_for_pages)
+            idle_bytes = int(_IDLE_SHARE * plan.expert_cache_bytes)
+            most_idle = min(most_idle, idle_bytes // plan.needs.page)
+            snapshots = min(snapshots, max(_LEAST_SNAPSHOTS, idle_bytes // max(1, plan.needs.carried)))
+        self._prefixes = Prefixes(runner.pool, most_idle, saved, runner.memory.make_room_for_pages, snapshots)
         self.slots = max(1, min(slots or DEFAULT_SLOTS, plan.block_rows // 2))
+        if plan.states:
+            self.slots = min(self.slots, plan.states // RUNNING_STATES)
         self._scheduler = Scheduler[Job[Any]](runner.pool, self._prefixes, self.slots)
         self._arrived = deque[Job[Any]]()
         self._changed, self._driven = threading.Condition(), False
@@ -183,7 +188,7 @@ class Batcher:
             self.runner.memory.paused_rows = 0
         self._owed -= time.perf_counter() - began
         for job, count in shares:
-            if count > 1:
+            if count > 1 or job.sequence.marked:
                 self._prefixes.publish(job.sequence)
 
     def _run_layer(self, block: Round) -> None:

@@ -6,12 +6,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from coli.decoding.saved import SavedPrefixes
+from coli.decoding.snapshots import Snapshots
 from coli.kernels.attention import PAGE_TOKENS
 from coli.kernels.jit import Bytes
 from coli.memory.pages import PagePool
-from coli.models.batch import Sequence, shared_length
+from coli.models.batch import Sequence, Snapshot, shared_length
 
 Tokens = tuple[int, ...]
+WORTH_A_SNAPSHOT = 32  # tokens that it spares each later request
 
 
 class _Node:
@@ -38,10 +40,15 @@ class Match(NamedTuple):
     length: int
     whole: list[int]  # pages to share
     partial: int | None  # one to copy
+    snapshot: Snapshot | None = None  # of the carried state at that length
+    in_pages: int = 0  # how far the pages alone would have reached
 
 
 class Prefixes:
-    """Full pages are shared. A partial one is copied, since each sequence writes its own sequel there."""
+    """Full pages are shared. A partial one is copied, since each sequence writes its own sequel there.
+
+    A model that carries state can start only where there is a snapshot too.
+    """
 
     def __init__(
         self,
@@ -49,6 +56,7 @@ class Prefixes:
         most_idle: int,
         saved: SavedPrefixes | None = None,
         before_writing: Callable[[], None] = lambda: None,
+        most_snapshots: int = 0,
     ) -> None:
         """`before_writing` makes room in the budget for the pages that have been taken."""
         self._pool, self._most_idle, self._saved, self._before_writing = (
@@ -61,9 +69,17 @@ class Prefixes:
         self._nodes = OrderedDict[
             int, _Node
         ]()  # by page; the least recently used first, children before parents
+        self.snapshots = Snapshots(pool, most_snapshots) if pool.most_states else None
         pool.reclaim = self._evict
 
     def match(self, tokens: list[int]) -> Match:
+        match = self._match_pages(tokens)
+        if not self.snapshots:
+            return match
+        *_, snapshot = Snapshot(0, {}), *self.snapshots.within(tokens[: match.length])
+        return self._match_pages(tokens[: snapshot.length])._replace(snapshot=snapshot, in_pages=match.length)
+
+    def _match_pages(self, tokens: list[int]) -> Match:
         node, whole = self._root, list[int]()
         for start in range(0, len(tokens), PAGE_TOKENS):
             length, child = node.nearest(tuple(tokens[start : start + PAGE_TOKENS]))
@@ -76,6 +92,9 @@ class Prefixes:
         """A sequence with the state of the tokens that have just been matched."""
         pool, sequence = self._pool, Sequence(self._pool)
         sequence.tokens, sequence.pages = tokens[: match.length], list(map(pool.share, match.whole))
+        if self.snapshots and match.snapshot:
+            sequence.carried = dict(match.snapshot.carried)
+            self.snapshots.enter(sequence)
         if match.partial is not None:
             sequence.pages.append(page := pool.take())
             if match.partial in self._nodes:  # or else it has just been evicted, and only its bytes are left
@@ -92,8 +111,22 @@ class Prefixes:
                 sequence.tokens, sequence.carried = tokens[:length], carried
                 self.publish(sequence)
 
+    def plan_snapshots(self, sequence: Sequence, tokens: list[int], match: Match, lasting: bool) -> None:
+        """One where its tokens leave those of earlier requests, and one where a conversation's next may.
+
+        Templates change a prompt's last token once an answer follows it, so `tokens` lacks that.
+        """
+        if self.snapshots:
+            if lasting:
+                self.snapshots.mark(sequence, len(tokens))
+            fork = max(match.in_pages, self._saved.pages_held(tokens) if lasting and self._saved else 0)
+            if fork >= len(sequence.tokens) + WORTH_A_SNAPSHOT:
+                self.snapshots.mark(sequence, fork)
+
     def save(self, sequence: Sequence) -> None:
         if self._saved:
+            for length, carried in self.snapshots.within(sequence.tokens[:-1]) if self.snapshots else ():
+                self._saved.save(sequence.tokens[:length], self._contents(sequence), carried)
             self._saved.save(sequence.tokens, self._contents(sequence), sequence.carried)
 
     def _contents(self, sequence: Sequence) -> list[Bytes]:
@@ -101,8 +134,8 @@ class Prefixes:
 
     def publish(self, sequence: Sequence) -> None:
         """Offer its state to others. It may grow afterwards, but must not take other tokens for these."""
-        if sequence.carried:  # such state is valid at one length only
-            return
+        if self.snapshots:
+            self.snapshots.collect(sequence)
         node, chain = self._root, []
         for depth, start in enumerate(range(0, len(sequence.tokens), PAGE_TOKENS)):
             tokens, own = tuple(sequence.tokens[start : start + PAGE_TOKENS]), sequence.pages[depth]
@@ -119,9 +152,11 @@ class Prefixes:
         for node in reversed(chain):
             self._nodes.move_to_end(node.page)
 
-    def release(self, sequence: Sequence) -> None:
+    def release(self, sequence: Sequence, may_go_on: bool = True) -> None:
         """Its pages stay as long as there is room, even if they are more than `most_idle`."""
         self.publish(sequence)
+        if self.snapshots:
+            self.snapshots.leave(sequence, may_go_on)
         own = len(sequence.pages)
         sequence.release()
         while self._pool.idle > max(own, self._most_idle):

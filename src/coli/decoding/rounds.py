@@ -51,7 +51,8 @@ class Round:
             inputs.append((job.sequence, job.tokens[start : start + known] + part.guesses))
             row += known + len(part.guesses)
         self.jobs = [job for job, _ in shares]
-        self._pass, self._reading = Pass(runner, inputs), [part for part in self._parts if part.job.advance]
+        self._pass = Pass(runner, inputs, [len(part.guesses) for part in self._parts])
+        self._reading = [part for part in self._parts if part.job.advance]
         self.rows = self._pass.rows
 
     def worth_finishing(self, waiting: list[Job[Any]]) -> bool:

@@ -26,8 +26,10 @@ class Cancelled(Exception):
 class Pass:
     """One run of a ragged batch through the model. Between two of its layers, other passes may run."""
 
-    def __init__(self, runner: "Runner", parts: list[tuple[Sequence, list[int]]]) -> None:
-        self._runner, self._parts = runner, parts
+    def __init__(
+        self, runner: "Runner", parts: list[tuple[Sequence, list[int]]], guesses: list[int] | None = None
+    ) -> None:
+        self._runner, self._parts, self._guesses = runner, parts, guesses
         self._snapshots = [sequence.snapshot() for sequence, _ in parts]
         self.rows = sum(len(tokens) for _, tokens in parts)
         self.done = 0.0  # the share of its layers
@@ -38,7 +40,7 @@ class Pass:
         runner, step = self._runner, 1 / self._runner.model.config.num_hidden_layers
         with runner.turn():
             try:
-                self._layers = self._layers or runner.model.forward(Batch(self._parts))
+                self._layers = self._layers or runner.model.forward(Batch(self._parts, self._guesses))
                 with runner.memory.serving(self.rows, timed):
                     while True:
                         try:
@@ -54,6 +56,7 @@ class Pass:
                 raise
 
     def abandon(self) -> None:
+        self._layers = None  # and with them the state that they have made
         for (sequence, _), snapshot in zip(self._parts, self._snapshots, strict=True):
             sequence.restore(snapshot)
 

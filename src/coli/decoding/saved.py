@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -74,7 +75,7 @@ class SavedPrefixes:
         if not len(tokens):
             return
         root = self._carrying_root if carried else self._root
-        chain, packed = _chain(root, tokens), pack(carried) if carried else b""
+        chain, packed = _chain(root, tokens), pack(carried) if carried else []
         if carried:
             chain[-1] = _snapshot(chain[-1])
 
@@ -92,10 +93,10 @@ class SavedPrefixes:
                 attempt()
 
     def _save(
-        self, index: Index, root: bytes, chain: list[Link], pages: Sequence[Bytes], packed: bytes
+        self, index: Index, root: bytes, chain: list[Link], pages: Sequence[Bytes], packed: list[memoryview]
     ) -> None:
         limit, last = self._limit(index), len(chain) - 1
-        contents = [self._page_bytes + len(packed) * (depth == last) for depth in range(len(chain))]
+        contents = [self._page_bytes + sum(map(len, packed)) * (depth == last) for depth in range(len(chain))]
         sizes = [link.file_size(content) for link, content in zip(chain, contents, strict=True)]
         costs = [aligned(size) + _ROW_BYTES for size in sizes]
         fitting = int(np.searchsorted(np.cumsum(costs), limit, "right"))
@@ -107,7 +108,9 @@ class SavedPrefixes:
         for depth, link in enumerate(kept):
             if index.size(link) is not None and self._file_size(link) == sizes[depth]:
                 continue
-            if not packed:
+            if packed:
+                index.remove(link)  # a snapshot's size depends on the guesses before it
+            else:
                 if longer := self._longer(index, link):
                     kept[depth] = longer
                     continue
@@ -163,6 +166,14 @@ class SavedPrefixes:
                 self._note_use(found)
         return found.length, found.carried
 
+    def pages_held(self, tokens: Sequence[int]) -> int:
+        """How many leading tokens have whole pages here, on the way to any snapshot."""
+        with self._forgiving(saving=False), open_index(self._folder) as index:
+            if index:
+                held = takewhile(lambda link: index.size(link), _chain(self._carrying_root, tokens))
+                return min(len(tokens), PAGE_TOKENS * len(list(held)))
+        return 0
+
     def _restore_pages(self, index: Index, chain: list[Link], found: _Restoring) -> None:
         for depth in range(found.length // PAGE_TOKENS, len(chain)):
             wanted = chain[depth]
@@ -177,19 +188,18 @@ class SavedPrefixes:
                 return
 
     def _restore_snapshot(self, index: Index, chain: list[Link], found: _Restoring) -> None:
-        """From the earliest on, so that a damaged page leaves the last snapshot before it."""
-        loaded = found.length // PAGE_TOKENS
-        for depth in range(loaded, len(chain)):
+        """The latest whose pages are all whole. Snapshots are large, so no other is read."""
+        loaded, reach = found.length // PAGE_TOKENS, len(chain)
+        for depth in reversed(range(loaded, len(chain))):
             for link in _snapshots_within(index, chain[depth]):
                 length = depth * PAGE_TOKENS + len(link.tokens) // _TOKEN.itemsize
-                if length <= found.length:
-                    break
-                if any(self._load(index, chain[n], n, found) is None for n in range(loaded, depth)):
-                    return
-                loaded = depth
-                if (packed := self._load(index, link, depth, found)) is not None:
+                while loaded < depth <= reach and self._load(index, chain[loaded], loaded, found) is not None:
+                    loaded += 1
+                if loaded < depth:
+                    reach = loaded
+                elif length > found.length and (packed := self._load(index, link, depth, found)) is not None:
                     found.length, found.carried, found.used = length, unpack(packed), [*chain[:depth], link]
-                    break
+                    return
 
     def _load(self, index: Index, link: Link, depth: int, found: _Restoring) -> memoryview | None:
         """Fill a page, once its file is known to be right. Returns the carried bytes, or None if it isn't."""

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 FORMAT_VERSION = 1
 PAGES, SCRATCH = "pages", ".writing"
 _SIGNATURE = f"coli state {FORMAT_VERSION}\n".encode()
-_CHECKSUM_BYTES = 16
+_CHECKSUM_BYTES, _LARGEST_TABLE = 16, 1 << 22
 _WORTH_UNCACHING = 256_000  # for less, waiting for the disk costs more than the memory is worth
 
 
@@ -51,7 +51,7 @@ class Link(NamedTuple):
         return len(self.header) + content_bytes + _CHECKSUM_BYTES
 
 
-def write_page(folder: Path, link: Link, page: NDArray[np.uint8], carried: bytes) -> None:
+def write_page(folder: Path, link: Link, page: NDArray[np.uint8], carried: list[memoryview]) -> None:
     """The caller holds the lock, so one scratch name serves, and a kill leaves no litter for long."""
     path, scratch, checksum = link.path(folder), folder / PAGES / SCRATCH, xxhash.xxh3_128()
     for parent in (scratch.parent, path.parent):
@@ -59,7 +59,7 @@ def write_page(folder: Path, link: Link, page: NDArray[np.uint8], carried: bytes
     try:
         with open(scratch, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             _avoid_cache(file)
-            for part in (link.header, page.data, carried):
+            for part in (memoryview(link.header), page.data, *carried):
                 checksum.update(part)
                 file.write(part)
             file.write(checksum.digest())
@@ -85,13 +85,15 @@ def read_page(folder: Path, link: Link, most: int) -> memoryview:
     return body[len(header) :]
 
 
-def pack(carried: Mapping[str, NDArray[Any]]) -> bytes:
+def pack(carried: Mapping[str, NDArray[Any]]) -> list[memoryview]:
+    """Bytes in pieces, and no copy: the arrays can be a good part of the memory budget."""
     table = json.dumps([(name, array.dtype.name, array.shape) for name, array in carried.items()])
-    return b"".join([table.encode(), b"\n", *(array.tobytes() for array in carried.values())])
+    return [memoryview(table.encode() + b"\n"), *(a.ravel().view(np.uint8).data for a in carried.values())]
 
 
 def unpack(packed: memoryview) -> dict[str, NDArray[Any]]:
-    table, _, values = bytes(packed).partition(b"\n")
+    table = bytes(packed[:_LARGEST_TABLE]).partition(b"\n")[0]
+    values = packed[len(table) + 1 :]
     carried, start = {}, 0
     for name, dtype, shape in json.loads(table):
         carried[name] = np.frombuffer(values, dtype, math.prod(shape), start).reshape(shape).copy()

@@ -7,7 +7,7 @@ from typing import Generic, Literal, TypeVar
 
 from coli.decoding.prefixes import Prefixes
 from coli.memory.pages import PagePool, pages_for
-from coli.models.batch import Sequence
+from coli.models.batch import Sequence, shared_length
 
 QUICK_ROWS = 32  # of prompts, in a pass that others are waiting for
 WORTH_WAITING_FOR = 32  # tokens that another request is about to compute
@@ -60,7 +60,7 @@ class Scheduler(Generic[R]):
         request.arrival = next(self._arrivals)
         self.waiting.append(request)
 
-    def remove(self, request: R) -> None:
+    def remove(self, request: R, resumes: bool = False) -> None:
         if request not in self.running:
             self.waiting.remove(request)
             return
@@ -69,7 +69,7 @@ class Scheduler(Generic[R]):
             if request.lasting:
                 self._prefixes.save(request.sequence)
         finally:
-            self._prefixes.release(request.sequence)
+            self._prefixes.release(request.sequence, resumes or request.lasting)
 
     def admit(self) -> None:
         for request in [request for request in self.waiting if not request.stalled]:
@@ -82,10 +82,12 @@ class Scheduler(Generic[R]):
     def _try_to_start(self, request: R) -> Literal["started", "later", "full"]:
         if len(self.running) >= self.slots:
             return "full"
-        known = request.tokens[: request.reusable]
+        known, snapshots = request.tokens[: request.reusable], self._prefixes.snapshots
         match = self._prefixes.match(known)
         if self._is_being_computed(known, match.length):
             return "later"
+        if snapshots and not snapshots.room_for_sequence:
+            return "full"
         needed = pages_for(len(request.tokens)) - sum(map(self._pool.in_use, match.whole))
         growing = sum(len(other.sequence.pages) < pages_for(other.longest) for other in self.running)
         if needed + growing > self._pool.available:  # a page in hand for each spares setting one aside
@@ -96,24 +98,36 @@ class Scheduler(Generic[R]):
         request.sequence.grow(len(request.tokens))
         if request.lasting:
             self._prefixes.restore(request.sequence, known)
+        self._prefixes.plan_snapshots(request.sequence, known, match, request.lasting)
         return "started"
 
     def _is_being_computed(self, tokens: list[int], have: int) -> bool:
         stop = have + WORTH_WAITING_FOR
         following = tokens[have:stop]
         return len(tokens) >= stop and any(
-            len(other.sequence.tokens) < stop
-            and other.tokens[have:stop] == following
+            other.tokens[have:stop] == following
             and other.tokens[:have] == tokens[:have]
             and not other.stalled
+            and self._will_leave(other, tokens, stop)
             for other in self.running
         )
+
+    def _will_leave(self, other: R, tokens: list[int], least: int) -> bool:
+        """Whether it has yet to compute state for at least so many of the tokens, which others can use."""
+        if not (snapshots := self._prefixes.snapshots):
+            return len(other.sequence.tokens) < least
+        shared = shared_length(other.tokens, tokens)
+        if not other.busy and not any(
+            shared - WORTH_WAITING_FOR < mark <= shared for mark in other.sequence.marks
+        ):
+            snapshots.mark(other.sequence, shared)
+        return any(least <= mark <= shared for mark in other.sequence.marks)
 
     def _set_aside(self, candidates: list[R]) -> bool:
         """The last of them that can be."""
         for request in reversed(candidates):
             if not request.busy:
-                self.remove(request)
+                self.remove(request, resumes=True)
                 insort(self.waiting, request, key=attrgetter("arrival"))
                 return True
         return False

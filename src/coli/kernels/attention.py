@@ -5,9 +5,10 @@ In a page, one layer's head holds its keys as [head_dim, tokens] and then its va
 and pages start at fixed positions: a query meets the same operations alone as in any batch.
 """
 
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,24 +24,29 @@ PAGE_TOKENS = 64
 MAX_HEAD_DIM = 256
 _QUERIES = 32  # queries that share one walk over a head's pages
 _QUERY_VALUES, _SCORES = _QUERIES * MAX_HEAD_DIM, _QUERIES * PAGE_TOKENS
-_ROUTINE, _KV_HEADS, _HEAD_DIM, _PADDED_DIM, _VALUE_BYTES, _HEAD_BYTES = range(6)
+_ROUTINE, _KV_HEADS, _HEAD_DIM, _PADDED_DIM, _VALUE_BYTES, _HEAD_BYTES, _WINDOW, _EARLIEST = range(8)
+_NOTHING = np.empty((0, 0), np.float32)
 
 
 class PageTable:
     """Where a batch's sequences keep their state. Their rows follow each other in the batch."""
 
-    def __init__(self, pool: Bytes, page_bytes: int, spans: list[tuple[int, int, list[int]]]) -> None:
-        """Each span is a sequence's first new position, its number of new rows, and its pages."""
+    def __init__(
+        self, pool: Bytes | list[Bytes], page_bytes: int, spans: list[tuple[int, int, list[int]]]
+    ) -> None:
+        """Each span is a sequence's first new position, its number of new rows, and its pages.
+
+        `pool` is one buffer of pages, or a buffer for each.
+        """
         self._pool = pool  # the addresses below last as long as it does
         self.page_bytes = page_bytes
         self.pages = np.zeros((len(spans), max(len(pages) for _, _, pages in spans)), np.int64)
         self.rows = 0
         stretches = []  # sequence, first row, first position, rows: runs that lie in one page
         for sequence, (start, count, pages) in enumerate(spans):
-            inside = min(pages) >= 0 and (max(pages) + 1) * page_bytes <= len(pool)
-            if not (inside and 0 <= start < start + count <= len(pages) * PAGE_TOKENS):
+            if not (0 <= start < start + count <= len(pages) * PAGE_TOKENS):
                 raise ValueError(f"positions {start} to {start + count} don't lie in pages {pages}")
-            self.pages[sequence, : len(pages)] = np.array(pages) * page_bytes + pool.ctypes.data
+            self.pages[sequence, : len(pages)] = _addresses(pool, page_bytes, pages)
             for page in range(start - start % PAGE_TOKENS, start + count, PAGE_TOKENS):
                 first, stop = max(page, start), min(page + PAGE_TOKENS, start + count)
                 stretches.append((sequence, self.rows + first - start, first, stop - first))
@@ -55,12 +61,41 @@ class PageTable:
         return np.array(rows, np.int64)
 
 
+def _addresses(pool: Bytes | list[Bytes], page_bytes: int, pages: list[int]) -> Ints:
+    if isinstance(pool, list):
+        if all(pool[page].nbytes == page_bytes for page in pages):
+            return np.array([pool[page].ctypes.data for page in pages])
+    elif min(pages) >= 0 and (max(pages) + 1) * page_bytes <= len(pool):
+        return np.array(pages) * page_bytes + pool.ctypes.data
+    raise ValueError(f"pages {pages} of {page_bytes} bytes don't lie in their pool")
+
+
 class Places:
     """Some rows of a batch."""
 
     def __init__(self, table: PageTable, rows: slice) -> None:
         self.table, self.rows = table, table.places[rows]
         self.longest = int(self.rows[:, 1].max()) + 1
+
+    def entries(self, tokens: int, among: Any = slice(None)) -> "Places":
+        """With each row's latest entry of so many tokens, or -1, in the place of its position."""
+        places = copy(self)
+        places.rows, places.longest = self.rows[among].copy(), self.longest // tokens
+        places.rows[:, 1] = (places.rows[:, 1] + 1) // tokens - 1
+        return places
+
+
+class Relative(NamedTuple):
+    """Adds features[row, head] · profiles[:, distance] to a score, as far as the profiles reach."""
+
+    features: Rows  # [rows, heads * n]
+    profiles: Rows  # [n, distances]
+
+    def by_slot(self) -> Rows:
+        """The profiles with the farthest first, as in a page, and a page of zeros at either end."""
+        padded = np.zeros((len(self.profiles), self.profiles.shape[1] + 2 * PAGE_TOKENS), np.float32)
+        padded[:, PAGE_TOKENS:-PAGE_TOKENS] = self.profiles[:, ::-1]
+        return padded
 
 
 @dataclass(frozen=True)
@@ -73,6 +108,7 @@ class Attention:
     scale: float
     value_bytes: int
     isa: type[Generic] = NATIVE
+    window: int = 2**62  # how many keys a query sees, its own included
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads or self.head_dim > MAX_HEAD_DIM or self.value_bytes not in (2, 4):
@@ -91,18 +127,34 @@ class Attention:
     def _fields(self) -> Ints:
         routine = state_product(self.value_bytes, self.isa).address
         sizes = self.head_dim, self._padded_dim, self.value_bytes, self.layer_bytes // self.kv_heads
-        return np.array([routine, self.kv_heads, *sizes])
+        return np.array([routine, self.kv_heads, *sizes, self.window, 0])
 
-    def __call__(self, q: Rows, k: Rows, v: Rows, table: PageTable, offset: int) -> Rows:
-        """Add the rows' keys and values to the pages, `offset` bytes in, and attend to all so far."""
+    def __call__(
+        self,
+        q: Rows,
+        k: Rows,
+        v: Rows,
+        table: PageTable,
+        offset: int,
+        relative: Relative | None = None,
+        earliest: int = 0,
+    ) -> Rows:
+        """Add the rows' keys and values to the pages, `offset` bytes in, and attend to those so far.
+
+        A key before the position `earliest` is seen by its own query alone.
+        """
         fits = q.shape == (table.rows, self.heads * self.head_dim)
         if not (fits and k.shape == v.shape == (table.rows, self.kv_heads * self.head_dim)):
             raise ValueError(f"{q.shape}, {k.shape} and {v.shape} don't fit {table.rows} rows of {self}")
         if not 0 <= offset <= table.page_bytes - self.layer_bytes:
             raise ValueError(f"a layer at {offset} doesn't lie in a page of {table.page_bytes} bytes")
+        if relative and relative.features.shape != (len(q), self.heads * len(relative.profiles)):
+            raise ValueError(f"features {relative.features.shape} don't fit {len(q)} rows of {self}")
+        fields = np.append(self._fields[:_EARLIEST], earliest) if earliest > 0 else self._fields
+        bias = (relative.features, relative.by_slot()) if relative else (_NOTHING, _NOTHING)
         out = np.empty(q.shape, np.float32)
         _attend.run(
-            team.board(), self._fields, table.stretches, table.pages, offset, q, k, v, self.scale, out
+            team.board(), fields, table.stretches, table.pages, offset, q, k, v, self.scale, *bias, out
         )
         return out
 
@@ -157,21 +209,50 @@ def _scale(x: Floats, factor: float, out: Floats) -> None:
 
 
 @helper
-def _weigh(scores: Floats, visible: int, top: float, total: float, mix: Floats) -> tuple[float, float]:
+def _first_key(shape: Ints, position: int) -> int:
+    return min(position, max(shape[_EARLIEST], position + 1 - shape[_WINDOW]))
+
+
+@helper
+def _add_relative(scores: Floats, features: Floats, profiles: Rows, distance: int) -> None:
+    """`distance` is that of the page's first key."""
+    start = profiles.shape[1] - PAGE_TOKENS - 1 - distance
+    if start > 0:
+        for i in range(0, PAGE_TOKENS, LANES):
+            bias = splat(0)
+            for n in range(len(profiles)):
+                bias += load(profiles[n], start + i) * features[n]
+            store(scores, i, load(scores, i) + bias)
+
+
+@helper
+def _weigh(
+    scores: Floats, hidden: int, visible: int, top: float, total: float, mix: Floats
+) -> tuple[float, float]:
     """Turn a page's scores into weights, and return the query's new highest score and sum of weights."""
-    seen = scores[:visible]
+    seen = scores[hidden:visible]
     new_top = max(top, largest(seen))
     if new_top > top:
         fade = lane_max(exp(splat(top - new_top)))
         _scale(mix, fade, mix)
         total *= fade
+    clear(scores[:hidden])
     clear(scores[visible:])
     return new_top, total + exponentiate(seen, new_top, seen)
 
 
 @task
 def _attend_some(
-    index: int, shape: Ints, stretches: IntRows, pages: IntRows, offset: int, q: Rows, scale: float, out: Rows
+    index: int,
+    shape: Ints,
+    stretches: IntRows,
+    pages: IntRows,
+    offset: int,
+    q: Rows,
+    scale: float,
+    features: Rows,
+    profiles: Rows,
+    out: Rows,
 ) -> None:
     dim, padded, size = shape[_HEAD_DIM], shape[_PADDED_DIM], shape[_VALUE_BYTES]
     stretch, kv_head = divmod(index, shape[_KV_HEADS])
@@ -193,7 +274,7 @@ def _attend_some(
         clear(mixes[: count * padded])
         length = position + query_rows[count - 1] + 1
         last_page = ceil_div(length, PAGE_TOKENS) - 1
-        for page in range(last_page + 1):
+        for page in range(_first_key(shape, position + query_rows[0]) // PAGE_TOKENS, last_page + 1):
             keys = pages[sequence, page] + offset
             next_keys = pages[sequence, min(page + 1, last_page)] + offset
             values = keys + dim * PAGE_TOKENS * size
@@ -201,10 +282,14 @@ def _attend_some(
             a, b = address_of(queries), address_of(scores)
             call(shape[_ROUTINE], (a, 4 * dim, count, keys, dim, PAGE_TOKENS // LANES, b, values))
             for i in range(count):
-                visible = min(PAGE_TOKENS, position + query_rows[i] + 1 - page * PAGE_TOKENS)
+                distance = position + query_rows[i] - page * PAGE_TOKENS
+                hidden = max(0, _first_key(shape, position + query_rows[i]) - page * PAGE_TOKENS)
                 own = scores[i * PAGE_TOKENS : (i + 1) * PAGE_TOKENS]
                 mix = mixes[i * padded : (i + 1) * padded]
-                tops[i], totals[i] = _weigh(own, visible, tops[i], totals[i], mix)
+                if len(profiles):
+                    head_features = features[first_row + query_rows[i]][columns[i] // dim * len(profiles) :]
+                    _add_relative(own, head_features, profiles, distance)
+                tops[i], totals[i] = _weigh(own, hidden, distance + 1, tops[i], totals[i], mix)
             depth, c = min(PAGE_TOKENS, length - page * PAGE_TOKENS), address_of(mixes)
             call(shape[_ROUTINE], (b, 4 * PAGE_TOKENS, count, values, depth, padded // LANES, c, next_keys))
         for i in range(count):
@@ -223,8 +308,10 @@ def _attend(
     k: Rows,
     v: Rows,
     scale: Float32,
+    features: Rows,
+    profiles: Rows,
     out: Rows,
 ) -> None:
     tasks = len(stretches) * shape[_KV_HEADS]
     spread(board, tasks, _remember(shape, stretches, pages, offset, k, v))
-    spread(board, tasks, _attend_some(shape, stretches, pages, offset, q, scale, out))
+    spread(board, tasks, _attend_some(shape, stretches, pages, offset, q, scale, features, profiles, out))

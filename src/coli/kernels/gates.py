@@ -1,4 +1,6 @@
-"""Gates: the sigmoid router's, and the one between the projections of a dense feed-forward block."""
+"""Gates: the routers', and the one between the projections of a dense feed-forward block."""
+
+from typing import Any
 
 import numpy as np
 
@@ -6,7 +8,7 @@ from coli.kernels.activations import swiglu
 from coli.kernels.isa import LANES
 from coli.kernels.jit import Float32, Rows, kernel
 from coli.kernels.native import address_of, call
-from coli.kernels.vector import exp, load, store
+from coli.kernels.vector import absolute, exp, load, maximum, root, splat, store
 
 
 def sigmoid(x: Rows) -> Rows:
@@ -20,6 +22,37 @@ def _sigmoid(x: Rows, out: Rows) -> None:
     for row in range(len(x)):
         for i in range(0, x.shape[1], LANES):
             store(out[row], i, 1 / (1 + exp(0 - load(x[row], i))))
+
+
+def exponential(x: Rows) -> Rows:
+    out = np.empty(x.shape, np.float32)
+    _exponential.run(x, out)
+    return out
+
+
+@kernel
+def _exponential(x: Rows, out: Rows) -> None:
+    for row in range(len(x)):
+        for i in range(0, x.shape[1], LANES):
+            store(out[row], i, exp(load(x[row], i)))
+
+
+def root_softplus(x: Rows) -> Rows:
+    """sqrt(log(1 + e**x))."""
+    out = np.empty(x.shape, np.float32)
+    _root_softplus.run(x, out)
+    return out
+
+
+@kernel
+def _root_softplus(x: Rows, out: Rows) -> None:
+    for row in range(len(x)):
+        for i in range(0, x.shape[1], LANES):
+            small = exp(0 - absolute(load(x[row], i)))
+            z, series = small / (2 + small), splat(0)  # log(1 + small) = 2 atanh(z), and z <= 1/3
+            for power in range(15, 0, -2):
+                series = series * z * z + 1 / power
+            store(out[row], i, root(maximum(load(x[row], i), 0) + series * z * 2))
 
 
 def share_out(gates: Rows, total: float) -> None:
@@ -37,11 +70,11 @@ def _share_out(gates: Rows, total: Float32) -> None:
             gates[row, i] = gates[row, i] / found * total
 
 
-def gated(gate: Rows, up: Rows) -> Rows:
-    """silu(gate) * up, in the place of `gate`."""
+def gated(gate: Rows, up: Rows, activation: Any = None) -> Rows:
+    """silu(gate) * up, or another of the activations, in the place of `gate`."""
     if gate.shape != up.shape:
         raise ValueError(f"a gate {gate.shape} doesn't fit {up.shape}")
-    _gated.run(swiglu().address, gate, up)
+    _gated.run((activation or swiglu()).address, gate, up)
     return gate
 
 

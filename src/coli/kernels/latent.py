@@ -5,7 +5,7 @@ sum crosses lanes. A query walks its keys in order, a fixed number at a time, al
 """
 
 from dataclasses import dataclass
-from typing import Annotated, TypeAlias
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numba import types
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from coli.kernels.attention import PAGE_TOKENS, Places, clear, write_row
 from coli.kernels.blocks import lane_product
 from coli.kernels.isa import LANES, NATIVE, Generic
-from coli.kernels.jit import Float32, Floats, IntRows, Ints, Rows, helper, kernel
+from coli.kernels.jit import Bytes, Float32, Floats, IntRows, Ints, Rows, helper, kernel
 from coli.kernels.native import address_of, call, stack, view
 from coli.kernels.team import ceil_div, spread, task, team
 from coli.kernels.vector import exp, load, maximum, splat, store
@@ -22,7 +22,7 @@ from coli.kernels.vector import exp, load, maximum, splat, store
 MAX_WIDTH = 1024
 KEYS = 48  # at a time: a multiple of every block of rows
 LANE_VALUES, KEY_VALUES, SCORES = MAX_WIDTH * LANES, KEYS * MAX_WIDTH, KEYS * LANES
-ROUTINE, WIDTH, VALUE_BYTES, OFFSET = range(4)
+ROUTINE, WIDTH, VALUE_BYTES, OFFSET, TOKENS = range(5)
 
 HeadRows: TypeAlias = Annotated[NDArray[np.float32], types.float32[:, :, ::1]]
 Positions: TypeAlias = Annotated[NDArray[np.int32], types.int32[:, ::1]]
@@ -31,48 +31,101 @@ Selection: TypeAlias = Positions | None  # for each row some positions, ascendin
 
 @dataclass(frozen=True)
 class TokenRows:
-    """A row of float16 or float32 state for each token, `offset` bytes into the pages."""
+    """A row of float16 or float32 state for each token, `offset` bytes into the pages.
+
+    Or one for every so many `tokens`, kept in the page of their last. `Places.entries` numbers those.
+    """
 
     width: int
     value_bytes: int
     offset: int
     isa: type[Generic] = NATIVE
+    tokens: int = 1
 
     @property
     def page_bytes(self) -> int:
-        return PAGE_TOKENS * self.width * self.value_bytes
+        return -(-PAGE_TOKENS // self.tokens) * self.width * self.value_bytes
 
     def fields(self, places: Places, shape: tuple[int, ...]) -> Ints:
         """What kernels need to know, if rows of this shape fit the state."""
         fits = shape[0] == len(places.rows) and shape[-1] == self.width <= MAX_WIDTH
         if not (fits and 0 <= self.offset <= places.table.page_bytes - self.page_bytes):
             raise ValueError(f"rows {shape} or pages of {places.table.page_bytes} bytes don't fit {self}")
-        return np.array([lane_product(self.isa).address, self.width, self.value_bytes, self.offset])
+        return np.array(
+            [lane_product(self.isa).address, self.width, self.value_bytes, self.offset, self.tokens]
+        )
 
     def write(self, places: Places, x: Rows) -> None:
         _write.run(self.fields(places, x.shape), places.table.pages, places.rows, x)
 
 
+class Window(NamedTuple):
+    """Keys outside the pages, of which each query sees a stretch before any others."""
+
+    keys: NDArray[Any]  # [n, width], of the state's type
+    stretches: IntRows  # for each query, the first and how many
+    sinks: Floats  # for each head, one more score, which has no value
+
+
 def latent_attention(
-    q: HeadRows, state: TokenRows, places: Places, selection: Selection, values: int, scale: float
+    q: HeadRows,
+    state: TokenRows,
+    places: Places,
+    selection: Selection,
+    values: int,
+    scale: float,
+    window: Window | None = None,
 ) -> Rows:
     """For queries [rows, heads, width], weighted means of the state's first `values`, head after head.
 
     A row attends to all positions up to its own while they are no more than a selection holds.
     """
-    fields, (count, heads, width) = state.fields(places, q.shape), q.shape
+    return _attention(
+        q, state.fields(places, q.shape), places.table.pages, places.rows, selection, values, scale, window
+    )
+
+
+def window_attention(q: HeadRows, window: Window, scale: float) -> Rows:
+    """The same without any pages."""
+    fields = np.array([lane_product(NATIVE).address, q.shape[2], window.keys.itemsize, 0, 1])
+    nowhere = np.tile(np.array([0, -1]), (len(q), 1))
+    return _attention(q, fields, np.zeros((1, 1), np.int64), nowhere, None, q.shape[2], scale, window)
+
+
+def _attention(
+    q: HeadRows,
+    fields: Ints,
+    pages: IntRows,
+    places: IntRows,
+    selection: Selection,
+    values: int,
+    scale: float,
+    window: Window | None,
+) -> Rows:
+    count, heads, width = q.shape
     if selection is None:
         selection = np.empty((count, 0), np.int32)
-    if len(selection) != count or not 0 < values <= width:
+    if len(selection) != count or not 0 < values <= width <= MAX_WIDTH:
         raise ValueError(f"a selection {selection.shape} or {values} values don't fit queries {q.shape}")
+    recent, stretches, sinks = np.empty(0, np.uint8), np.zeros((count, 2), np.int64), np.empty(0, np.float32)
+    if window:
+        keys, stretches, sinks = window
+        inside = stretches.min() >= 0 and stretches.sum(axis=1).max() <= len(keys)
+        found = keys.shape[1], keys.itemsize, stretches.shape, len(sinks)
+        if not inside or found != (width, fields[VALUE_BYTES], (count, 2), heads):
+            raise ValueError(f"a window over {keys.shape} doesn't fit queries {q.shape}")
+        recent = keys.reshape(-1).view(np.uint8)
     out = np.empty((count, heads, values), np.float32)
-    _attend.run(team.board(), fields, places.table.pages, places.rows, selection, q, scale, out)
+    _attend.run(team.board(), fields, pages, places, selection, recent, stretches, sinks, q, scale, out)
     return out.reshape(count, -1)
 
 
 @helper
-def _address(state: Ints, pages: Ints, position: int) -> int:
-    slot = position % PAGE_TOKENS
+def _address(state: Ints, pages: Ints, entry: int) -> int:
+    position, slot = entry, entry % PAGE_TOKENS
+    if state[TOKENS] > 1:
+        position = (entry + 1) * state[TOKENS] - 1
+        slot = position % PAGE_TOKENS // state[TOKENS]
     return pages[position // PAGE_TOKENS] + state[OFFSET] + slot * state[WIDTH] * state[VALUE_BYTES]
 
 
@@ -86,7 +139,12 @@ def _write(state: Ints, pages: IntRows, places: IntRows, x: Rows) -> None:
 @helper
 def fetch(state: Ints, pages: Ints, position: int, keys: Floats, index: int) -> None:
     """Put a position's state, as floats, in row `index` of `keys`."""
-    address, width = _address(state, pages, position), state[WIDTH]
+    _fetch_from(state, _address(state, pages, position), keys, index)
+
+
+@helper
+def _fetch_from(state: Ints, address: int, keys: Floats, index: int) -> None:
+    width = state[WIDTH]
     key = keys[index * width : (index + 1) * width]
     for i in range(0, width, LANES):
         if state[VALUE_BYTES] == 2:
@@ -121,6 +179,9 @@ def _attend_some(
     pages: IntRows,
     places: IntRows,
     selection: Positions,
+    recent: Bytes,
+    stretches: IntRows,
+    sinks: Floats,
     q: HeadRows,
     scale: float,
     out: HeadRows,
@@ -133,13 +194,23 @@ def _attend_some(
     heads_to_lanes(q[row][group * LANES :], scale, queries)
     clear(mixes)
     sparse = 0 < selection.shape[1] <= position
-    length, top, total = selection.shape[1] if sparse else position + 1, splat(-np.inf), splat(0)
+    by_key, near = state[WIDTH] * state[VALUE_BYTES], stretches[row, 1]
+    window = address_of(recent) + stretches[row, 0] * by_key
+    length, top, total = near + (selection.shape[1] if sparse else position + 1), splat(-np.inf), splat(0)
+    if len(sinks):
+        top, total = load(sinks, group * LANES), splat(1)
 
     for first in range(0, length, KEYS):
         count = min(KEYS, length - first)
         for i in range(count):
-            seen = min(max(selection[row, first + i], 0), position) if sparse else first + i
-            fetch(state, own_pages, seen, keys, i)
+            far = first + i - near
+            if first + i < near:
+                address = window + (first + i) * by_key
+            else:
+                address = _address(
+                    state, own_pages, min(max(selection[row, far], 0), position) if sparse else far
+                )
+            _fetch_from(state, address, keys, i)
         score(state, keys, count, queries, scores)
         earlier_top = top
         for i in range(count):
@@ -152,10 +223,9 @@ def _attend_some(
             weight = exp(load(scores, i) - top)
             store(scores, i, weight)
             total += weight
-        by_key = 4 * state[WIDTH]
         call(
             state[ROUTINE],
-            (address_of(keys), 4, by_key, values, address_of(scores), count, address_of(mixes)),
+            (address_of(keys), 4, 4 * state[WIDTH], values, address_of(scores), count, address_of(mixes)),
         )
 
     for i in range(0, len(mixes), LANES):
@@ -172,9 +242,14 @@ def _attend(
     pages: IntRows,
     places: IntRows,
     selection: Positions,
+    recent: Bytes,
+    stretches: IntRows,
+    sinks: Floats,
     q: HeadRows,
     scale: Float32,
     out: HeadRows,
 ) -> None:
     tasks = len(q) * ceil_div(q.shape[1], LANES)
-    spread(board, tasks, _attend_some(state, pages, places, selection, q, scale, out))
+    spread(
+        board, tasks, _attend_some(state, pages, places, selection, recent, stretches, sinks, q, scale, out)
+    )

@@ -121,6 +121,11 @@ def absolute(isa: Generic, x: ir.Value) -> ir.Value:
 
 
 @_function()
+def root(isa: Generic, x: ir.Value) -> ir.Value:
+    return isa.call("llvm.sqrt.v16f32", FLOATS, x)
+
+
+@_function()
 def as_half(isa: Generic, x: ir.Value) -> ir.Value:
     """The nearest float16."""
     return isa.from_halves(isa.to_halves(x))

@@ -41,18 +41,18 @@ class Hierarchy:
         pinned = None if learning.pin_bytes is None else quotas_within(needs, learning.pin_bytes)
 
         def new_policy(layer: int, quota: int) -> LayerPolicy:
-            usage = learning.history.usage[layer]
+            usage = learning.history.usage[layer] if needs.experts[layer][0] else []
             return LayerPolicy(quota, needs.experts[layer][0], usage, pinned[layer] if pinned else None)
 
         records = [[store.stored(record) for record in layer] for layer in self.experts]
         self.cache = ExpertCache(records, plan.quotas, plan.staging_slots, reads, new_policy)
         kept = needs.streaming_order[len(plan.at_start.streamed) :][::-1]
         self.weights = Weights(store, reads, kept, self.cache.traffic, needs.drafts)
-        self.pool = PagePool(plan.pool_tokens, needs.page)
+        self.pool = PagePool(plan.pool_tokens, needs.page, plan.states)
         # Between its layers a pass keeps less than half of its memory, and another may use the rest.
         self.paused_rows = 0
         self.lookahead, self.guessing = Lookahead(learning.prefetch, needs.slot), False
-        self._lends, self._demand = bool(plan.lent_bytes), (0, LEAST_BLOCK)
+        self._lends, self._demand = bool(plan.lent_bytes), (0, LEAST_BLOCK, 0)
         self._unfinished, self._learns, self._saved = False, True, time.monotonic()
 
     def load(self, progress: Progress) -> None:
@@ -68,7 +68,7 @@ class Hierarchy:
         self._unfinished = True
         room = max(self.paused_rows, 2 * rows) if self.paused_rows else max(rows, 1)
         room = min(room + -room % LEAST_BLOCK, max(rows, self.plan.block_rows))
-        if self._lends and (demand := (self.pool.extent, room)) != self._demand:
+        if self._lends and (demand := (self.pool.extent, room, self.pool.states)) != self._demand:
             self._make_room(*demand)
         self.guessing, traffic = timed and self.lookahead.wanted(rows), self.cache.traffic
         began, waited, missed = time.perf_counter(), self.reads.waited, traffic.missed_bytes
@@ -81,26 +81,26 @@ class Hierarchy:
             self.save_history()
 
     def make_room_for_pages(self) -> None:
-        """Before pages are written outside a pass."""
-        if self._lends and self.pool.extent > self._demand[0]:
+        """Before pages are written, or carried state is read, outside a pass."""
+        if self._lends and (self.pool.extent > self._demand[0] or self.pool.states > self._demand[2]):
             with self.serving(self._demand[1], timed=False):
                 pass
 
-    def _make_room(self, pages: int, rows: int) -> None:
+    def _make_room(self, pages: int, rows: int, states: int) -> None:
         """Whatever shrinks does so before anything grows."""
-        (pages_before, rows_before), before = self._demand, self._placement
-        self._demand, self._placement = (0, 0), None  # unknown, should this be interrupted
+        (pages_before, rows_before, states_before), before = self._demand, self._placement
+        self._demand, self._placement = (0, 0, 0), None  # unknown, should this be interrupted
         if pages < pages_before or not before:
             self.pool.trim()
-        if rows < rows_before or not before:
+        if rows < rows_before or states < states_before or not before:
             return_free_memory()
-        placement = self.plan.placement(pages, rows)
+        placement = self.plan.placement(pages, rows, states)
         if not before or placement.streamed != before.streamed:
             self.weights.stream(placement.streamed)
         if not before or placement.quotas != before.quotas:
             self.cache.resize(placement.quotas)
             self.cache.warm()
-        self._demand, self._placement = (pages, rows), placement
+        self._demand, self._placement = (pages, rows, states), placement
 
     def read_with(self, threads: int, direct: bool) -> None:
         self.cache.recover()  # which leaves no read under way

@@ -23,6 +23,7 @@ class Needs:
     layers: tuple[int, ...] = ()  # each layer's part of `dense`, which can be streamed
     drafts: bool = False  # `dense` and `experts` count the draft layer too, but it is never streamed
     scoring: int = 0  # the part of `runtime` that only the logits of many rows touch
+    carried: int = 0  # a sequence's state outside its pages
 
     @classmethod
     def of(
@@ -35,11 +36,13 @@ class Needs:
         dense_rows: int = 0,
         extra_row: int = 0,
         drafts: bool = False,
+        carried: int = 0,
     ) -> "Needs":
-        """A token uses `chosen` experts in a layer. The last three are a `Model`'s."""
+        """A token uses `chosen` experts in a layer. The last four are a `Model`'s."""
         vocabulary, hidden = next(p.tensor.matrix_shape for p in layout.outer.parts if p.key == "head")
         dense = [*layout.dense, layout.draft_dense] if drafts and layout.draft_dense else layout.dense
-        projected = max(sum(part.tensor.matrix_shape[0] for part in record.parts) for record in dense)
+        outputs = [sum(part.tensor.matrix_shape[0] for part in record.parts) for record in dense]
+        projected = min(max(outputs), 2 * max(outputs[: len(layout.dense)]))  # a drafter's stages take turns
         width = max(
             part.tensor.shape[-1] for r in layout.experts if r for part in r[0].parts if part.key == "down"
         )
@@ -61,6 +64,7 @@ class Needs:
             layers=tuple(record.size for record in layout.dense),
             drafts=drafts,
             scoring=(LOGIT_ROWS - 1) * logits,
+            carried=carried,
         )
 
     @cached_property

@@ -25,7 +25,9 @@ class OutOfPages(EngineFailure):
 class PagePool:
     """A page is free unless sequences use it, or it is kept for later ones."""
 
-    def __init__(self, tokens: int, page_bytes: int) -> None:
+    def __init__(self, tokens: int, page_bytes: int, most_states: int = 0) -> None:
+        """`most_states` is how many copies of a sequence's carried state the budget holds."""
+        self.most_states, self.states = most_states, 0
         self.size, self.page_bytes = pages_for(tokens), page_bytes
         self.memory = allocate(self.size * page_bytes)
         self.extent = 0  # one more than the highest page that isn't free

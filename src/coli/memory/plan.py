@@ -22,6 +22,9 @@ LEAST_STAGING, MOST_STAGING = 2, 8  # two slots let a read overlap the arithmeti
 RING_SLOTS = 2  # of streamed dense layers: one in use and one on its way
 # Rows in one pass. Each pass reads the missing experts again, so streaming wants many.
 LEAST_BLOCK, CACHED_BLOCK, STREAMED_BLOCK = 16, 512, 8192
+# Copies of carried state. A running sequence has the one from before a pass, and the one that it makes.
+RUNNING_STATES, LEAST_STATES, MOST_SNAPSHOTS, DEFAULT_SLOTS = 2, 3, 32, 256
+_CARRIED_SHARE = 0.3
 _STAGING_SHARE, _BLOCK_SHARE, _STATE_SHARE = 0.15, 0.125, 0.7  # the most of what is spare that each gets
 
 
@@ -61,10 +64,11 @@ class Plan:
     staging_slots: int
     fixed_quotas: tuple[int, ...] | None = field(default=None, repr=False)  # from --expert-cache
     further_pages: int = 0  # beyond one context's, for more sequences at once
+    states: int = 0  # copies of carried state, for running sequences and snapshots
 
-    def placement(self, pages: int = 0, rows: int = 0) -> Placement:
-        """While so many pages are in use, and a pass has so many rows."""
-        needs, room = self.needs, self.budget_bytes - self._beside_weights(pages, rows)
+    def placement(self, pages: int = 0, rows: int = 0, states: int = 0) -> Placement:
+        """While so many pages and carried states are in use, and a pass has so many rows."""
+        needs, room = self.needs, self.budget_bytes - self._beside_weights(pages, rows, states)
         room -= needs.dense + _cache_bytes(needs, self.fixed_quotas or ())
         count, order = 0, needs.streaming_order
         while count < len(order) and _freed_by_streaming(needs, order[:count]) < -room:
@@ -82,9 +86,10 @@ class Plan:
         """For one answer with a short context."""
         return self.bytes_in_use() - self.needs.scoring
 
-    def _beside_weights(self, pages: int, rows: int) -> int:
+    def _beside_weights(self, pages: int, rows: int, states: int = 0) -> int:
         needs, least_pages = self.needs, pages_for(min(LEAST_CTX, self.ctx))
         passing = max(pages, least_pages) * needs.page + max(rows, LEAST_BLOCK) * needs.row
+        passing += max(states, RUNNING_STATES) * needs.carried
         return needs.runtime + self.staging_slots * needs.slot + passing
 
     @cached_property
@@ -130,7 +135,7 @@ class Plan:
 
     @property
     def state_bytes(self) -> int:
-        return pages_for(self.pool_tokens) * self.needs.page
+        return pages_for(self.pool_tokens) * self.needs.page + self.states * self.needs.carried
 
     @property
     def lent_bytes(self) -> int:
@@ -169,9 +174,10 @@ def make_plan(
     everything = sum(count * size for count, size in needs.experts)
     yielding = max(0, _freed_by_streaming(needs, needs.streaming_order))
     staging, rows, pages = LEAST_STAGING, LEAST_BLOCK, pages_for(ctx or min(LEAST_CTX, needs.longest))
+    states = LEAST_STATES if needs.carried else 0
 
     def spare() -> int:
-        passing = staging * needs.slot + rows * needs.row + pages * needs.page
+        passing = staging * needs.slot + rows * needs.row + pages * needs.page + states * needs.carried
         return budget - needs.runtime - (needs.dense - yielding) - cache - passing
 
     def share(fraction: float, unit: int) -> int:
@@ -189,11 +195,16 @@ def make_plan(
     streamed = (spare() - yielding if expert_cache is None else cache) < everything
     wanted_rows = min(slots * longest, STREAMED_BLOCK if streamed else CACHED_BLOCK)
     rows += max(0, min(wanted_rows - rows, int(_BLOCK_SHARE * spare() // needs.row)))
+    if needs.carried:
+        most = RUNNING_STATES * max(slots, DEFAULT_SLOTS) + MOST_SNAPSHOTS
+        states += min(most - states, int(_CARRIED_SHARE * spare() // needs.carried))
     pages += min(pages_for(longest) - pages, share(_STATE_SHARE, needs.page))
     # Further sequences push out neither dense weights nor experts that would all fit.
     left = spare() - yielding - (0 if streamed else everything - cache)
     further = min((slots - 1) * pages, max(0, int(_STATE_SHARE * left // needs.page)))
-    return Plan(needs, budget, min(longest, pages * PAGE_TOKENS), rows, staging, fixed_quotas, further)
+    return Plan(
+        needs, budget, min(longest, pages * PAGE_TOKENS), rows, staging, fixed_quotas, further, states
+    )
 
 
 def dealt(counts: list[int] | tuple[int, ...]) -> Iterator[int]:

@@ -6,11 +6,34 @@ from typing import Any
 from coli.checkpoint.table import Table
 from coli.errors import ColiError
 from coli.models.base import Model
+from coli.models.deepseek import DeepSeek
 from coli.models.glm import Glm
 from coli.models.granite import Granite
+from coli.models.inkling import Inkling
+from coli.models.kimi import Kimi
 from coli.models.olmoe import Olmoe
+from coli.models.qwen import Qwen
 
-FAMILIES: dict[str, type[Model[Any]]] = {"glm_moe_dsa": Glm, "granitemoe": Granite, "olmoe": Olmoe}
+FAMILIES: dict[str, type[Model[Any]]] = {
+    "deepseek_v4": DeepSeek,
+    "glm_moe_dsa": Glm,
+    "granitemoe": Granite,
+    "inkling_mm_model": Inkling,
+    "kimi_k3": Kimi,
+    "olmoe": Olmoe,
+    "qwen3_moe": Qwen,
+}
+# Other architectures with a like name, and the model that they are taken for.
+_SIBLINGS = {
+    "deepseek_v3": ("DeepSeek V3", "DeepSeek V4 Flash"),
+    "deepseek_v32": ("DeepSeek V3.2", "DeepSeek V4 Flash"),
+    "deepseek_v41": ("DeepSeek V4.1", "DeepSeek V4 Flash"),
+    "kimi_k2": ("Kimi K2", "Kimi K3"),
+    "kimi_k25": ("Kimi K2.5", "Kimi K3"),
+    "kimi_linear": ("Kimi Linear", "Kimi K3"),
+    "qwen3_5_moe": ("Qwen3.5", "Qwen3-MoE"),
+    "qwen3_next": ("Qwen3-Next", "Qwen3-MoE"),
+}
 
 
 def family_of(config: dict[str, Any], source: str) -> type[Model[Any]]:
@@ -20,6 +43,12 @@ def family_of(config: dict[str, Any], source: str) -> type[Model[Any]]:
     known = f"coli runs the Mixture-of-Experts families {', '.join(FAMILIES)}."
     if not isinstance(kind, str):
         raise ColiError(f"The config.json of {source} has no model_type. {known}")
+    if kind in _SIBLINGS:
+        name, relative = _SIBLINGS[kind]
+        raise ColiError(
+            f"{source} is {name} ({kind}), another architecture than {relative}, "
+            f"which coli doesn't implement. {known}"
+        )
     if "expert" in repr(config):
         raise ColiError(f"{source} is a {kind} model, which coli doesn't implement. {known}")
     raise ColiError(f"{source} is a dense model ({kind}), with no experts to stream. {known} Try llama.cpp.")

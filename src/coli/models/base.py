@@ -1,10 +1,10 @@
 """What a family provides, and the one forward pass that runs it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,9 +13,9 @@ from coli.checkpoint.table import LayerTable, Table
 from coli.experts import Experts
 from coli.kernels import selfcheck
 from coli.kernels.activations import swiglu
-from coli.kernels.jit import IntRows, Ints, Rows
+from coli.kernels.jit import Floats, IntRows, Ints, Rows
 from coli.memory.weights import Weights
-from coli.models.batch import Batch
+from coli.models.batch import Batch, Sequence
 from coli.models.config import Config
 
 C = TypeVar("C", bound=Config)
@@ -28,18 +28,34 @@ class Routed(NamedTuple):
     gates: Rows
 
 
+class Drafting(NamedTuple):
+    """A sequence that wants `depth` guesses, and has the pages for them."""
+
+    sequence: Sequence
+    hidden: Floats  # what `forward` returned for its last token
+    tokens: list[int]  # the one that follows the sequence, and then the guesses so far
+    depth: int
+
+
 class Model(ABC, Generic[C]):
     """A family knows no file, cache or bit width. `state_bytes` is the size of a value of its state."""
 
     config_class: type[C]
-    activation = staticmethod(swiglu)
     dense_rows = 0  # if not 0, the most rows that go through a layer's dense weights together
     drafts = False  # whether the draft layer is loaded
+    most_guesses = 2**31  # in one pass. Carried state holds a row for each.
+    most_drafted = 2**31  # by the draft layer
+    # For synthetic models: the vectors and small matrices whose values centre on 0, and their deviations.
+    centred: ClassVar[dict[str, float]] = {"router_bias": 0.002}
     weights: Weights
     experts: Experts
 
     def __init__(self, config: C, state_bytes: int) -> None:
         self.config, self.state_bytes = config, state_bytes
+
+    def activation(self) -> Any:
+        """Between an expert's projections: one of `kernels.activations`."""
+        return swiglu()
 
     def kernel_checks(self) -> list[selfcheck.Check]:
         """Those of the kernels that the family uses, besides the matrices."""
@@ -57,6 +73,8 @@ class Model(ABC, Generic[C]):
             x = self.layer(index, x, batch)
             yield
         hidden = self.finish(x)
+        if self.drafts:
+            self.follow(batch, x, hidden)
         batch.commit()
         return hidden
 
@@ -67,23 +85,24 @@ class Model(ABC, Generic[C]):
         if self.experts.wants_guess(index + 1) and (w := self.weights.at_hand(index + 1)):
             self.experts.expect(index + 1, self.route(w, x).chosen)
 
-    # A family whose table has a draft layer provides the next three.
+    # A family whose table has a draft layer provides the next two, and one of the two after them.
 
-    def with_draft_layer(self, table: LayerTable) -> Self:
-        """A model like this one, not attached yet, whose pages have room for the draft layer's state."""
+    def with_draft_layer(self, table: LayerTable, depth: int | None = None) -> Self:
+        """A model like this one, not attached yet, with room for the state of drafts of that depth."""
         raise NotImplementedError
 
-    def note_for_drafts(self, batch: Batch, hidden: Rows, following: Ints) -> None:
-        """Only write the draft layer's state, as `draft` would. It takes no attention and no experts."""
-        raise NotImplementedError
+    def guess(self, drafts: list[Drafting]) -> Iterator[Rows]:
+        """At each depth, the logits of those that go so deep. They are in order, the deepest first.
 
-    def draft(self, batch: Batch, hidden: Rows, following: Ints) -> Rows:
-        """Rows whose `logits` guess the token after `following`. The batch gives only their places.
-
-        For position t, `hidden` is what `forward` returned there, or `draft` at t - 1, and `following` is
-        the token at t + 1. Neither the sequences nor the other layers' state change.
+        The caller adds its choices to their `tokens` before the next. The sequences don't change.
         """
         raise NotImplementedError
+
+    def follow(self, batch: Batch, x: Residual, hidden: Rows) -> None:
+        """Bring the draft layer's carried state up to date, at the end of a pass."""
+
+    def note_for_drafts(self, batch: Batch, hidden: Rows, following: Ints) -> None:
+        """Write the draft layer's paged state, once the token that follows each row is known."""
 
     @staticmethod
     @abstractmethod
@@ -95,6 +114,16 @@ class Model(ABC, Generic[C]):
         """The size of a page of attention state, for all layers."""
 
     @property
+    def carried_bytes(self) -> int:
+        """The most that a sequence carries outside its pages."""
+        return 0
+
+    @property
+    def extra_piece_bytes(self) -> int:
+        """What `dense_rows` rows take within a layer, besides the output of each matrix."""
+        return 0
+
+    @property
     def extra_row_bytes(self) -> int:
         """What a row keeps between layers, besides the residual."""
         return 0
@@ -103,8 +132,8 @@ class Model(ABC, Generic[C]):
     def attention_products(self, keys: NDArray[np.float64]) -> NDArray[np.float64]:
         """For a forecast: the multiplications, in all layers, of queries that have so many keys each."""
 
-    @abstractmethod
-    def embed(self, batch: Batch) -> Residual: ...
+    def embed(self, batch: Batch) -> Residual:
+        return self.weights.embed(batch.tokens)
 
     @abstractmethod
     def layer(self, index: int, x: Residual, batch: Batch) -> Residual: ...
@@ -116,6 +145,14 @@ class Model(ABC, Generic[C]):
     @abstractmethod
     def finish(self, x: Residual) -> Rows: ...
 
-    @abstractmethod
     def logits(self, hidden: Rows) -> Rows:
         """[rows, hidden] to [rows, vocabulary]."""
+        logits: Rows = self.weights.outer.head(hidden)
+        return logits
+
+
+def by_depth(drafts: list[Drafting]) -> Iterator[tuple[int, list[Drafting], Ints]]:
+    """Each depth, those that go so deep, and the latest token of each."""
+    for depth in range(drafts[0].depth):
+        going = [draft for draft in drafts if draft.depth > depth]
+        yield depth, going, np.array([draft.tokens[depth] for draft in going], np.int64)

@@ -1,34 +1,97 @@
 """Parts that several families share."""
 
+import math
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
 import numpy as np
 
 from coli.checkpoint.table import LayerTable, Role, Table, Tensor
-from coli.kernels.attention import Attention
+from coli.kernels.attention import Attention, Places
 from coli.kernels.gates import gated, share_out, sigmoid
-from coli.kernels.jit import Floats, IntRows, Rows
+from coli.kernels.jit import Floats, IntRows, Ints, Rows
+from coli.kernels.latent import Selection, TokenRows, latent_attention
 from coli.kernels.matmul import Matrix
-from coli.kernels.rowwise import rope_turns, rotate, softmax, top_k
+from coli.kernels.rowwise import rms_norm, rope_turns, rotate, softmax, top_k
 from coli.models.batch import Batch
 from coli.models.config import DecoderConfig, GroupedQueryConfig
 
 
+class Yarn(NamedTuple):
+    """Slows by `factor` the pairs that turn under `slow` times in `length` tokens, but none over `fast`."""
+
+    factor: float
+    length: int
+    fast: float
+    slow: float
+
+
 class Rope:
-    def __init__(self, dim: int, base: float) -> None:
+    def __init__(self, dim: int, base: float, yarn: Yarn | None = None) -> None:
         powers = np.float64(base) ** (np.arange(0, dim, 2, dtype=np.float32) / np.float32(dim))
         self._frequencies = np.reciprocal(powers.astype(np.float32))
+        if yarn:
+            first, last = (
+                dim / 2 * math.log(yarn.length / (2 * math.pi * n), base) for n in (yarn.fast, yarn.slow)
+            )
+            first, last = max(math.floor(first), 0), min(math.ceil(last), dim - 1)
+            slowed = ((np.arange(dim // 2) - first) / max(last - first, 1e-3)).clip(0, 1)
+            self._frequencies *= (1 - slowed + slowed / yarn.factor).astype(np.float32)
+
+    def at(self, positions: Ints) -> Rows:
+        return rope_turns(positions, self._frequencies)
 
     def turns(self, batch: Batch) -> Rows:
         if self not in batch.shared:
-            batch.shared[self] = rope_turns(batch.positions, self._frequencies)
+            batch.shared[self] = self.at(batch.positions)
         turns: Rows = batch.shared[self]
         return turns
 
     def adjacent(self, x: Rows, batch: Batch, rows: slice) -> Rows:
-        """Rotate neighbouring values of x [rows, ..., dim]. The pairs end up in two halves, in keys and
-        queries alike, which leaves their products as they are."""
-        halves = np.ascontiguousarray(np.concatenate([x[..., 0::2], x[..., 1::2]], axis=-1))
-        rotate(halves.reshape(len(x), -1), self.turns(batch)[rows])
-        return halves
+        return turn_pairs(x, self.turns(batch)[rows])
+
+
+def turn_pairs(x: Rows, turns: Rows) -> Rows:
+    """Rotate neighbouring values of x [rows, ..., dim]. The pairs end up in two halves, in keys and
+    queries alike, which leaves their products as they are."""
+    halves = np.ascontiguousarray(np.concatenate([x[..., 0::2], x[..., 1::2]], axis=-1))
+    rotate(halves.reshape(len(x), -1), turns)
+    return halves
+
+
+def turn_pairs_back(halves: Rows, turns: Rows) -> Rows:
+    halves, half = halves.copy(), turns.shape[1] // 2
+    rotate(halves.reshape(len(halves), -1), np.hstack([turns[:, :half], -turns[:, half:]]))
+    return np.stack([halves[..., :half], halves[..., half:]], axis=-1).reshape(halves.shape)
+
+
+def norm_heads(x: Rows, weight: Floats, eps: float) -> Rows:
+    """An RMS norm on each head by itself."""
+    return rms_norm(x.reshape(-1, len(weight)), weight, eps).reshape(x.shape)
+
+
+def absorbed_attention(
+    w: SimpleNamespace,
+    plain: Rows,
+    direct: Rows,
+    state: TokenRows,
+    places: Places,
+    selection: Selection = None,
+) -> Rows:
+    """Latent attention. A head's key matrix is applied to its query, and its value matrix to its result.
+
+    Queries come in two parts [rows, heads, n]: one meets the latent through `k_up`, one the state's rest.
+    """
+    absorbed = w.k_up(plain.reshape(len(plain), -1).copy()).reshape(*plain.shape[:2], -1)
+    queries, scale = np.concatenate([absorbed, direct], axis=-1), (plain.shape[2] + direct.shape[2]) ** -0.5
+    out: Rows = w.v_up(latent_attention(queries, state, places, selection, absorbed.shape[2], scale))
+    return out
+
+
+def stage_of(w: SimpleNamespace, stage: int) -> SimpleNamespace:
+    """One layer of a drafter that has several, whose keys begin with its number and a dot."""
+    own = ((key.partition("."), tensor) for key, tensor in vars(w).items())
+    return SimpleNamespace(**{name: tensor for (number, _, name), tensor in own if number == str(stage)})
 
 
 class RotaryAttention:
@@ -48,8 +111,8 @@ class RotaryAttention:
         return self._attend(q, k, v, batch.pages, layer * self._attend.layer_bytes)
 
 
-def mlp(x: Rows, gate: Matrix, up: Matrix, down: Matrix) -> Rows:
-    return down(gated(gate(x), up(x)))
+def mlp(x: Rows, gate: Matrix, up: Matrix, down: Matrix, activation: Any = None) -> Rows:
+    return down(gated(gate(x), up(x), activation))
 
 
 def sigmoid_router(
@@ -73,16 +136,16 @@ def softmax_router(logits: Rows, k: int, renormalise: bool) -> tuple[IntRows, Ro
     return chosen, softmax(best)
 
 
-def attention_tensors(config: GroupedQueryConfig, prefix: str) -> dict[str, Tensor]:
+def attention_tensors(config: GroupedQueryConfig, prefix: str, published: str = "BF16") -> dict[str, Tensor]:
     """A pre-norm layer's two norms and four projections, under their usual names."""
     hidden = config.hidden_size
     queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
     return {
         "input_norm": Tensor(f"{prefix}.input_layernorm.weight", (hidden,), Role.VECTOR),
-        "q": Tensor(f"{prefix}.self_attn.q_proj.weight", (queries, hidden), Role.DENSE),
-        "k": Tensor(f"{prefix}.self_attn.k_proj.weight", (keys, hidden), Role.DENSE),
-        "v": Tensor(f"{prefix}.self_attn.v_proj.weight", (keys, hidden), Role.DENSE),
-        "o": Tensor(f"{prefix}.self_attn.o_proj.weight", (hidden, queries), Role.DENSE),
+        "q": Tensor(f"{prefix}.self_attn.q_proj.weight", (queries, hidden), Role.DENSE, published=published),
+        "k": Tensor(f"{prefix}.self_attn.k_proj.weight", (keys, hidden), Role.DENSE, published=published),
+        "v": Tensor(f"{prefix}.self_attn.v_proj.weight", (keys, hidden), Role.DENSE, published=published),
+        "o": Tensor(f"{prefix}.self_attn.o_proj.weight", (hidden, queries), Role.DENSE, published=published),
         "post_attention_norm": Tensor(f"{prefix}.post_attention_layernorm.weight", (hidden,), Role.VECTOR),
     }
 

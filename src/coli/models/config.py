@@ -11,10 +11,19 @@ from coli.kernels.attention import MAX_HEAD_DIM
 
 MAX_SIZE, MAX_LAYERS, MAX_EXPERTS = 2**31, 1024, 500_000
 Count = Annotated[int, "may be 0"]
+Negative = Annotated[float, "below 0"]
+_BY_LAYER = ("layer_types", "indexer_types", "_pattern")  # how keys end that have an item for each layer
 
 
 def bad_config(problem: str) -> ColiError:
     return ColiError(f"config.json {problem}. Use the config that was published with the weights.")
+
+
+def nested(content: dict[str, Any], key: str) -> dict[str, Any]:
+    """An object within the config, or an empty one."""
+    if not isinstance(inner := content.get(key) or {}, dict):
+        raise bad_config(f"has a {key} that is not an object")
+    return inner
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,10 +36,14 @@ class Config:
 
     # Keys that would change the arithmetic, each with the values that are implemented besides null.
     implemented: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    # The family's own keys for fields that are named after other families'.
+    spelled: ClassVar[dict[str, str]] = {}
+    tokens_per_key: ClassVar[int] = 1  # of those that a sparse attention chooses from
 
     @classmethod
     def parse(cls, content: dict[str, Any]) -> Self:
         content = {key: value for key, value in cls.normalise(content).items() if value is not None}
+        content |= {name: content[key] for name, key in cls.spelled.items() if key in content}
         for key, values in cls.implemented.items():
             if key in content and content[key] not in values:
                 raise ColiError(
@@ -38,10 +51,11 @@ class Config:
                     f"for this family. Use a model in which it is {values[0]!r}."
                 )
         for field in fields(cls):
+            key = cls.spelled.get(field.name, field.name)
             if field.name in content:
-                _check_value(field.name, content[field.name], field.type)
+                _check_value(key, content[field.name], field.type)
             elif field.default is MISSING:
-                raise bad_config(f"lacks {field.name}")
+                raise bad_config(f"lacks {key}")
         config = cls(**{field.name: content[field.name] for field in fields(cls) if field.name in content})
         config.check()
         return config
@@ -50,6 +64,16 @@ class Config:
     def normalise(cls, content: dict[str, Any]) -> dict[str, Any]:
         """Bring the spellings of different transformers versions to one."""
         return content
+
+    @classmethod
+    def cut(cls, content: dict[str, Any], layers: int) -> dict[str, Any]:
+        """The config.json of the first so many layers."""
+        lists = {k: v for k, v in content.items() if k.endswith(_BY_LAYER) and isinstance(v, list | str)}
+        return content | {key: value[:layers] for key, value in lists.items()} | {"num_hidden_layers": layers}
+
+    @classmethod
+    def without_draft(cls, content: dict[str, Any]) -> dict[str, Any]:
+        return content | {"num_nextn_predict_layers": 0}
 
     def check(self) -> None:
         """Refuse values that contradict each other."""
@@ -65,7 +89,14 @@ class Config:
 
 def _check_value(key: str, value: Any, kind: Any) -> None:
     kind = get_args(kind)[0] if isinstance(kind, UnionType) else kind
-    if get_origin(kind) is list:
+    if kind == list[int]:
+        valid = type(value) is list and all(type(item) is int and 0 <= item < MAX_SIZE for item in value)
+        wanted = "a list of whole numbers"
+    elif kind is Negative:
+        valid, wanted = type(value) in (int, float) and -math.inf < value < 0, "a negative number"
+    elif kind is str:
+        valid, wanted = type(value) is str, "a name"
+    elif get_origin(kind) is list:
         choices = get_args(get_args(kind)[0])
         valid = type(value) is list and all(item in choices for item in value)
         wanted = f"a list of {' and '.join(choices)}"

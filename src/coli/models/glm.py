@@ -1,5 +1,6 @@
 """GLM-5.2 (Z.ai): latent attention over the keys that an indexer picks, and experts beside a shared one."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -8,19 +9,18 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from coli.checkpoint.table import Expert, Heads, LayerTable, Role, Table, Tensor
+from coli.checkpoint.table import FP8, Expert, Heads, LayerTable, Role, Table, Tensor
 from coli.kernels import selfcheck
 from coli.kernels.indexer import select_keys
 from coli.kernels.jit import Ints, Rows
-from coli.kernels.latent import MAX_WIDTH, Selection, TokenRows, latent_attention
+from coli.kernels.latent import MAX_WIDTH, Selection, TokenRows
 from coli.kernels.rowwise import accumulate, layer_norm, rms_norm
-from coli.models.base import Model, Routed
+from coli.models.base import Drafting, Model, Routed, by_depth
 from coli.models.batch import Batch
-from coli.models.blocks import Rope, decoder_table, mlp, sigmoid_router
+from coli.models.blocks import Rope, absorbed_attention, decoder_table, mlp, sigmoid_router
 from coli.models.config import Count, DecoderConfig, bad_config
 
 INNER_EPS = 1e-6  # of the norms inside attention, as in transformers; vLLM takes rms_norm_eps
-FP8 = "F8_E4M3"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +47,7 @@ class GlmConfig(DecoderConfig):
     rms_norm_eps: float = 1e-5
 
     implemented: ClassVar[dict[str, tuple[Any, ...]]] = DecoderConfig.implemented | {
+        "quant_method": ("fp8", "modelopt"),
         "scoring_func": ("sigmoid",),
         "topk_method": ("noaux_tc",),
         "n_group": (1,),
@@ -101,6 +102,7 @@ class GlmConfig(DecoderConfig):
 class Glm(Model[GlmConfig]):
     config_class = GlmConfig
     dense_rows = 128  # a row's queries, once absorbed, are five times as wide as the row
+    centred = Model.centred | {"index_bias": 0.1}
 
     def __init__(self, config: GlmConfig, state_bytes: int) -> None:
         super().__init__(config, state_bytes)
@@ -111,7 +113,7 @@ class Glm(Model[GlmConfig]):
         for index in range(config.num_hidden_layers):
             self._add_layer_state(config.indexes(index))
 
-    def with_draft_layer(self, table: LayerTable) -> Self:
+    def with_draft_layer(self, table: LayerTable, depth: int | None = None) -> Self:
         model = type(self)(self.config, self.state_bytes)
         model.drafts = True
         model._add_layer_state(bool(table.indexer))
@@ -155,9 +157,6 @@ class Glm(Model[GlmConfig]):
         draft = _layer_table(config, count, True, True) if config.num_nextn_predict_layers else None
         return decoder_table(config, layers, draft)
 
-    def embed(self, batch: Batch) -> Rows:
-        return self.weights.embed(batch.tokens)
-
     def layer(self, index: int, x: Rows, batch: Batch) -> Rows:  # x: [rows, hidden]
         config, w = self.config, self.weights.layer(index)
         parts = self._parts(len(x))
@@ -187,20 +186,19 @@ class Glm(Model[GlmConfig]):
         return Routed(h, *sigmoid_router(w.router(h), w.router_bias, k, config.norm_topk_prob, scale))
 
     def attention(self, index: int, w: SimpleNamespace, h: Rows, batch: Batch, rows: slice) -> Rows:
-        """Absorbed: a head's key matrix is applied to its query, and its value matrix to its result."""
         config, places = self.config, batch.places(rows)
-        rank, plain = config.kv_lora_rank, config.qk_nope_head_dim
+        plain = config.qk_nope_head_dim
         self.remember(index, w, h, batch, rows)
         q_latent = rms_norm(w.q_a(h), w.q_norm, INNER_EPS)
         q = w.q_b(q_latent).reshape(len(h), config.num_attention_heads, -1)
 
         if index in self.index_keys:
             batch.shared["selection", rows.start] = self.select(index, w, h, q_latent, batch, rows)
-        absorbed = w.k_up(q[..., :plain].reshape(len(h), -1).copy()).reshape(*q.shape[:2], rank)
-        queries = np.concatenate([absorbed, self.rope.adjacent(q[..., plain:], batch, rows)], axis=-1)
-        selection, scale = batch.shared.get(("selection", rows.start)), q.shape[-1] ** -0.5
-        attended = latent_attention(queries, self.latents[index], places, selection, rank, scale)
-        out: Rows = w.o(w.v_up(attended))
+        turned, selection = (
+            self.rope.adjacent(q[..., plain:], batch, rows),
+            batch.shared.get(("selection", rows.start)),
+        )
+        out: Rows = w.o(absorbed_attention(w, q[..., :plain], turned, self.latents[index], places, selection))
         return out
 
     def remember(self, index: int, w: SimpleNamespace, h: Rows, batch: Batch, rows: slice) -> None:
@@ -229,10 +227,6 @@ class Glm(Model[GlmConfig]):
     def finish(self, x: Rows) -> Rows:
         return rms_norm(x, self.weights.outer.norm, self.config.rms_norm_eps)
 
-    def logits(self, hidden: Rows) -> Rows:
-        logits: Rows = self.weights.outer.head(hidden)
-        return logits
-
     def note_for_drafts(self, batch: Batch, hidden: Rows, following: Ints) -> None:
         index, eps = self.config.num_hidden_layers, self.config.rms_norm_eps
         w = self.weights.layer(index)
@@ -240,7 +234,16 @@ class Glm(Model[GlmConfig]):
             x = self.join(w, hidden[rows], following[rows], batch.positions[rows])
             self.remember(index, w, rms_norm(x, w.input_norm, eps), batch, rows)
 
+    def guess(self, drafts: list[Drafting]) -> Iterator[Rows]:
+        hidden = np.stack([draft.hidden for draft in drafts])
+        for depth, going, tokens in by_depth(drafts):
+            batch = Batch.at([(each.sequence, len(each.sequence.tokens) - 1 + depth, 1) for each in going])
+            hidden = self.draft(batch, hidden[: len(going)], tokens)
+            yield self.logits(hidden)
+
     def draft(self, batch: Batch, hidden: Rows, following: Ints) -> Rows:
+        """For position t, `hidden` is what `forward` returned there, or `draft` at t - 1, and `following`
+        is the token at t + 1."""
         index = self.config.num_hidden_layers
         w = self.weights.layer(index)
         batch.shared.clear()  # without an indexer it attends to all keys, not to another layer's selection

@@ -61,9 +61,6 @@ class Olmoe(Model[OlmoeConfig]):
     def attention_products(self, keys: NDArray[np.float64]) -> NDArray[np.float64]:
         return self.attention.products * keys
 
-    def embed(self, batch: Batch) -> Rows:
-        return self.weights.embed(batch.tokens)
-
     def layer(self, index: int, x: Rows, batch: Batch) -> Rows:  # x: [rows, hidden]
         config, w = self.config, self.weights.layer(index)
         h = rms_norm(x, w.input_norm, config.rms_norm_eps)
@@ -86,7 +83,3 @@ class Olmoe(Model[OlmoeConfig]):
 
     def finish(self, x: Rows) -> Rows:
         return rms_norm(x, self.weights.outer.norm, self.config.rms_norm_eps)
-
-    def logits(self, hidden: Rows) -> Rows:
-        logits: Rows = self.weights.outer.head(hidden)
-        return logits

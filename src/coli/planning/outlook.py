@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from coli.chat.tokenizer import TOKENIZER
+from coli.chat.tokenizer import has_tokenizer
 from coli.checkpoint.files import existing_parent
 from coli.checkpoint.precision import Precision
 from coli.checkpoint.store import Store
@@ -116,8 +116,8 @@ def _budget(ram: int | None, progress: Progress) -> int:
 
 
 def _loaded_bytes(subject: Subject) -> int:
-    has_tokenizer = not subject.store or (subject.store.folder / TOKENIZER).exists()
-    tokenizer = _BYTES_PER_TOKEN * subject.family.config.vocab_size if has_tokenizer else 0
+    reads_text = not subject.store or has_tokenizer(subject.store.folder)
+    tokenizer = _BYTES_PER_TOKEN * subject.family.config.vocab_size if reads_text else 0
     return int(_KERNEL_BYTES + tokenizer + _BYTES_PER_EXPERT * sum(map(len, subject.layout.experts)))
 
 

@@ -4,15 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from coli.chat.tokenizer import TOKENIZER
+from coli.chat.tokenizer import has_tokenizer
 from coli.checkpoint.files import read_json, read_text
 from coli.checkpoint.published import COMPANIONS, CONFIG
 from coli.errors import check_number
 from coli.models import Family
 from coli.sources import GIVE_A_CONFIG, config_path
 from coli.synthetic.text import text_files
-
-_BY_LAYER = ("layer_types", "indexer_types", "_pattern")  # how keys end that have an item for each layer
 
 
 @dataclass(frozen=True)
@@ -30,25 +28,21 @@ class Original:
 
     def cut(self, layers: int | None, draft: bool) -> dict[str, Any]:
         """The config of the first `layers` layers."""
-        table, config = self.family.table, dict(self.config)
-        if table.draft and not draft:
-            config["num_nextn_predict_layers"] = 0
+        table, config_class = self.family.table, self.family.model_class.config_class
+        config = config_class.without_draft(self.config) if table.draft and not draft else dict(self.config)
         if layers is None:
             return config
         first_experts = next(number for number, layer in enumerate(table.layers, 1) if layer.experts)
         check_number("--layers", layers, first_experts, len(table.layers), whole=True)
-        for key, value in self.config.items():
-            if key.endswith(_BY_LAYER) and isinstance(value, list | str):
-                config[key] = value[:layers]
-        return config | {"num_hidden_layers": int(layers)}
+        return config_class.cut(config, int(layers))
 
     def small_files(self) -> dict[str, bytes]:
         """All but the config. A template is of no use without its own tokenizer."""
-        has_tokenizer = (self.folder / TOKENIZER).exists()
+        reads_text = has_tokenizer(self.folder)
         files = {}
-        for name in COMPANIONS if has_tokenizer else ["generation_config.json"]:
+        for name in COMPANIONS if reads_text else ["generation_config.json"]:
             if name != CONFIG and (path := self.folder / name).exists():
                 if name.endswith("_config.json"):
                     read_json(path)  # refused now, not after the weights are written
                 files[name] = read_text(path).encode()
-        return files if has_tokenizer else files | text_files(self.family.config.vocab_size)
+        return files if reads_text else files | text_files(self.family.config.vocab_size)

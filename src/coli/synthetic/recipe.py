@@ -30,7 +30,6 @@ TIED_EMBEDDING = (
 )
 FIRST_NORM = 2.0  # inputs this large make SwiGLU grow as their square from the first layer on
 SWIGLU_GAIN = 0.69  # its output over that square
-_BIASES = {"router_bias": 0.002, "index_bias": 0.1}
 _NORM_NOISE = 0.05
 
 
@@ -40,7 +39,9 @@ class Recipe:
     def __init__(self, family: Family, seed: int) -> None:
         self._config, self._seed = family.config, seed
         table, self._gains = family.table, dict[str, float]()
-        self._biases: set[str] = set()
+        self._centred, self._deviations = family.model_class.centred, dict[str, float]()
+        self._experts = max(len(layer.experts) for layer in table.layers)
+        self._note_centred(table.outer)
         self._final_norm = table.outer["norm"].name
         self._growth = min(math.sqrt(1 + NEW_VARIANCE), MOST_GROWTH ** (1 / len(table.layers)))
         for depth, layer in enumerate(table.layers):
@@ -51,7 +52,8 @@ class Recipe:
         # With a tied head the embedding decides the matrix's size, and the final norm that of the logits.
         length = math.sqrt(self._config.hidden_size) * (TIED_EMBEDDING if table.tied else 1)
         head = self._gains[table.embedding.name] = length / self._setting("embedding_multiplier")
-        self._gains[self._final_norm] = LOGIT * self._setting("logits_scaling") / (head if table.tied else 1)
+        divisor = self._setting("logits_scaling") * self._setting("logits_mup_width_multiplier")
+        self._gains[self._final_norm] = LOGIT * divisor / (head if table.tied else 1)
 
     def _setting(self, name: str, default: float = 1.0) -> Any:
         return getattr(self._config, name, default)
@@ -61,21 +63,26 @@ class Recipe:
         residual, norm = self._setting("residual_multiplier"), FIRST_NORM * math.sqrt(stream)
         blocks = bool(layer.experts) + ("down" in layer.dense)  # the routed and the shared each do half
         down = math.sqrt((self._growth**2 - 1) / blocks) / (SWIGLU_GAIN * FIRST_NORM**2 * residual)
-        gains = _BIASES | {
+        gains = {
             "o": ATTENTION_SHARE * stream / residual * math.sqrt((self._growth**2 - 1) / NEW_VARIANCE),
             "post_attention_norm": norm,
             "router": ROUTER_LOGIT / norm,
             "down": down,
+            "widen": stream * math.sqrt((self._growth**2 - 1) / blocks),  # it follows a norm
         }
         if multiplier := self._setting("attention_multiplier", 0):
             gains["q"] = 1 / (multiplier * math.sqrt(self._config.head_dim))
         for key, tensor in (layer.dense | layer.indexer).items():
-            self._gains[tensor.name] = gains.get(key, 1.0)
-            if key in _BIASES:
-                self._biases.add(tensor.name)
+            self._gains[tensor.name] = gains.get(_unstaged(key), 1.0)
+        self._note_centred(layer.dense | layer.indexer)
         if layer.experts:
             routed = down / self._gate_length(layer)
             self._gains |= {expert.down.name: routed for expert in layer.experts}
+
+    def _note_centred(self, tensors: dict[str, Tensor]) -> None:
+        for key, tensor in tensors.items():
+            if _unstaged(key) in self._centred:
+                self._deviations[tensor.name] = self._centred[_unstaged(key)]
 
     def _gate_length(self, layer: LayerTable) -> float:
         """Roughly, the root of the sum of a token's squared gates."""
@@ -100,15 +107,23 @@ class Recipe:
         return tensor.role in (Role.VECTOR, Role.ROUTER)
 
     def values(self, tensor: Tensor) -> NDArray[np.float32]:
-        random, gain = self.random(tensor), self._gains[tensor.name]
+        random, gain = self.random(tensor), self._gains.get(tensor.name, 1.0)
+        if tensor.published == "I64":  # each token's experts, all different
+            starts = random.integers(self._experts, size=(tensor.shape[0], 1))
+            steps = random.integers(1, self._experts // tensor.shape[1] + 1, tensor.shape)
+            return np.asarray((starts + steps.cumsum(axis=1)) % self._experts, np.float32)
         values = random.standard_normal(tensor.shape, np.float32)
-        if tensor.role is Role.ROUTER:
+        if tensor.name in self._deviations:
+            values *= self._deviations[tensor.name]
+        elif tensor.role is Role.ROUTER:
             ranks = random.permutation(len(values)) / (FAVOURITES * self._config.num_experts_per_tok)
             values *= (self.deviation(tensor) * (1 + (FAVOUR - 1) / (1 + ranks**4)))[:, None]
-        elif tensor.name in self._biases:
-            values *= gain
         else:
             values[:] = gain * (1 + _NORM_NOISE * values)
         if tensor.name == self._final_norm:  # or a tied head would answer each token with itself
             values *= random.choice([-1, 1], len(values))
         return values
+
+
+def _unstaged(key: str) -> str:
+    return key.rpartition(".")[2]

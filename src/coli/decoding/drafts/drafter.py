@@ -34,6 +34,8 @@ class Drafter:
         self._longest = {source: fixed or most for source, most in _LONGEST.items()} | {
             GRAMMAR: longest_forced
         }
+        self._longest[LAYER] = min(self._longest[LAYER], runner.model.most_drafted)
+        self._most_guesses = runner.model.most_guesses
         self.layer = DraftLayer(runner) if runner.model.drafts else None
         missing = 1 - sum(runner.plan.quotas) / runner.plan.experts
         prior = _EXPONENT_IN_MEMORY + (_EXPONENT_STREAMED - _EXPONENT_IN_MEMORY) * missing**0.5
@@ -63,8 +65,8 @@ class Drafter:
         return drafts
 
     def _best_offer(self, job: Generation) -> Draft:
-        room, constraint = job.longest - len(job.tokens), job.rules.constraint
-        if not (job.generated and room) or job.sequence.carried:  # that can't be cut back
+        room, constraint = min(job.longest - len(job.tokens), self._most_guesses), job.rules.constraint
+        if not (job.generated and room):
             return Draft(NGRAMS, [], [])
         most = {source: min(room, longest) for source, longest in self._longest.items()}
         tokens, chances = job.ngrams.guess(most[NGRAMS])

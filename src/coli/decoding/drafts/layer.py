@@ -7,6 +7,7 @@ from coli.decoding.generation import Generation
 from coli.decoding.runner import Runner
 from coli.kernels.jit import Rows
 from coli.memory.needs import LOGIT_ROWS
+from coli.models.base import Drafting
 from coli.models.batch import Batch, Sequence
 
 _PRIORS = (0.75, 0.65, 0.55, 0.5)  # by depth
@@ -37,18 +38,17 @@ class DraftLayer:
             self._runner.model.note_for_drafts(batch, hidden, following)
 
     def guess(self, depths: dict[Generation, int]) -> dict[Generation, list[int]]:
-        """Each has a `last_row`, and pages for its guesses. All go through the layer together."""
-        runner, guesses = self._runner, {job: list[int]() for job in depths}
-        rows = {job: job.last_row[1] for job in depths if job.last_row}
-        for depth in range(max(depths.values(), default=0)):
-            jobs = [job for job in depths if depths[job] > depth]
-            batch = Batch.at([(job.sequence, len(job.tokens) - 2 + depth, 1) for job in jobs])
-            following = np.array([(guesses[job] or job.tokens)[-1] for job in jobs], np.int64)
-            with runner.turn(), runner.memory.serving(len(jobs), timed=False):
-                hidden = runner.model.draft(batch, np.stack([rows[job] for job in jobs]), following)
-                parts = (hidden[first : first + LOGIT_ROWS] for first in range(0, len(jobs), LOGIT_ROWS))
-                tokens = [token for part in parts for token in runner.model.logits(part).argmax(1).tolist()]
-            for job, row, token in zip(jobs, hidden, tokens, strict=True):
-                rows[job] = row
-                guesses[job].append(token)
-        return guesses
+        """Each has a `last_row`, and pages for its guesses. They go through the layer together."""
+        runner, deepest_first = self._runner, sorted(depths, key=lambda job: -depths[job])
+        drafts = {
+            job: Drafting(job.sequence, job.last_row[1], job.tokens[-1:], depths[job])
+            for job in deepest_first
+            if job.last_row
+        }
+        for first in range(0, len(drafts), LOGIT_ROWS):
+            some = list(drafts.values())[first : first + LOGIT_ROWS]
+            with runner.turn(), runner.memory.serving(sum(draft.depth for draft in some), timed=False):
+                for logits in runner.model.guess(some):
+                    for draft, token in zip(some, logits.argmax(axis=1).tolist(), strict=False):
+                        draft.tokens.append(token)
+        return {job: draft.tokens[1:] for job, draft in drafts.items()}

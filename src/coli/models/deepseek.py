@@ -1,0 +1,567 @@
+"""DeepSeek V4 Flash: four residual streams, and attention over a short window and a compressed past.
+
+One vector a token is key and value for all heads. The first layers choose their experts by the token alone.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coli.checkpoint.table import FP8, MXFP4, Expert, Heads, LayerTable, Maker, Role, Table, Tensor
+from coli.errors import ColiError
+from coli.kernels import selfcheck, selfcheck_families
+from coli.kernels.activations import clamped_swiglu
+from coli.kernels.attention import Places
+from coli.kernels.blends import Vectors, balance, blend, pool
+from coli.kernels.gates import root_softplus, share_out, sigmoid
+from coli.kernels.indexer import select_keys
+from coli.kernels.jit import IntRows, Ints, Rows
+from coli.kernels.latent import MAX_WIDTH, TokenRows, Window, latent_attention, window_attention
+from coli.kernels.rowwise import rms_norm, softmax, top_k
+from coli.models.base import Drafting, Model, Routed, by_depth
+from coli.models.batch import Batch
+from coli.models.blocks import Rope, Yarn, mlp, norm_heads, stage_of, turn_pairs, turn_pairs_back
+from coli.models.carried import TAIL, Piece
+from coli.models.config import Config, Count, bad_config, nested
+
+FINE, COARSE = 4, 128  # tokens to an entry. Fine entries overlap, and an indexer chooses among them.
+DSPARK_STAGES = 3  # whatever the config says
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeepSeekConfig(Config):
+    rms_norm_eps: float = 1e-6
+    hc_mult: int
+    hc_sinkhorn_iters: int
+    hc_eps: float
+    num_attention_heads: int
+    head_dim: int
+    qk_rope_head_dim: int
+    q_lora_rank: int
+    o_groups: int
+    o_lora_rank: int
+    sliding_window: int
+    compress_ratios: list[int]
+    index_n_heads: int
+    index_head_dim: int
+    index_topk: int
+    rope_theta: float
+    compress_rope_theta: float
+    factor: float = 1.0  # this and the next three are YaRN's, in layers that compress
+    original_max_position_embeddings: int = 65536
+    beta_fast: float = 32
+    beta_slow: float = 1
+    n_routed_experts: int
+    moe_intermediate_size: int
+    num_hash_layers: Count
+    routed_scaling_factor: float
+    swiglu_limit: float
+    expert_dtype: str = "fp8"
+    num_nextn_predict_layers: Count = 0
+    dspark_block_size: Count = 0
+    dspark_noise_token_id: Count = 128799
+    dspark_target_layer_ids: list[int] | None = None
+    dspark_markov_rank: int = 256
+
+    tokens_per_key: ClassVar[int] = FINE
+    implemented: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "hidden_act": ("silu",),
+        "attention_bias": (False,),
+        "num_key_value_heads": (1,),
+        "rope_type": ("yarn",),
+        "scoring_func": ("sqrtsoftplus",),
+        "topk_method": ("noaux_tc",),
+        "norm_topk_prob": (True,),
+        "n_shared_experts": (1,),
+        "tie_word_embeddings": (False,),
+        "expert_dtype": ("fp4", "fp8"),
+        "quant_method": ("fp8",),
+        "num_nextn_predict_layers": (1, 0, DSPARK_STAGES),
+        "vision_n_layers": (0,),
+    }
+
+    @classmethod
+    def normalise(cls, content: dict[str, Any]) -> dict[str, Any]:
+        rope = nested(content, "rope_scaling")
+        return content | nested(content, "quantization_config") | {"rope_type": rope.get("type")} | rope
+
+    @classmethod
+    def cut(cls, content: dict[str, Any], layers: int) -> dict[str, Any]:
+        cut = super().cut(content, layers) | {"compress_ratios": [*content["compress_ratios"][:layers], 0]}
+        if tapped := content.get("dspark_target_layer_ids"):
+            cut["dspark_target_layer_ids"] = list(range(layers))[-len(tapped) :]
+        return cut
+
+    @property
+    def tapped(self) -> list[int]:
+        """The layers whose streams DSpark reads."""
+        return self.dspark_target_layer_ids or list(range(self.num_hidden_layers))[-DSPARK_STAGES:]
+
+    def check(self) -> None:
+        super().check()
+        self.check_routing(self.n_routed_experts)
+        ratios = self.compress_ratios[: self.num_hidden_layers]
+        if len(ratios) < self.num_hidden_layers or not set(ratios) <= {0, FINE, COARSE}:
+            raise bad_config(f"needs 0, {FINE} or {COARSE} in compress_ratios for each layer")
+        if self.qk_rope_head_dim % 2 or self.qk_rope_head_dim > min(self.head_dim, self.index_head_dim):
+            raise bad_config("has a qk_rope_head_dim that is odd, or larger than a head")
+        if max(self.head_dim, self.index_head_dim) > MAX_WIDTH or self.compress_rope_theta <= 1:
+            raise bad_config(
+                f"has keys of more than {MAX_WIDTH} values, or a compress_rope_theta of 1 or less"
+            )
+        if self.num_attention_heads % self.o_groups:
+            raise bad_config("has a num_attention_heads that is no multiple of o_groups")
+        noise = self.dspark_noise_token_id if self.dspark_block_size else 0
+        if max(self.tapped) >= self.num_hidden_layers or noise >= self.vocab_size:
+            raise bad_config("has DSpark read a layer or a token that the model lacks")
+
+
+class Stage(NamedTuple):
+    """What tells one layer from another, besides its weights."""
+
+    name: str
+    layer: int  # to the experts
+    rope: Rope
+    entries: TokenRows | None = None
+    index_keys: TokenRows | None = None
+    first_expert: int = 0  # DSpark's stages are one layer to the experts
+    earliest: int = 0  # the first position that it has an input for
+    block: bool = False  # whether its rows see each other
+
+
+class DeepSeek(Model[DeepSeekConfig]):
+    config_class = DeepSeekConfig
+    dense_rows = 64  # a row's queries are eight times as wide as the row
+    most_guesses = 15
+    dspark = False
+    centred = (
+        Model.centred
+        | dict.fromkeys(("attention_mix", "mlp_mix", "mix"), 0.002)
+        | dict.fromkeys(
+            ("attention_mix_bias", "mlp_mix_bias", "mix_bias", "sinks", "pool_biases", "index_biases"), 0.5
+        )
+    )
+
+    def __init__(self, config: DeepSeekConfig, state_bytes: int) -> None:
+        super().__init__(config, state_bytes)
+        yarn = Yarn(
+            config.factor, config.original_max_position_embeddings, config.beta_fast, config.beta_slow
+        )
+        self.rope = Rope(config.qk_rope_head_dim, config.rope_theta)
+        far = Rope(config.qk_rope_head_dim, config.compress_rope_theta, yarn)
+        self.stages: list[Stage] = []
+        self._page_bytes = 0
+        for index, ratio in enumerate(config.compress_ratios[: config.num_hidden_layers]):
+            entries = self._state(config.head_dim, ratio) if ratio else None
+            index_keys = self._state(config.index_head_dim, ratio) if ratio == FINE else None
+            self.stages.append(Stage(str(index), index, far if ratio else self.rope, entries, index_keys))
+
+    def _state(self, width: int, ratio: int) -> TokenRows:
+        state = TokenRows(width, self.state_bytes, self._page_bytes, tokens=ratio)
+        self._page_bytes += state.page_bytes
+        return state
+
+    def with_draft_layer(self, table: LayerTable, depth: int | None = None) -> Self:
+        config, model = self.config, type(self)(self.config, self.state_bytes)
+        model.drafts, model.dspark = True, "context" in table.dense
+        for n in range(DSPARK_STAGES if model.dspark else 1):
+            stage = Stage(
+                f"draft {n}", config.num_hidden_layers, model.rope, None, None, n * config.n_routed_experts
+            )
+            model.stages.append(stage._replace(block=True) if model.dspark else stage._replace(earliest=1))
+        if model.dspark:
+            model.most_drafted = config.dspark_block_size or 5
+        return model
+
+    def activation(self) -> Any:
+        return clamped_swiglu(self.config.swiglu_limit)
+
+    @property
+    def page_bytes(self) -> int:
+        return max(self._page_bytes, 1)
+
+    @property
+    def carried_bytes(self) -> int:
+        config, spare = self.config, self.most_guesses + 1
+        total = len(self.stages) * (config.sliding_window + spare) * config.head_dim * self.state_bytes
+        for state in (state for stage in self.stages for state in (stage.entries, stage.index_keys) if state):
+            overlap = 2 if state.tokens == FINE else 1
+            total += 4 * (overlap * state.tokens + spare) * 2 * overlap * state.width
+        return total + self.drafts * 4 * (1 + spare) * config.hc_mult * config.hidden_size
+
+    @property
+    def extra_piece_bytes(self) -> int:
+        return 4 * self.dense_rows * 3 * self.config.num_attention_heads * self.config.head_dim
+
+    @property
+    def extra_row_bytes(self) -> int:
+        config = self.config
+        return 4 * config.hidden_size * (config.hc_mult + self.dspark * len(config.tapped))
+
+    def attention_products(self, keys: NDArray[np.float64]) -> NDArray[np.float64]:
+        config, ratios = self.config, self.config.compress_ratios[: self.config.num_hidden_layers]
+        seen = len(ratios) * keys.clip(0, config.sliding_window) + ratios.count(COARSE) * keys / COARSE
+        seen += ratios.count(FINE) * (keys / FINE).clip(0, config.index_topk)
+        rated = ratios.count(FINE) * keys / FINE * config.index_n_heads * config.index_head_dim
+        return np.asarray(2 * config.num_attention_heads * config.head_dim * seen + rated)
+
+    def kernel_checks(self) -> list[selfcheck.Check]:
+        return [
+            *(selfcheck.check_rowwise, selfcheck.check_gates, selfcheck.check_mixture),
+            selfcheck_families.check_blends,
+            partial(selfcheck_families.check_clamped_swiglu, self.config.swiglu_limit),
+            partial(selfcheck.check_latent_attention, self.state_bytes),
+            partial(selfcheck_families.check_window_attention, self.state_bytes),
+        ]
+
+    @staticmethod
+    def tensors(config: DeepSeekConfig) -> Table:
+        shape, layers = (config.vocab_size, config.hidden_size), range(config.num_hidden_layers)
+        outer = _ending(config, "") | {"head": Tensor("head.weight", shape, Role.FRAGILE)}
+        for n in layers[: config.num_hash_layers]:  # outside their layers, so that they are always at hand
+            choices = config.vocab_size, config.num_experts_per_tok
+            outer[f"hash_{n}"] = Tensor(f"layers.{n}.ffn.gate.tid2eid", choices, Role.VECTOR, published="I64")
+        tables = [
+            _layer_table(config, f"layers.{n}", config.compress_ratios[n], n < config.num_hash_layers)
+            for n in layers
+        ]
+        likely = other = None
+        if config.num_nextn_predict_layers:
+            likely, other = (
+                (_dspark_table(config), None)
+                if config.dspark_block_size
+                else (_mtp_table(config), _dspark_table(config))
+            )
+        unused = (f"mtp.{DSPARK_STAGES - 1}.confidence_head.",)
+        embedding = Tensor("embed.weight", shape, Role.FRAGILE)
+        return Table(embedding, outer, tables, likely, other_draft=other, unused=unused, maker=Maker.DEEPSEEK)
+
+    def embed(self, batch: Batch) -> Vectors:
+        self.expect_hashed(0, batch)
+        return self.streams(self.weights.embed(batch.tokens))
+
+    def streams(self, x: Rows) -> Vectors:
+        return x[:, None].repeat(self.config.hc_mult, axis=1)
+
+    def layer(self, index: int, x: Vectors, batch: Batch) -> Vectors:  # x: [rows, streams, hidden]
+        self.run_stage(self.stages[index], self.weights.layer(index), x, batch)
+        if self.dspark and index in self.config.tapped:
+            mean = np.full((len(x), 1, x.shape[1]), 1 / x.shape[1], np.float32)
+            batch.shared["tapped", index] = blend(x, mean)[:, 0]
+        return x
+
+    def run_stage(self, stage: Stage, w: SimpleNamespace, x: Vectors, batch: Batch) -> None:
+        pieces = batch.pieces(len(x) if stage.block else self.dense_rows)
+        for piece in pieces:
+            h, writing = self.read(
+                x[piece.rows], w.attention_mix, w.input_norm, w.attention_mix_scale, w.attention_mix_bias
+            )
+            self.write(x[piece.rows], self.attention(stage, w, h, batch, piece), writing)
+
+        inputs = [
+            self.read(x[piece.rows], w.mlp_mix, w.post_attention_norm, w.mlp_mix_scale, w.mlp_mix_bias)
+            for piece in pieces
+        ]
+        h = np.concatenate([h for h, _ in inputs])
+        chosen, gates = self.choose(w, h, self.hashed(stage.layer, batch))
+        routed = self.experts.start(stage.layer, h, chosen + stage.first_expert, gates)  # reads begin here
+        if not self.expect_hashed(stage.layer + 1, batch):
+            self.look_ahead(stage.layer, x)
+        y = np.concatenate([mlp(h, w.gate, w.up, w.down, self.activation()) for h, _ in inputs])
+        y += routed.result()
+        for piece, (_, writing) in zip(pieces, inputs, strict=True):
+            self.write(x[piece.rows], y[piece.rows], writing)
+
+    def read(self, x: Vectors, mix: Any, norm: Any, scales: Any, bias: Any) -> tuple[Rows, Rows]:
+        """A sublayer's input, a blend of the streams, and the logits that say how to write its output."""
+        config, streams = self.config, x.shape[1]
+        flat = rms_norm(x.reshape(len(x), -1), np.ones(x[0].size, np.float32), config.rms_norm_eps)
+        logits = mix(flat) * scales.repeat([streams, streams, streams**2][: len(scales)]) + bias
+        weights = sigmoid(logits[:, :streams].copy()) + np.float32(config.hc_eps)
+        return rms_norm(blend(x, weights[:, None])[:, 0], norm, config.rms_norm_eps), logits[:, streams:]
+
+    def write(self, x: Vectors, y: Rows, logits: Rows) -> None:
+        """The streams mix, by a matrix whose rows and columns sum to one, and each gains its share of y."""
+        config, streams = self.config, x.shape[1]
+        mixing = softmax(logits[:, streams:].copy().reshape(-1, streams)) + np.float32(config.hc_eps)
+        balance(mixing := mixing.reshape(-1, streams, streams), config.hc_sinkhorn_iters, config.hc_eps)
+        shares = 2 * sigmoid(logits[:, :streams].copy())
+        np.add(blend(x, mixing.swapaxes(1, 2)), shares[:, :, None] * y[:, None], out=x)
+
+    def hashed(self, layer: int, batch: Batch) -> IntRows | None:
+        if (table := getattr(self.weights.outer, f"hash_{layer}", None)) is None:
+            return None
+        chosen: IntRows = table[batch.tokens].astype(np.int64)
+        if chosen.min() < 0 or chosen.max() >= self.config.n_routed_experts:
+            raise ColiError(
+                f"Layer {layer}'s tid2eid names an expert that isn't there. Download the model again."
+            )
+        return chosen
+
+    def expect_hashed(self, layer: int, batch: Batch) -> bool:
+        """These are no guesses, so they are always worth reading early."""
+        if (chosen := self.hashed(layer, batch)) is not None:
+            self.experts.expect(layer, chosen)
+        return chosen is not None
+
+    def choose(self, w: SimpleNamespace, h: Rows, chosen: IntRows | None = None) -> tuple[IntRows, Rows]:
+        scores = root_softplus(w.router(h))
+        if chosen is None:
+            chosen, _ = top_k(scores + w.router_bias, self.config.num_experts_per_tok)
+        share_out(gates := np.take_along_axis(scores, chosen, axis=1), self.config.routed_scaling_factor)
+        return chosen, gates
+
+    def route(self, w: SimpleNamespace, x: Vectors) -> Routed:
+        h, _ = self.read(x, w.mlp_mix, w.post_attention_norm, w.mlp_mix_scale, w.mlp_mix_bias)
+        return Routed(h, *self.choose(w, h))
+
+    def attention(self, stage: Stage, w: SimpleNamespace, h: Rows, batch: Batch, piece: Piece) -> Rows:
+        config, turns = self.config, stage.rope.turns(batch)[piece.rows]
+        q_latent, scale = rms_norm(w.q_a(h), w.q_norm, config.rms_norm_eps), config.head_dim**-0.5
+        q = norm_heads(w.q_b(q_latent), np.ones(config.head_dim, np.float32), config.rms_norm_eps)
+        q, window = (
+            _turned(q.reshape(len(h), -1, config.head_dim), turns),
+            self.remember(stage, w, h, turns, piece),
+        )
+        if not stage.entries:
+            out = window_attention(q, window, scale)
+        else:
+            places, selection = batch.places(piece.rows), None
+            visible = places.entries(stage.entries.tokens)
+            self.compress("pool", stage, stage.entries, w, h, piece, places)
+            if stage.index_keys:
+                self.compress("index", stage, stage.index_keys, w, h, piece, places)
+                if visible.longest > config.index_topk:
+                    index_q = _turned(w.index_q(q_latent).reshape(len(h), config.index_n_heads, -1), turns)
+                    selection = select_keys(
+                        index_q, w.index_weights(h), stage.index_keys, visible, config.index_topk
+                    )
+            out = latent_attention(q, stage.entries, visible, selection, config.head_dim, scale, window)
+        ends = out.reshape(q.shape)[..., -config.qk_rope_head_dim :]
+        ends[:] = turn_pairs_back(ends, turns)  # the values were keys, and turned with them
+        return np.asarray(w.o(w.o_groups(out)))
+
+    def remember(self, stage: Stage, w: SimpleNamespace, h: Rows, turns: Rows, piece: Piece) -> Window:
+        keys = _turned(rms_norm(w.kv(h), w.kv_norm, self.config.rms_norm_eps), turns).astype(
+            f"f{self.state_bytes}"
+        )
+        return piece.window(
+            f"{stage.name} window", keys, self.config.sliding_window, w.sinks, stage.earliest, stage.block
+        )
+
+    def compress(
+        self,
+        key: str,
+        stage: Stage,
+        state: TokenRows,
+        w: SimpleNamespace,
+        h: Rows,
+        piece: Piece,
+        places: Places,
+    ) -> None:
+        """Write the entries that these rows complete. A fine one also pools the tokens of the one before."""
+        values, gates, biases, norm = (
+            getattr(w, f"{key}_{part}") for part in ("values", "gates", "biases", "norm")
+        )
+        ratio, width = state.tokens, state.width
+        new, slots = (
+            np.stack([values(h), gates(h) + biases[piece.positions % ratio]], axis=1),
+            ratio * biases.shape[1] // width,
+        )
+        pools = []
+        for run in piece.runs:
+            joined = run.after_tail(f"{stage.name} {key}", new[run.rows], slots - 1)
+            pools += [joined[row : row + slots] for row in range((-run.start - 1) % ratio, run.count, ratio)]
+        if not pools:
+            return
+        pooled, ending = (
+            np.stack(pools),
+            (piece.positions + 1) % ratio == 0,
+        )  # [entries, slots, value or gate, n]
+        starts = piece.positions[ending] + 1 - ratio
+        if slots > ratio:
+            pooled[starts == 0, :ratio, 1] = -np.inf
+            pooled = np.hstack([pooled[:, :ratio, :, :width], pooled[:, ratio:, :, width:]])
+        entries = rms_norm(pool(pooled[:, :, 0], pooled[:, :, 1]), norm, self.config.rms_norm_eps)
+        state.write(places.entries(ratio, ending), _turned(entries, stage.rope.at(starts)))
+
+    def finish(self, x: Vectors, w: SimpleNamespace | None = None) -> Rows:
+        w = w or self.weights.outer
+        parts = (x[first : first + self.dense_rows] for first in range(0, len(x), self.dense_rows))
+        return np.concatenate([self.read(part, w.mix, w.norm, w.mix_scale, w.mix_bias)[0] for part in parts])
+
+    def follow(self, batch: Batch, x: Vectors, hidden: Rows) -> None:
+        """The drafter's windows need only its keys, and so neither its attention nor its experts."""
+        config, w = self.config, self.weights.layer(self.config.num_hidden_layers)
+        stages = [(stage, stage_of(w, n)) for n, stage in enumerate(self.stages[config.num_hidden_layers :])]
+        embedded = hidden if self.dspark else self.weights.embed(batch.tokens)
+        for piece in batch.pieces(self.dense_rows):
+            if self.dspark:
+                tapped = np.hstack([batch.shared["tapped", index][piece.rows] for index in config.tapped])
+                h = rms_norm(w.context(tapped), w.context_norm, config.rms_norm_eps)
+            else:
+                own, joined = (
+                    stages[0][1],
+                    self.join(
+                        w, piece.previous("streams", x[piece.rows]), embedded[piece.rows], piece.positions
+                    ),
+                )
+                h, _ = self.read(
+                    joined, own.attention_mix, own.input_norm, own.attention_mix_scale, own.attention_mix_bias
+                )
+            for stage, own in stages:
+                self.remember(stage, own, h, self.rope.turns(batch)[piece.rows], piece)
+
+    def guess(self, drafts: list[Drafting]) -> Iterator[Rows]:
+        w = self.weights.layer(self.config.num_hidden_layers)
+        return self.guess_block(w, drafts) if self.dspark else self.guess_chain(w, drafts)
+
+    def guess_chain(self, w: SimpleNamespace, drafts: list[Drafting]) -> Iterator[Rows]:
+        """The first release's drafter: one more layer, which takes a token and the streams before it."""
+        states = [dict(draft.sequence.carried) for draft in drafts]
+        x = np.stack([state[f"{TAIL}streams"][-1] for state in states])
+        for depth, going, tokens in by_depth(drafts):
+            spans = [(each.sequence, len(each.sequence.tokens) + depth, 1) for each in going]
+            batch = Batch.at(spans, states[: len(going)])
+            x = self.join(w, x[: len(going)], self.weights.embed(tokens), batch.positions)
+            self.run_stage(self.stages[-1], stage_of(w, 0), x, batch)
+            yield self.logits(self.finish(x, w))
+
+    def join(self, w: SimpleNamespace, x: Vectors, embedded: Rows, positions: Ints) -> Vectors:
+        eps = self.config.rms_norm_eps
+        embedded[positions == 1] = 0  # as in vLLM
+        streams = w.join_hidden(rms_norm(x.reshape(-1, x.shape[2]), w.hidden_norm, eps)).reshape(x.shape)
+        return np.asarray(streams + w.join_embedding(rms_norm(embedded, w.embedding_norm, eps))[:, None])
+
+    def guess_block(self, w: SimpleNamespace, drafts: list[Drafting]) -> Iterator[Rows]:
+        """DSpark: three layers turn a token and noise into a block; a chain ties each guess to the last."""
+        config, size = self.config, self.most_drafted
+        block = np.full((len(drafts), size), min(config.dspark_noise_token_id, config.vocab_size - 1))
+        block[:, 0] = [draft.tokens[0] for draft in drafts]
+        batch = Batch.at([(draft.sequence, len(draft.sequence.tokens), size) for draft in drafts])
+        x = self.streams(self.weights.embed(block.ravel()))
+        for n, stage in enumerate(self.stages[config.num_hidden_layers :]):
+            self.run_stage(stage, stage_of(w, n), x, batch)
+        hidden = self.finish(x, w).reshape(*block.shape, -1)
+        for depth, going, tokens in by_depth(drafts):
+            yield self.logits(hidden[: len(going), depth].copy()) + w.chain_out(w.chain_in.take(tokens))
+
+
+def _turned(x: Rows, turns: Rows) -> Rows:
+    """With rope on the last values of each head."""
+    x[..., -turns.shape[1] :] = turn_pairs(x[..., -turns.shape[1] :], turns)
+    return x
+
+
+def _mix(config: DeepSeekConfig, name: str, key: str, outputs: int, scales: int) -> dict[str, Tensor]:
+    return {
+        key: Tensor(
+            f"{name}_fn", (outputs, config.hc_mult * config.hidden_size), Role.ROUTER, published="F32"
+        ),
+        f"{key}_bias": Tensor(f"{name}_base", (outputs,), Role.VECTOR, published="F32"),
+        f"{key}_scale": Tensor(f"{name}_scale", (scales,), Role.VECTOR, published="F32"),
+    }
+
+
+def _ending(config: DeepSeekConfig, prefix: str) -> dict[str, Tensor]:
+    norm = Tensor(f"{prefix}norm.weight", (config.hidden_size,), Role.VECTOR)
+    return _mix(config, f"{prefix}hc_head", "mix", config.hc_mult, 1) | {"norm": norm}
+
+
+def _layer_table(
+    config: DeepSeekConfig, prefix: str, ratio: int = 0, hashed: bool = False, role: Role = Role.DENSE
+) -> LayerTable:
+    hidden, width, count = config.hidden_size, config.moe_intermediate_size, config.n_routed_experts
+    heads, dim, rank, groups = (
+        config.num_attention_heads,
+        config.head_dim,
+        config.q_lora_rank,
+        config.o_groups,
+    )
+
+    def matrix(name: str, *shape: int, role: Role = role, by: Heads | None = None, kind: str = FP8) -> Tensor:
+        return Tensor(f"{prefix}.{name}.weight", shape, role, None, by, kind)
+
+    def vector(name: str, *shape: int, kind: str = "BF16") -> Tensor:
+        return Tensor(f"{prefix}.{name}", shape, Role.VECTOR, published=kind)
+
+    def feed_forward(name: str, role: Role, kind: str) -> Expert:
+        shapes = {"w1": (width, hidden), "w3": (width, hidden), "w2": (hidden, width)}
+        return Expert(*(matrix(f"{name}.{w}", *shapes[w], role=role, kind=kind) for w in shapes))
+
+    def compressor(key: str, name: str, dim: int, role: Role) -> dict[str, Tensor]:
+        channels = dim * (2 if ratio == FINE else 1)
+        return {
+            f"{key}_values": matrix(f"{name}.wkv", channels, hidden, role=role, kind="BF16"),
+            f"{key}_gates": matrix(f"{name}.wgate", channels, hidden, role=role, kind="BF16"),
+            f"{key}_biases": vector(f"{name}.ape", ratio, channels, kind="F32"),
+            f"{key}_norm": vector(f"{name}.norm.weight", dim),
+        }
+
+    mixes, narrow = config.hc_mult * (2 + config.hc_mult), config.o_lora_rank
+    dense = {
+        **_mix(config, f"{prefix}.hc_attn", "attention_mix", mixes, 3),
+        **_mix(config, f"{prefix}.hc_ffn", "mlp_mix", mixes, 3),
+        "input_norm": vector("attn_norm.weight", hidden),
+        "q_a": matrix("attn.wq_a", rank, hidden),
+        "q_norm": vector("attn.q_norm.weight", rank),
+        "q_b": matrix("attn.wq_b", heads * dim, rank),
+        "kv": matrix("attn.wkv", dim, hidden),
+        "kv_norm": vector("attn.kv_norm.weight", dim),
+        "sinks": vector("attn.attn_sink", heads, kind="F32"),
+        "o_groups": matrix(
+            "attn.wo_a", groups * narrow, heads * dim // groups, by=Heads(groups, range(narrow))
+        ),
+        "o": matrix("attn.wo_b", hidden, groups * narrow),
+        "post_attention_norm": vector("ffn_norm.weight", hidden),
+        "router": Tensor(f"{prefix}.ffn.gate.weight", (count, hidden), Role.ROUTER),
+        **feed_forward("ffn.shared_experts", role, FP8)._asdict(),
+    }
+    if not hashed:
+        dense["router_bias"] = vector("ffn.gate.bias", count, kind="F32")
+    if ratio:
+        dense |= compressor("pool", "attn.compressor", dim, role)
+    if ratio == FINE:
+        heads, dim = config.index_n_heads, config.index_head_dim
+        dense |= compressor("index", "attn.indexer.compressor", dim, Role.FRAGILE)
+        dense["index_q"] = matrix("attn.indexer.wq_b", heads * dim, rank, role=Role.FRAGILE)
+        dense["index_weights"] = matrix(
+            "attn.indexer.weights_proj", heads, hidden, role=Role.FRAGILE, kind="BF16"
+        )
+    kind = MXFP4 if config.expert_dtype == "fp4" else FP8
+    return LayerTable(dense, [feed_forward(f"ffn.experts.{n}", Role.EXPERT, kind) for n in range(count)])
+
+
+def _drafter_table(config: DeepSeekConfig, stages: int, own: dict[str, Tensor]) -> LayerTable:
+    layers = [_layer_table(config, f"mtp.{n}", role=Role.FRAGILE) for n in range(stages)]
+    dense = {f"{n}.{key}": tensor for n, layer in enumerate(layers) for key, tensor in layer.dense.items()}
+    experts = [expert for layer in layers for expert in layer.experts]
+    return LayerTable(dense | own | _ending(config, f"mtp.{stages - 1}."), experts)
+
+
+def _mtp_table(config: DeepSeekConfig) -> LayerTable:
+    hidden = config.hidden_size
+    own = {
+        "join_embedding": Tensor("mtp.0.e_proj.weight", (hidden, hidden), Role.FRAGILE, published=FP8),
+        "join_hidden": Tensor("mtp.0.h_proj.weight", (hidden, hidden), Role.FRAGILE, published=FP8),
+        "embedding_norm": Tensor("mtp.0.enorm.weight", (hidden,), Role.VECTOR),
+        "hidden_norm": Tensor("mtp.0.hnorm.weight", (hidden,), Role.VECTOR),
+    }
+    return _drafter_table(config, 1, own)
+
+
+def _dspark_table(config: DeepSeekConfig) -> LayerTable:
+    hidden, chain = config.hidden_size, (config.vocab_size, config.dspark_markov_rank)
+    context, last = (hidden, len(config.tapped) * hidden), f"mtp.{DSPARK_STAGES - 1}"
+    own = {
+        "context": Tensor("mtp.0.main_proj.weight", context, Role.FRAGILE, published=FP8),
+        "context_norm": Tensor("mtp.0.main_norm.weight", (hidden,), Role.VECTOR),
+        "chain_in": Tensor(f"{last}.markov_head.markov_w1.weight", chain, Role.FRAGILE),
+        "chain_out": Tensor(f"{last}.markov_head.markov_w2.weight", chain, Role.FRAGILE),
+    }
+    return _drafter_table(config, DSPARK_STAGES, own)

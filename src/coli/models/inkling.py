@@ -1,0 +1,405 @@
+"""Inkling (Thinking Machines): local and global attention with learnt logits for each distance, and no rope.
+
+Short convolutions follow keys, values and both sublayers. Shared experts have gates like the routed ones.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coli.checkpoint.table import Expert, Heads, LayerTable, Maker, Role, Table, Tensor
+from coli.kernels import selfcheck, selfcheck_families
+from coli.kernels.attention import MAX_HEAD_DIM, Attention, Relative
+from coli.kernels.blends import blend
+from coli.kernels.gates import share_out, sigmoid
+from coli.kernels.jit import Ints, Rows
+from coli.kernels.rowwise import rms_norm, top_k
+from coli.memory.pages import pages_for
+from coli.models.base import Drafting, Model, Routed, by_depth
+from coli.models.batch import Batch
+from coli.models.blocks import mlp, norm_heads, stage_of
+from coli.models.carried import Piece
+from coli.models.config import Config, Count, bad_config, nested
+
+DEFAULT_DEPTH = 3  # every pass runs each draft layer that is in use, to keep its state
+MOST_DEPTHS = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class InklingConfig(Config):
+    padded_vocab_size: int
+    rms_norm_eps: float = 1e-6
+    logits_mup_width_multiplier: float
+    sconv_kernel_size: int
+    local_layer_ids: list[int]
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    rel_extent: int
+    log_scaling_n_floor: int | None = None
+    log_scaling_alpha: float = 0.1
+    swa_num_attention_heads: int
+    swa_num_key_value_heads: int
+    swa_head_dim: int
+    sliding_window_size: int
+    d_rel: int
+    dense_mlp_idx: Count = 0
+    dense_intermediate_size: int
+    intermediate_size: int  # an expert's
+    n_routed_experts: int
+    n_shared_experts: int
+    route_scale: float
+    num_nextn_predict_layers: Count = 0
+    mtp_local_layer_ids: list[int] = field(default_factory=list)
+
+    spelled: ClassVar[dict[str, str]] = {"max_position_embeddings": "model_max_length"}
+    implemented: ClassVar[dict[str, tuple[Any, ...]]] = {
+        **dict.fromkeys(("use_embed_norm", "use_sconv", "shared_expert_sink", "use_gate_bias"), (True,)),
+        **dict.fromkeys(("norm_after_topk", "use_global_scale", "mtp_hidden_states_first"), (True,)),
+        **dict.fromkeys(("q_bias", "o_bias", "chain_hidden_post_norm", "tie_word_embeddings"), (False,)),
+        "gate_activation": ("sigmoid",),
+        "hidden_act": ("silu",),
+        "final_logit_softcapping": (None,),
+    }
+
+    @classmethod
+    def normalise(cls, content: dict[str, Any]) -> dict[str, Any]:
+        text, drafter = dict(nested(content, "text_config")), dict(nested(content, "mtp_config"))
+        drafter["mtp_local_layer_ids"] = drafter.pop("local_layer_ids", None)
+        if "dense_intermediate_size" not in text and "moe_intermediate_size" in text:  # saved by transformers
+            layers, mlps = (
+                text[key] if type(text.get(key)) is list else list[str]()
+                for key in ("layer_types", "mlp_layer_types")
+            )
+            text |= {
+                "dense_intermediate_size": text.get("intermediate_size"),
+                "intermediate_size": text["moe_intermediate_size"],
+                "sconv_kernel_size": text.get("conv_kernel_size"),
+                "local_layer_ids": [n for n, kind in enumerate(layers) if kind == "hybrid_sliding"],
+                "dense_mlp_idx": mlps.count("dense"),
+            }
+        padded = text.get("vocab_size")
+        return (
+            text
+            | drafter
+            | {"padded_vocab_size": padded, "vocab_size": text.get("unpadded_vocab_size") or padded}
+        )
+
+    @classmethod
+    def cut(cls, content: dict[str, Any], layers: int) -> dict[str, Any]:
+        text = super().cut(content["text_config"], layers)
+        local = [n for n in cls.normalise(content)["local_layer_ids"] if n < layers]
+        return content | {"text_config": text | {"local_layer_ids": local}}
+
+    @classmethod
+    def without_draft(cls, content: dict[str, Any]) -> dict[str, Any]:
+        return content | {"mtp_config": super().without_draft(nested(content, "mtp_config"))}
+
+    def heads(self, local: bool) -> tuple[int, int, int]:
+        """How many there are for queries and for keys, and their size."""
+        if local:
+            return self.swa_num_attention_heads, self.swa_num_key_value_heads, self.swa_head_dim
+        return self.num_attention_heads, self.num_key_value_heads, self.head_dim
+
+    def check(self) -> None:
+        super().check()
+        self.check_routing(self.n_routed_experts)
+        if self.dense_mlp_idx >= self.num_hidden_layers:
+            raise bad_config("has no layer with experts")
+        if self.vocab_size > self.padded_vocab_size:
+            raise bad_config("has an unpadded_vocab_size above its vocab_size")
+        if self.num_nextn_predict_layers > MOST_DEPTHS:
+            raise bad_config(f"has more than {MOST_DEPTHS} draft layers, which is the limit")
+        if any(queries % keys or dim > MAX_HEAD_DIM for queries, keys, dim in map(self.heads, (True, False))):
+            raise bad_config(
+                f"has query heads that key heads can't share evenly, or of over {MAX_HEAD_DIM} values"
+            )
+
+
+class Place(NamedTuple):
+    """Where a layer keeps its state."""
+
+    name: str
+    attention: Attention
+    offset: int | None  # in the pages; a local layer carries its window
+    earliest: int = 0  # the first position that it has an input for
+
+
+class Inkling(Model[InklingConfig]):
+    config_class = InklingConfig
+    dense_rows = 128
+    most_guesses = 15
+    centred = (
+        Model.centred | {f"{name}_taps": 0.1 for name in ("k", "v", "attention", "mlp")} | {"profiles": 0.2}
+    )
+
+    def __init__(self, config: InklingConfig, state_bytes: int) -> None:
+        super().__init__(config, state_bytes)
+        self.places: list[Place] = []
+        self._page_bytes = 0
+        for index in range(config.num_hidden_layers):
+            self._add_place(index in config.local_layer_ids)
+
+    def with_draft_layer(self, table: LayerTable, depth: int | None = None) -> Self:
+        model = type(self)(self.config, self.state_bytes)
+        model.drafts, model.most_drafted = (
+            True,
+            min(depth or DEFAULT_DEPTH, self.config.num_nextn_predict_layers),
+        )
+        for stage in range(model.most_drafted):
+            model._add_place(stage in self.config.mtp_local_layer_ids, earliest=stage + 1)
+        return model
+
+    def _add_place(self, local: bool, earliest: int = 0) -> None:
+        heads, window = self.config.heads(local), self.config.sliding_window_size
+        attention = Attention(*heads, 1 / heads[2], self.state_bytes, window=window if local else 2**62)
+        self.places.append(
+            Place(str(len(self.places)), attention, None if local else self._page_bytes, earliest)
+        )
+        self._page_bytes += 0 if local else attention.layer_bytes
+
+    @property
+    def page_bytes(self) -> int:
+        return max(self._page_bytes, 1)
+
+    @property
+    def carried_bytes(self) -> int:
+        config, total = self.config, 0
+        rows, pages = (
+            config.sconv_kernel_size + self.most_guesses,
+            pages_for(config.sliding_window_size + self.most_guesses) + 1,
+        )
+        for _, attention, offset, earliest in self.places:
+            total += (
+                4
+                * rows
+                * (2 * attention.kv_heads * attention.head_dim + (2 + bool(earliest)) * config.hidden_size)
+            )
+            total += pages * attention.layer_bytes if offset is None else 0
+        return total
+
+    def attention_products(self, keys: NDArray[np.float64]) -> NDArray[np.float64]:
+        layers = (place.attention for place in self.places[: self.config.num_hidden_layers])
+        return np.asarray(sum(2 * each.heads * each.head_dim * keys.clip(0, each.window) for each in layers))
+
+    def kernel_checks(self) -> list[selfcheck.Check]:
+        attention = partial(selfcheck_families.check_relative_attention, self.state_bytes)
+        return [*super().kernel_checks(), selfcheck.check_gates, selfcheck_families.check_blends, attention]
+
+    @staticmethod
+    def tensors(config: InklingConfig) -> Table:
+        shape = config.padded_vocab_size, config.hidden_size
+        outer = {
+            "head": Tensor("model.llm.unembed.weight", shape, Role.FRAGILE, range(config.vocab_size)),
+            "norm": Tensor("model.llm.norm.weight", shape[1:], Role.VECTOR),
+            "embedding_norm": Tensor("model.llm.embed_norm.weight", shape[1:], Role.VECTOR),
+        }
+        layers = [
+            _layer_table(
+                config, f"model.llm.layers.{n}", n in config.local_layer_ids, n >= config.dense_mlp_idx
+            )
+            for n in range(config.num_hidden_layers)
+        ]
+        embedding, unused = (
+            Tensor("model.llm.embed.weight", shape, Role.FRAGILE),
+            ("model.audio", "model.vis"),
+        )
+        return Table(
+            embedding, outer, layers, _draft_table(config), unused=unused, maker=Maker.THINKING_MACHINES
+        )
+
+    def embed(self, batch: Batch) -> Rows:
+        x = self.embedded(batch.tokens)
+        if self.drafts:
+            batch.shared["embedded"] = x.copy()
+        return x
+
+    def embedded(self, tokens: Ints) -> Rows:
+        return rms_norm(
+            self.weights.embed(tokens), self.weights.outer.embedding_norm, self.config.rms_norm_eps
+        )
+
+    def layer(self, index: int, x: Rows, batch: Batch) -> Rows:  # x: [rows, hidden]
+        w, place, pieces = self.weights.layer(index), self.places[index], batch.pieces(self.dense_rows)
+        if index < self.config.dense_mlp_idx:
+            for piece in pieces:
+                self.dense_layer(place, w, x[piece.rows], piece)
+            self.look_ahead(index, x)
+            return x
+        for piece in pieces:
+            x[piece.rows] += self.attention(place, w, x[piece.rows], piece)
+
+        (h, chosen, gates), k = self.route(w, x), self.config.num_experts_per_tok
+        routed = self.experts.start(index, h, chosen, gates[:, :k].copy())  # reads begin here
+        y = np.empty_like(x)
+        for rows, _, _ in pieces:
+            shared = mlp(h[rows], w.gate, w.up, w.down).reshape(-1, self.config.n_shared_experts, x.shape[1])
+            y[rows] = blend(shared, gates[rows, None, k:])[:, 0]
+        self.look_ahead(index, x + y)
+        y += routed.result()
+        for piece in pieces:
+            x[piece.rows] += _smoothed(piece, place, w, "mlp", y[piece.rows])
+        return x
+
+    def dense_layer(self, place: Place, w: SimpleNamespace, x: Rows, piece: Piece) -> None:
+        x += self.attention(place, w, x, piece)
+        y = mlp(rms_norm(x, w.post_attention_norm, self.config.rms_norm_eps), w.gate, w.up, w.down)
+        x += _smoothed(piece, place, w, "mlp", y * w.scale)
+
+    def attention(self, place: Place, w: SimpleNamespace, x: Rows, piece: Piece) -> Rows:
+        config, eps = self.config, self.config.rms_norm_eps
+        h = rms_norm(x, w.input_norm, eps)
+        q, features = norm_heads(w.q(h), w.q_norm, eps), w.features(h)
+        k = norm_heads(_smoothed(piece, place, w, "k", w.k(h)), w.k_norm, eps)
+        v = _smoothed(piece, place, w, "v", w.v(h))
+        if place.offset is not None and (floor := config.log_scaling_n_floor):  # sharper in a long context
+            lengths = (piece.positions - place.earliest + 1).tolist()
+            sharpness = np.array(
+                [[1 + config.log_scaling_alpha * math.log(max(1, n / floor))] for n in lengths], np.float32
+            )
+            q, features = q * sharpness, features * sharpness
+        state = f"{place.name} window" if place.offset is None else place.offset
+        heads = piece.attend(state, place.attention, q, k, v, Relative(features, w.profiles), place.earliest)
+        return _smoothed(piece, place, w, "attention", w.o(heads))
+
+    def route(self, w: SimpleNamespace, x: Rows) -> Routed:
+        """The shared experts' gates follow those of the chosen."""
+        config, count = self.config, self.config.n_routed_experts
+        h = rms_norm(x, w.post_attention_norm, config.rms_norm_eps)
+        scores = sigmoid(w.router(h))
+        chosen, _ = top_k(scores[:, :count] + w.router_bias, config.num_experts_per_tok)
+        gates = np.hstack([np.take_along_axis(scores, chosen, axis=1), scores[:, count:]])
+        share_out(gates, config.route_scale * float(w.scale[0]))
+        return Routed(h, chosen, gates)
+
+    def finish(self, x: Rows) -> Rows:
+        return rms_norm(x, self.weights.outer.norm, self.config.rms_norm_eps)
+
+    def logits(self, hidden: Rows) -> Rows:
+        return super().logits(hidden / np.float32(self.config.logits_mup_width_multiplier))
+
+    # Draft layer n joins a token with what layer n - 1 made of the token before, so all go in step with the
+    # model itself. Its first n + 1 positions have no such input, and stay zeros.
+
+    def follow(self, batch: Batch, x: Rows, hidden: Rows) -> None:
+        for piece in batch.pieces(self.dense_rows):
+            below = hidden[piece.rows]
+            for stage in range(self.most_drafted):
+                below = self.draft_layer(stage, below, batch.shared["embedded"][piece.rows], piece)
+
+    def guess(self, drafts: list[Drafting]) -> Iterator[Rows]:
+        hidden = self.config.hidden_size
+        below = embedded = np.empty((len(drafts), 0, hidden), np.float32)
+        for stage, going, tokens in by_depth(drafts):
+            embedded = np.hstack([embedded[: len(going)], self.embedded(tokens)[:, None]])
+            below = np.pad(below[: len(going)], [(0, 0), (0, 1), (0, 0)])  # the last row is nobody's input
+            batch = Batch.at([(each.sequence, len(each.sequence.tokens), stage + 1) for each in going])
+            (piece,) = batch.pieces(len(batch.positions))
+            below = self.draft_layer(stage, below.reshape(-1, hidden), embedded.reshape(-1, hidden), piece)
+            below = below.reshape(embedded.shape)
+            yield self.logits(below[:, -1])
+
+    def draft_layer(self, stage: int, below: Rows, embedded: Rows, piece: Piece) -> Rows:
+        layers, eps = self.config.num_hidden_layers, self.config.rms_norm_eps
+        w, place = stage_of(self.weights.layer(layers), stage), self.places[layers + stage]
+        before = piece.previous(f"{place.name} input", below)
+        x: Rows = w.join(
+            np.hstack([rms_norm(before, w.hidden_norm, eps), rms_norm(embedded, w.embedding_norm, eps)])
+        )
+        x[piece.positions < place.earliest] = 0
+        self.dense_layer(place, w, x, piece)
+        return x
+
+
+def _smoothed(piece: Piece, place: Place, w: SimpleNamespace, what: str, x: Rows) -> Rows:
+    return x + piece.convolve(f"{place.name} {what}", x, getattr(w, f"{what}_taps"))
+
+
+def _layer_table(
+    config: InklingConfig, prefix: str, local: bool, routes: bool, role: Role = Role.DENSE
+) -> LayerTable:
+    hidden, width, taps = config.hidden_size, config.intermediate_size, config.sconv_kernel_size
+    (heads, kv_heads, dim), reach = (
+        config.heads(local),
+        config.sliding_window_size if local else config.rel_extent,
+    )
+
+    def matrix(name: str, *shape: int, by: Heads | None = None) -> Tensor:
+        return Tensor(f"{prefix}.{name}", shape, role, heads=by)
+
+    def vector(name: str, *shape: int, kind: str = "BF16") -> Tensor:
+        return Tensor(f"{prefix}.{name}", shape, Role.VECTOR, published=kind)
+
+    def interleaved(name: str, shape: tuple[int, ...], rows: range, role: Role = role) -> dict[str, Tensor]:
+        """Gate and up take turns, row by row."""
+        return {
+            key: Tensor(f"{prefix}.{name}", shape, role, rows[n::2]) for n, key in enumerate(("gate", "up"))
+        }
+
+    dense = {
+        "input_norm": vector("attn_norm.weight", hidden),
+        "q": matrix("attn.wq_du.weight", heads * dim, hidden),
+        "k": matrix("attn.wk_dv.weight", kv_heads * dim, hidden),
+        "v": matrix("attn.wv_dv.weight", kv_heads * dim, hidden),
+        "q_norm": vector("attn.q_norm.weight", dim),
+        "k_norm": vector("attn.k_norm.weight", dim),
+        "features": matrix("attn.wr_du.weight", heads * config.d_rel, hidden),
+        "profiles": vector("attn.rel_logits_proj.proj", config.d_rel, reach),
+        "o": matrix("attn.wo_ud.weight", hidden, heads * dim),
+        "k_taps": vector("attn.k_sconv.weight", kv_heads * dim, 1, taps),
+        "v_taps": vector("attn.v_sconv.weight", kv_heads * dim, 1, taps),
+        "attention_taps": vector("attn_sconv.weight", hidden, 1, taps),
+        "mlp_taps": vector("mlp_sconv.weight", hidden, 1, taps),
+        "post_attention_norm": vector("mlp_norm.weight", hidden),
+    }
+    if not routes:
+        width = config.dense_intermediate_size
+        dense |= interleaved("mlp.w13_dn.weight", (2 * width, hidden), range(2 * width))
+        dense |= {"down": matrix("mlp.w2_md.weight", hidden, width), "scale": vector("mlp.global_scale", 1)}
+        return LayerTable(dense, [])
+
+    count, shared = config.n_routed_experts, config.n_shared_experts
+    dense |= interleaved(
+        "mlp.shared_experts.shared_w13_weight", (shared, 2 * width, hidden), range(shared * 2 * width)
+    )
+    dense |= {
+        "down": matrix(
+            "mlp.shared_experts.shared_w2_weight", shared, hidden, width, by=Heads(shared, range(hidden))
+        ),
+        "router": Tensor(f"{prefix}.mlp.gate.weight", (count + shared, hidden), Role.ROUTER),
+        "router_bias": vector("mlp.gate.bias", count, kind="F32"),
+        "scale": vector("mlp.gate.global_scale", 1, kind="F32"),
+    }
+
+    def expert(n: int) -> Expert:
+        rows = range(n * 2 * width, (n + 1) * 2 * width)
+        down = Tensor(
+            f"{prefix}.mlp.experts.w2_weight",
+            (count, hidden, width),
+            Role.EXPERT,
+            range(n * hidden, (n + 1) * hidden),
+        )
+        return Expert(
+            **interleaved("mlp.experts.w13_weight", (count, 2 * width, hidden), rows, Role.EXPERT), down=down
+        )
+
+    return LayerTable(dense, [expert(n) for n in range(count)])
+
+
+def _draft_table(config: InklingConfig) -> LayerTable | None:
+    hidden, dense = config.hidden_size, dict[str, Tensor]()
+    for stage in range(config.num_nextn_predict_layers):
+        prefix, local = f"model.mtp.layers.{stage}", stage in config.mtp_local_layer_ids
+        own = _layer_table(config, f"{prefix}.transformer_block", local, False, Role.FRAGILE).dense | {
+            "hidden_norm": Tensor(f"{prefix}.hidden_norm.weight", (hidden,), Role.VECTOR),
+            "embedding_norm": Tensor(f"{prefix}.embed_norm.weight", (hidden,), Role.VECTOR),
+            "join": Tensor(f"{prefix}.input_proj.weight", (hidden, 2 * hidden), Role.FRAGILE),
+        }
+        dense |= {f"{stage}.{key}": tensor for key, tensor in own.items()}
+    return LayerTable(dense, []) if dense else None

@@ -1,0 +1,325 @@
+"""Kimi K3 (Moonshot): a delta rule in most layers and latent attention in the rest, with no rope.
+
+Each block of layers sums its outputs apart, and a sublayer's input is an attention over those sums. Experts
+work in a narrower space than the layers.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coli.checkpoint.table import MXFP4, Expert, Heads, LayerTable, Maker, Role, Table, Tensor
+from coli.kernels import selfcheck, selfcheck_families
+from coli.kernels.activations import situ
+from coli.kernels.attention import MAX_HEAD_DIM, Places
+from coli.kernels.blends import Vectors, alignments, blend
+from coli.kernels.gates import exponential, sigmoid
+from coli.kernels.jit import Floats, Rows
+from coli.kernels.latent import MAX_WIDTH, TokenRows
+from coli.kernels.recurrence import DeltaRule
+from coli.kernels.rowwise import rms_norm, softmax
+from coli.models.base import Model, Routed
+from coli.models.batch import Batch
+from coli.models.blocks import absorbed_attention, mlp, norm_heads, sigmoid_router
+from coli.models.carried import Piece
+from coli.models.config import Config, Count, Negative, bad_config, nested
+
+INNER_EPS = 1e-6  # of the latents' norms, as in Moonshot's code, and of the lengths of queries and keys
+
+
+@dataclass(frozen=True, kw_only=True)
+class KimiConfig(Config):
+    rms_norm_eps: float = 1e-5
+    attn_res_block_size: int
+    num_heads: int  # this and the next four are the delta rule's
+    head_dim: int
+    short_conv_kernel_size: int
+    gate_lower_bound: Negative
+    full_attn_layers: list[int]  # counted from 1
+    num_attention_heads: int
+    q_lora_rank: int
+    kv_lora_rank: int
+    qk_nope_head_dim: int
+    qk_rope_head_dim: int
+    v_head_dim: int
+    first_k_dense_replace: Count
+    intermediate_size: int
+    num_experts: int
+    num_shared_experts: int
+    moe_intermediate_size: int
+    routed_expert_hidden_size: int
+    moe_renormalize: bool = True
+    routed_scaling_factor: float = 1.0
+    activation_situ_beta: float
+    activation_situ_linear_beta: float
+    format: str | None = None  # of the experts, if they are quantised
+
+    spelled: ClassVar[dict[str, str]] = {"num_experts_per_tok": "num_experts_per_token"}
+    implemented: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "hidden_act": ("situ",),
+        "use_full_rank_gate": (True,),
+        "mla_use_nope": (True,),
+        "mla_use_output_gate": (True,),
+        "latent_moe_use_norm": (True,),
+        "moe_router_activation_func": ("sigmoid",),
+        "moe_layer_freq": (1,),
+        "num_expert_group": (1,),
+        "topk_group": (1,),
+        "num_nextn_predict_layers": (0,),
+        "tie_word_embeddings": (False,),
+        "quant_method": ("compressed-tensors",),
+        "format": ("mxfp4-pack-quantized",),
+    }
+
+    @classmethod
+    def normalise(cls, content: dict[str, Any]) -> dict[str, Any]:
+        text = nested(content, "text_config")
+        return text | nested(text, "linear_attn_config") | nested(text, "quantization_config")
+
+    @classmethod
+    def cut(cls, content: dict[str, Any], layers: int) -> dict[str, Any]:
+        text = super().cut(content["text_config"], layers)
+        linear = nested(text, "linear_attn_config")
+        kept = {
+            key: [n for n in linear.get(key) or () if n in range(layers + 1)]
+            for key in ("full_attn_layers", "kda_layers")
+        }
+        return content | {"text_config": text | {"linear_attn_config": linear | kept}}
+
+    def attends(self, layer: int) -> bool:
+        return layer + 1 in self.full_attn_layers
+
+    def check(self) -> None:
+        super().check()
+        self.check_routing(self.num_experts)
+        if self.first_k_dense_replace >= self.num_hidden_layers:
+            raise bad_config("has no layer with experts")
+        if self.head_dim > MAX_HEAD_DIM or self.kv_lora_rank + self.qk_rope_head_dim > MAX_WIDTH:
+            raise bad_config(
+                f"has heads of over {MAX_HEAD_DIM} values or latents of over {MAX_WIDTH}, the limits"
+            )
+
+
+class Sums(NamedTuple):
+    """The embedding, each finished block's sum, and the sum that is growing."""
+
+    vectors: Vectors  # [rows, at the most, hidden]
+    used: int
+
+
+class Kimi(Model[KimiConfig]):
+    config_class = KimiConfig
+    dense_rows = 128
+    most_guesses = 5  # each holds 20 MB
+    centred = (
+        Model.centred
+        | {"log_steepness": 0.5, "decay_bias": 3}
+        | dict.fromkeys(("attention_mix", "mlp_mix", "mix"), 0.005)
+    )
+
+    def __init__(self, config: KimiConfig, state_bytes: int) -> None:
+        super().__init__(config, state_bytes)
+        self.rule = DeltaRule(config.num_heads, config.head_dim)
+        self.blocks = -(-config.num_hidden_layers // config.attn_res_block_size)
+        latent = partial(TokenRows, config.kv_lora_rank + config.qk_rope_head_dim, state_bytes)
+        attending, self._latent_bytes = (
+            filter(config.attends, range(config.num_hidden_layers)),
+            latent(0).page_bytes,
+        )
+        self.latents = {index: latent(n * self._latent_bytes) for n, index in enumerate(attending)}
+
+    def activation(self) -> Any:
+        return situ(self.config.activation_situ_beta, self.config.activation_situ_linear_beta)
+
+    @property
+    def page_bytes(self) -> int:
+        return max(1, len(self.latents)) * self._latent_bytes
+
+    @property
+    def carried_bytes(self) -> int:
+        config, rule = self.config, self.rule
+        inputs = (config.short_conv_kernel_size - 1 + self.most_guesses) * 3 * rule.heads * rule.dim
+        layer = rule.state_shape[0] * rule.state_shape[1] + inputs + self.most_guesses * rule.step_width
+        return 4 * layer * (config.num_hidden_layers - len(self.latents))
+
+    @property
+    def extra_piece_bytes(self) -> int:
+        return 4 * self.dense_rows * 2 * self.rule.step_width
+
+    @property
+    def extra_row_bytes(self) -> int:
+        return 4 * self.blocks * self.config.hidden_size
+
+    def attention_products(self, keys: NDArray[np.float64]) -> NDArray[np.float64]:
+        config, recurring = self.config, self.config.num_hidden_layers - len(self.latents)
+        attend = config.num_attention_heads * (2 * config.kv_lora_rank + config.qk_rope_head_dim)
+        return len(self.latents) * attend * keys + recurring * 5 * config.num_heads * config.head_dim**2
+
+    def kernel_checks(self) -> list[selfcheck.Check]:
+        limits = self.config.activation_situ_beta, self.config.activation_situ_linear_beta
+        return [
+            *(selfcheck.check_rowwise, selfcheck.check_gates, selfcheck.check_mixture),
+            *(selfcheck_families.check_blends, selfcheck_families.check_delta_rule),
+            partial(selfcheck_families.check_situ, *limits),
+            partial(selfcheck.check_latent_attention, self.state_bytes),
+        ]
+
+    @staticmethod
+    def tensors(config: KimiConfig) -> Table:
+        prefix, shape = "language_model.model", (config.vocab_size, config.hidden_size)
+        outer = {
+            "head": Tensor("language_model.lm_head.weight", shape, Role.FRAGILE),
+            "norm": Tensor(f"{prefix}.norm.weight", shape[1:], Role.VECTOR),
+            "mix_norm": Tensor(f"{prefix}.output_attn_res_norm.weight", shape[1:], Role.VECTOR),
+            "mix": Tensor(f"{prefix}.output_attn_res_proj.weight", (1, shape[1]), Role.VECTOR),
+        }
+        layers = [_layer_table(config, n, f"{prefix}.layers.{n}") for n in range(config.num_hidden_layers)]
+        embedding = Tensor(f"{prefix}.embed_tokens.weight", shape, Role.FRAGILE)
+        return Table(
+            embedding, outer, layers, unused=("vision_tower.", "mm_projector."), maker=Maker.MOONSHOT
+        )
+
+    def embed(self, batch: Batch) -> Sums:
+        vectors = np.zeros((len(batch.tokens), 1 + self.blocks, self.config.hidden_size), np.float32)
+        vectors[:, 0] = self.weights.embed(batch.tokens)
+        return Sums(vectors, 1)
+
+    def layer(self, index: int, x: Sums, batch: Batch) -> Sums:
+        config, w, pieces = self.config, self.weights.layer(index), batch.pieces(self.dense_rows)
+        h = self.mixed(x, w.attention_mix_norm * w.attention_mix[0], w.input_norm)
+        if index % config.attn_res_block_size == 0:
+            x = Sums(x.vectors, x.used + 1)
+        growing = x.vectors[:, x.used - 1]
+        for piece in pieces:
+            own = h[piece.rows]
+            heads = (
+                self.attend(index, w, own, batch.places(piece.rows))
+                if config.attends(index)
+                else self.recall(index, w, own, piece)
+            )
+            growing[piece.rows] += w.o(heads * sigmoid(w.output_gate(own)))
+
+        if index >= config.first_k_dense_replace:
+            h, chosen, gates = self.route(w, x)
+            routed = self.experts.start(index, w.narrow(h), chosen, gates)  # reads begin here
+        else:
+            h, routed = self.mixed(x, w.mlp_mix_norm * w.mlp_mix[0], w.post_attention_norm), None
+        for piece in pieces:
+            growing[piece.rows] += mlp(h[piece.rows], w.gate, w.up, w.down, self.activation())
+        self.look_ahead(index, x)
+        if routed:
+            growing += w.widen(rms_norm(routed.result(), w.routed_norm, config.rms_norm_eps))
+        return x
+
+    def mixed(self, x: Sums, direction: Floats, norm: Floats) -> Rows:
+        """A sublayer's input: the sums, weighted by how well each points in a direction."""
+        eps = self.config.rms_norm_eps
+        weights = softmax(alignments(x.vectors, x.used, direction, eps))
+        return rms_norm(blend(x.vectors, weights[:, None])[:, 0], norm, eps)
+
+    def route(self, w: SimpleNamespace, x: Sums) -> Routed:
+        config, h = self.config, self.mixed(x, w.mlp_mix_norm * w.mlp_mix[0], w.post_attention_norm)
+        k, scale = config.num_experts_per_tok, config.routed_scaling_factor
+        return Routed(h, *sigmoid_router(w.router(h), w.router_bias, k, config.moe_renormalize, scale))
+
+    def recall(self, index: int, w: SimpleNamespace, h: Rows, piece: Piece) -> Rows:
+        """Kimi Delta Attention."""
+        config, (heads, dim) = self.config, self.rule
+
+        def convolved(name: str) -> Rows:
+            out = piece.convolve(f"{index} {name}", getattr(w, name)(h), getattr(w, f"{name}_taps"))
+            return out * sigmoid(out)
+
+        unit = np.full(dim, dim**-0.5, np.float32)  # with this weight, an RMS norm gives length 1
+        q = norm_heads(convolved("q"), unit * unit, INNER_EPS / dim)
+        k = norm_heads(convolved("k"), unit, INNER_EPS / dim)
+        steepness = exponential(w.log_steepness[None, :heads]).repeat(dim, axis=1)
+        forgetting = sigmoid(steepness * (w.decay_b(w.decay_a(h)) + w.decay_bias))
+        decays = exponential(np.float32(config.gate_lower_bound) * forgetting)
+        steps = np.hstack([k, convolved("v"), decays, sigmoid(w.rate(h))])
+        return norm_heads(piece.recur(f"{index} memory", self.rule, steps, q), w.o_norm, config.rms_norm_eps)
+
+    def attend(self, index: int, w: SimpleNamespace, h: Rows, places: Places) -> Rows:
+        config, rank, plain = self.config, self.config.kv_lora_rank, self.config.qk_nope_head_dim
+        kv = w.kv_a(h)
+        kv[:, :rank] = rms_norm(kv[:, :rank].copy(), w.kv_norm, INNER_EPS)
+        self.latents[index].write(places, kv)
+        q = w.q_b(rms_norm(w.q_a(h), w.q_norm, INNER_EPS)).reshape(len(h), config.num_attention_heads, -1)
+        return absorbed_attention(w, q[..., :plain], q[..., plain:], self.latents[index], places)
+
+    def finish(self, x: Sums) -> Rows:
+        w = self.weights.outer
+        return self.mixed(x, w.mix_norm * w.mix[0], w.norm)
+
+
+def _layer_table(config: KimiConfig, index: int, prefix: str) -> LayerTable:
+    hidden, narrow, width = config.hidden_size, config.routed_expert_hidden_size, config.moe_intermediate_size
+
+    def matrix(name: str, *shape: int, by: Heads | None = None) -> Tensor:
+        return Tensor(f"{prefix}.{name}.weight", shape, Role.DENSE, heads=by)
+
+    def vector(name: str, *shape: int, kind: str = "BF16") -> Tensor:
+        return Tensor(f"{prefix}.{name}", shape, Role.VECTOR, published=kind)
+
+    def feed_forward(name: str, width: int) -> dict[str, Tensor]:
+        shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
+        return {key: matrix(f"{name}.{key}_proj", *shape) for key, shape in shapes.items()}
+
+    dense = {
+        "input_norm": vector("input_layernorm.weight", hidden),
+        "post_attention_norm": vector("post_attention_layernorm.weight", hidden),
+        "attention_mix_norm": vector("self_attention_res_norm.weight", hidden),
+        "attention_mix": vector("self_attention_res_proj.weight", 1, hidden),
+        "mlp_mix_norm": vector("mlp_res_norm.weight", hidden),
+        "mlp_mix": vector("mlp_res_proj.weight", 1, hidden),
+    }
+    if config.attends(index):
+        heads, plain, direct = config.num_attention_heads, config.qk_nope_head_dim, config.qk_rope_head_dim
+        q_rank, kv_rank, outputs = config.q_lora_rank, config.kv_lora_rank, heads * config.v_head_dim
+        kv_b = partial(matrix, "self_attn.kv_b_proj", heads * plain + outputs, kv_rank)
+        dense |= {
+            "q_a": matrix("self_attn.q_a_proj", q_rank, hidden),
+            "q_norm": vector("self_attn.q_a_layernorm.weight", q_rank),
+            "q_b": matrix("self_attn.q_b_proj", heads * (plain + direct), q_rank),
+            "kv_a": matrix("self_attn.kv_a_proj_with_mqa", kv_rank + direct, hidden),
+            "kv_norm": vector("self_attn.kv_a_layernorm.weight", kv_rank),
+            "k_up": kv_b(by=Heads(heads, range(plain), transposed=True)),
+            "v_up": kv_b(by=Heads(heads, range(plain, plain + config.v_head_dim))),
+        }
+    else:
+        heads, dim, outputs = config.num_heads, config.head_dim, config.num_heads * config.head_dim
+        for name in "qkv":
+            dense[name] = matrix(f"self_attn.{name}_proj", outputs, hidden)
+            taps = outputs, 1, config.short_conv_kernel_size
+            dense[f"{name}_taps"] = vector(f"self_attn.{name}_conv1d.weight", *taps, kind="F32")
+        dense |= {
+            "decay_a": matrix("self_attn.f_a_proj", dim, hidden),
+            "decay_b": matrix("self_attn.f_b_proj", outputs, dim),
+            "decay_bias": vector("self_attn.dt_bias", outputs, kind="F32"),
+            "log_steepness": vector("self_attn.A_log", max(heads, dim), kind="F32"),  # by head, and padded
+            "rate": matrix("self_attn.b_proj", heads, hidden),
+            "o_norm": vector("self_attn.o_norm.weight", dim, kind="F32"),
+        }
+    dense["output_gate"] = matrix("self_attn.g_proj", outputs, hidden)
+    dense["o"] = matrix("self_attn.o_proj", hidden, outputs)
+    if index < config.first_k_dense_replace:
+        return LayerTable(dense | feed_forward("mlp", config.intermediate_size), [])
+
+    moe, count, kind = "block_sparse_moe", config.num_experts, MXFP4 if config.format else "BF16"
+    dense |= feed_forward(f"{moe}.shared_experts", width * config.num_shared_experts) | {
+        "router": Tensor(f"{prefix}.{moe}.gate.weight", (count, hidden), Role.ROUTER),
+        "router_bias": vector(f"{moe}.gate.e_score_correction_bias", count, kind="F32"),
+        "narrow": matrix(f"{moe}.routed_expert_down_proj", narrow, hidden),
+        "routed_norm": vector(f"{moe}.routed_expert_norm.weight", narrow),
+        "widen": matrix(f"{moe}.routed_expert_up_proj", hidden, narrow),
+    }
+    shapes = {"w1": (width, narrow), "w3": (width, narrow), "w2": (narrow, width)}
+
+    def expert(name: str) -> Expert:
+        return Expert(*(Tensor(f"{name}.{w}.weight", shapes[w], Role.EXPERT, published=kind) for w in shapes))
+
+    return LayerTable(dense, [expert(f"{prefix}.{moe}.experts.{number}") for number in range(count)])

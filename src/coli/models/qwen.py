@@ -1,0 +1,94 @@
+"""Qwen3-MoE (Alibaba): a pre-norm decoder with a norm on each head's query and key."""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coli.checkpoint.table import FP8, Expert, LayerTable, Role, Table, Tensor
+from coli.kernels.jit import Rows
+from coli.kernels.rowwise import accumulate, rms_norm
+from coli.models.base import Model, Routed
+from coli.models.batch import Batch
+from coli.models.blocks import RotaryAttention, attention_tensors, decoder_table, norm_heads, softmax_router
+from coli.models.config import GroupedQueryConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class QwenConfig(GroupedQueryConfig):
+    num_experts: int
+    moe_intermediate_size: int
+    norm_topk_prob: bool = False
+    rms_norm_eps: float = 1e-6
+
+    implemented: ClassVar[dict[str, tuple[Any, ...]]] = GroupedQueryConfig.implemented | {
+        "use_sliding_window": (False,),
+        "decoder_sparse_step": (1,),
+        "mlp_only_layers": ([],),
+    }
+
+    @classmethod
+    def normalise(cls, content: dict[str, Any]) -> dict[str, Any]:
+        experts = content.get("num_experts", content.get("num_local_experts"))
+        # A window's size means nothing without use_sliding_window.
+        return super().normalise(content) | {"num_experts": experts, "sliding_window": None}
+
+    def check(self) -> None:
+        super().check()
+        self.check_routing(self.num_experts)
+
+
+class Qwen(Model[QwenConfig]):
+    config_class = QwenConfig
+
+    def __init__(self, config: QwenConfig, state_bytes: int) -> None:
+        super().__init__(config, state_bytes)
+        self.attention = RotaryAttention(config, config.head_dim**-0.5, state_bytes)
+
+    @staticmethod
+    def tensors(config: QwenConfig) -> Table:
+        hidden, width, head = config.hidden_size, config.moe_intermediate_size, (config.head_dim,)
+
+        def expert(prefix: str) -> Expert:
+            shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
+            return Expert(
+                *(Tensor(f"{prefix}.{n}_proj.weight", shapes[n], Role.EXPERT, published=FP8) for n in shapes)
+            )
+
+        def layer(prefix: str) -> LayerTable:
+            dense = attention_tensors(config, prefix, FP8) | {
+                "q_norm": Tensor(f"{prefix}.self_attn.q_norm.weight", head, Role.VECTOR),
+                "k_norm": Tensor(f"{prefix}.self_attn.k_norm.weight", head, Role.VECTOR),
+                "router": Tensor(f"{prefix}.mlp.gate.weight", (config.num_experts, hidden), Role.ROUTER),
+            }
+            return LayerTable(dense, [expert(f"{prefix}.mlp.experts.{n}") for n in range(config.num_experts)])
+
+        return decoder_table(config, [layer(f"model.layers.{n}") for n in range(config.num_hidden_layers)])
+
+    @property
+    def page_bytes(self) -> int:
+        return self.attention.page_bytes
+
+    def attention_products(self, keys: NDArray[np.float64]) -> NDArray[np.float64]:
+        return self.attention.products * keys
+
+    def layer(self, index: int, x: Rows, batch: Batch) -> Rows:  # x: [rows, hidden]
+        eps, w = self.config.rms_norm_eps, self.weights.layer(index)
+        h = rms_norm(x, w.input_norm, eps)
+        q, k = norm_heads(w.q(h), w.q_norm, eps), norm_heads(w.k(h), w.k_norm, eps)
+        accumulate(x, w.o(self.attention(index, q, k, w.v(h), batch)))
+
+        routed = self.experts.start(index, *self.route(w, x))  # reads begin here
+        self.look_ahead(index, x)
+        accumulate(x, routed.result())
+        return x
+
+    def route(self, w: SimpleNamespace, x: Rows) -> Routed:
+        config = self.config
+        h = rms_norm(x, w.post_attention_norm, config.rms_norm_eps)
+        return Routed(h, *softmax_router(w.router(h), config.num_experts_per_tok, config.norm_topk_prob))
+
+    def finish(self, x: Rows) -> Rows:
+        return rms_norm(x, self.weights.outer.norm, self.config.rms_norm_eps)

@@ -1,0 +1,210 @@
+"""Tiny random models under the published names and config keys, where no library saves them so.
+
+The tensor tables give the names. The outside references load the same files, and miss nothing.
+"""
+
+import json
+
+import numpy as np
+import safetensors.torch
+import tiny
+import torch
+import transformers
+
+from coli.models import Family
+
+COMMON = {"vocab_size": tiny.HEAD_ROWS, "hidden_size": 72}
+DEEPSEEK = COMMON | {
+    "model_type": "deepseek_v4",
+    "architectures": ["DeepseekV4ForCausalLM"],
+    "eos_token_id": 0,
+    "max_position_embeddings": 1048576,
+    "num_hidden_layers": 4,
+    "compress_ratios": [0, 4, 128, 4, 0],
+    "num_hash_layers": 2,
+    "hc_mult": 4,
+    "hc_sinkhorn_iters": 20,
+    "hc_eps": 1e-6,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 1,
+    "head_dim": 28,
+    "qk_rope_head_dim": 12,
+    "q_lora_rank": 40,
+    "o_groups": 2,
+    "o_lora_rank": 20,
+    "sliding_window": 11,
+    "index_n_heads": 24,  # with few, relu leaves ties at 0
+    "index_head_dim": 20,
+    "index_topk": 6,
+    "rope_theta": 10000,
+    "compress_rope_theta": 160000,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 16,
+        "original_max_position_embeddings": 65536,
+        "beta_fast": 32,
+        "beta_slow": 1,
+    },
+    "n_routed_experts": 7,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 44,
+    "scoring_func": "sqrtsoftplus",
+    "routed_scaling_factor": 1.5,
+    "swiglu_limit": 1.0,
+    "num_nextn_predict_layers": 1,
+}
+DSPARK = DEEPSEEK | {
+    "dspark_block_size": 5,
+    "dspark_noise_token_id": 299,
+    "dspark_target_layer_ids": [1, 2, 3],
+    "dspark_markov_rank": 24,
+}
+KIMI_TEXT = COMMON | {
+    "model_type": "kimi_linear",
+    "max_position_embeddings": 1048576,
+    "num_hidden_layers": 5,
+    "rms_norm_eps": 1e-5,
+    "attn_res_block_size": 2,
+    "hidden_act": "situ",
+    "activation_situ_beta": 4.0,
+    "activation_situ_linear_beta": 25.0,
+    "linear_attn_config": {
+        "num_heads": 3,
+        "head_dim": 32,
+        "short_conv_kernel_size": 4,
+        "use_full_rank_gate": True,
+        "gate_lower_bound": -5.0,
+        "kda_layers": [1, 2, 4],
+        "full_attn_layers": [3, 5],
+    },
+    "num_attention_heads": 6,
+    "num_key_value_heads": 6,
+    "q_lora_rank": 40,
+    "kv_lora_rank": 36,
+    "qk_nope_head_dim": 20,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 28,
+    "mla_use_nope": True,
+    "mla_use_output_gate": True,
+    "first_k_dense_replace": 1,
+    "intermediate_size": 150,
+    "num_experts": 7,
+    "num_experts_per_token": 3,
+    "num_shared_experts": 2,
+    "moe_intermediate_size": 96,
+    "routed_expert_hidden_size": 32,
+    "latent_moe_use_norm": True,
+    "moe_router_activation_func": "sigmoid",
+    "moe_renormalize": True,
+    "routed_scaling_factor": 1.0,
+}
+INKLING_TEXT = COMMON | {
+    "vocab_size": 320,
+    "unpadded_vocab_size": tiny.HEAD_ROWS,
+    "model_max_length": 1048576,
+    "num_hidden_layers": 4,
+    "local_layer_ids": [0, 2],
+    "logits_mup_width_multiplier": 24.0,
+    "sconv_kernel_size": 4,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 1,
+    "head_dim": 20,
+    "rel_extent": 90,
+    "log_scaling_n_floor": 10,
+    "log_scaling_alpha": 0.1,
+    "swa_num_attention_heads": 4,
+    "swa_num_key_value_heads": 2,
+    "swa_head_dim": 16,
+    "sliding_window_size": 70,
+    "d_rel": 5,
+    "dense_mlp_idx": 1,
+    "dense_intermediate_size": 150,
+    "intermediate_size": 44,
+    "n_routed_experts": 7,
+    "num_experts_per_tok": 3,
+    "n_shared_experts": 2,
+    "route_scale": 2.0,
+}
+CONFIGS = {
+    "deepseek": DEEPSEEK,
+    "dspark": DSPARK,
+    "kimi": {"model_type": "kimi_k3", "eos_token_id": 0, "text_config": KIMI_TEXT},
+    "inkling": {
+        "model_type": "inkling_mm_model",
+        "architectures": ["InklingForConditionalGeneration"],
+        "eos_token_id": 0,
+        "text_config": INKLING_TEXT,
+        "vision_config": {"patch_size": 4, "temporal_patch_size": 2, "n_layers": 2},
+        "audio_config": {"n_mel_bins": 4, "mel_vocab_size": 4},
+        "mtp_config": {"num_nextn_predict_layers": 4, "local_layer_ids": [0, 2]},
+    },
+}
+
+
+def config(family, **changes):
+    whole = CONFIGS[family]
+    return whole | ({"text_config": whole["text_config"] | changes} if "text_config" in whole else changes)
+
+
+def tensors(content):
+    family, generator = Family.of(content, "tiny"), torch.Generator().manual_seed(0)
+
+    def values(name, shape):
+        noise = torch.randn(shape, generator=generator)
+        if name.endswith("tid2eid"):
+            order = torch.rand(shape[0], content["n_routed_experts"], generator=generator).argsort()
+            return order[:, : shape[1]].contiguous()
+        if name.endswith(("norm.weight", "scale")):
+            return 1 + 0.3 * noise
+        if name.endswith("dt_bias"):  # so that some channels remember for long
+            return 2 * noise - 3
+        return noise * (0.1 if name.endswith("bias") else 1.5 / shape[-1] ** 0.5 if len(shape) > 1 else 0.5)
+
+    shapes = {tensor.name: tensor.shape for tensor in family.table.tensors()}
+    return {name: values(name, shape) for name, shape in shapes.items()}
+
+
+def write(folder, content, weights):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(content))
+    safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def save(family, folder, **changes):
+    """Any family's tiny checkpoint, with a tokenizer."""
+    if family in tiny.FAMILIES:
+        return tiny.save(tiny.model(family, **changes), folder)
+    content = config(family, **changes)
+    tiny.tokenizer().save_pretrained(write(folder, content, tensors(content)))
+    return folder
+
+
+def read(folder):
+    return json.loads((folder / "config.json").read_text()), safetensors.torch.load_file(
+        folder / "model.safetensors"
+    )
+
+
+def in_transformers(folder):
+    model_class = getattr(transformers, read(folder)[0]["architectures"][0])
+    model, report = model_class.from_pretrained(
+        folder,
+        dtype=torch.float32,
+        experts_implementation="eager",
+        attn_implementation="eager",
+        output_loading_info=True,
+    )
+    assert not [key for key in report["missing_keys"] if "audio" not in key and "vision" not in key]
+    assert not [key for key in report["unexpected_keys"] if "mtp." not in key]
+    return model.eval().requires_grad_(False)
+
+
+def reference_logits(family, folder, tokens):
+    if family != "kimi":
+        return tiny.logits(in_transformers(folder), tokens)
+    import mlx.core as mx
+    from mlx_lm.utils import load_model
+
+    return np.array(load_model(folder, strict=True)[0](mx.array([tokens]))[0].astype(mx.float32))
