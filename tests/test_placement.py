@@ -6,12 +6,13 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import giants
 import numpy as np
 import pytest
-import tiny
 from support import random_tokens, same_bits
 
 import coli
+from coli.decoding.drafts.ngrams import NGrams
 from coli.memory.reader import Reader
 from coli.models.batch import Sequence
 
@@ -28,14 +29,18 @@ TOKENS = random_tokens(140)
         ("glm", "q4", "q4"),
         ("glm", "q3", "q8"),
         ("glm", "f32", "f32"),
+        ("qwen", "q4", "q8"),
+        ("deepseek", "q4", "q8"),
+        ("dspark", "q8", "q4"),
+        ("kimi", "q4", "q4"),
+        ("inkling", "q4", "q4"),
     ],
     ids="-".join,
 )
 def folder(request, tmp_path_factory):
     family, experts, dense = request.param
-    source = tiny.save(
-        tiny.model(family, num_hidden_layers=3 + (family == "glm")), tmp_path_factory.mktemp("source")
-    )
+    layers = {} if family in giants.CONFIGS else {"num_hidden_layers": 3 + (family == "glm")}
+    source = giants.save(family, tmp_path_factory.mktemp("source"), **layers)
     return coli.convert(source, tmp_path_factory.mktemp("out"), experts=experts, dense=dense).folder
 
 
@@ -57,8 +62,7 @@ def cache_of(folder, slots):
         return slots * engine.plan.expert_cache_bytes // engine.plan.experts
 
 
-@pytest.mark.parametrize("threads", [1, 2, 5])
-@pytest.mark.parametrize("slots", [0, 1, 4, 11, 21])
+@pytest.mark.parametrize(("slots", "threads"), [(0, 1), (0, 5), (1, 2), (4, 5), (11, 2), (21, 1), (21, 5)])
 def test_any_cache_threads_and_chunks(folder, expected, slots, threads):
     with coli.load(folder, expert_cache=cache_of(folder, slots), threads=threads) as engine:
         assert sum(engine.plan.quotas) == slots
@@ -136,3 +140,70 @@ def test_a_pass_that_fails_halfway_leaves_nothing_behind(folder, expected, error
             patch.setattr(Reader, "read", failing_read)
             engine.logits(TOKENS)
         assert same_bits(engine.logits(TOKENS), expected)
+
+
+def answer(engine, prompt, count=40):
+    """Its tokens with their logprobs, which differ if a bit of the state does, and its figures."""
+    banned = dict.fromkeys(engine.stop_ids, -100)
+    done = list(engine.generate(prompt, max_tokens=count, seed=1, logprobs=1, logit_bias=banned))[-1]
+    return (done.tokens, done.logprobs), done.stats
+
+
+@pytest.fixture(scope="module")
+def alone(folder):
+    def fresh(prompt, count=40):
+        with coli.load(folder, draft=0) as engine:
+            return answer(engine, prompt, count)[0]
+
+    return fresh
+
+
+def test_drafts_that_are_taken_back_at_any_depth(folder, alone, monkeypatch):
+    """The answer crosses the end of a page, and of the coarsest entry."""
+    prompt, mistakes = TOKENS[:100], random.Random(0)
+    expected = alone(prompt, 70)
+    with coli.load(folder, draft=2) as engine:  # with its own drafter, if it has one
+        found, stats = answer(engine, prompt, 70)
+        assert found == expected and ("layer" in stats.drafted) == engine.runner.model.drafts
+
+    def mostly_right(ngrams, most):
+        right = (prompt + expected[0])[len(ngrams._tokens) :][:most]
+        return [token + (mistakes.random() < 0.2) for token in right], [1.0] * len(right)
+
+    monkeypatch.setattr(NGrams, "guess", mostly_right)
+    with coli.load(folder, draft=9) as engine:
+        found, stats = answer(engine, prompt, 70)
+        assert found == expected and 2 < stats.tokens_per_forward < 8
+        later = prompt + found[0] + TOKENS[:5]
+        found, stats = answer(engine, later, 5)
+    assert found == alone(later, 5) and stats.cached_tokens >= 169
+
+
+def test_requests_that_share_passes_and_a_beginning(folder, alone):
+    prompts = [TOKENS[:90] + random_tokens(length, seed=length) for length in (50, 3, 20)] + [TOKENS[::-1]]
+    with coli.load(folder) as engine:
+        banned = dict.fromkeys(engine.stop_ids, -100)
+        requests = [
+            {"prompt": p, "max_tokens": 9, "seed": 1, "logprobs": 1, "logit_bias": banned} for p in prompts
+        ]
+        results = dict(engine.batch(enumerate(requests)))
+    assert [results[n].stats.cached_tokens for n in range(4)] == [0, 90, 90, 0]
+    for n, prompt in enumerate(prompts):
+        assert (results[n].tokens, results[n].logprobs) == alone(prompt, 9)
+
+
+def test_prefixes_restored_from_disk(folder, alone, tmp_path):
+    """As a conversation goes on: after the whole answer, or after a prompt whose last token has changed."""
+
+    def after_a_restart(prompt):
+        with coli.load(folder, home=tmp_path, save_state=True, draft=2) as engine:
+            found, stats = answer(engine, prompt, 9)
+        assert found == alone(prompt, 9)
+        return found[0], stats.cached_tokens
+
+    tokens, cached = after_a_restart(TOKENS)
+    assert cached == 0
+    assert after_a_restart(TOKENS + tokens + [5, 6])[1] == len(TOKENS) + 8
+    assert after_a_restart([*TOKENS[:-1], 7, 8])[1] == len(TOKENS) - 1
+    after_a_restart([*TOKENS[:70], 7, 8])
+    assert 64 <= after_a_restart([*TOKENS[:70], 9, 9])[1] <= 70

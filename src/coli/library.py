@@ -80,7 +80,7 @@ def _draft_experts_agree(layout: Layout) -> bool:
 
 def _has_coarse_draft_layer(layout: Layout) -> bool:
     tensors = layout.table.draft.tensors() if layout.table.draft else []
-    return any(layout.precision.of(tensor).bits < 8 for tensor in tensors if tensor.role is not Role.VECTOR)
+    return any(layout.precision.of(tensor).bits < 8 for tensor in tensors if tensor.role is Role.FRAGILE)
 
 
 def open_model(settings: Settings, progress: Progress, affordable: Callable[[Needs], object]) -> Opened:

@@ -9,6 +9,7 @@ from coli.checkpoint.files import read_json, read_text
 from coli.checkpoint.published import COMPANIONS, CONFIG
 from coli.errors import check_number
 from coli.models import Family
+from coli.models.config import Config
 from coli.sources import GIVE_A_CONFIG, config_path
 from coli.synthetic.text import text_files
 
@@ -28,7 +29,8 @@ class Original:
 
     def cut(self, layers: int | None, draft: bool) -> dict[str, Any]:
         """The config of the first `layers` layers."""
-        table, config_class = self.family.table, self.family.model_class.config_class
+        table = self.family.table
+        config_class: type[Config] = self.family.model_class.config_class
         config = config_class.without_draft(self.config) if table.draft and not draft else dict(self.config)
         if layers is None:
             return config
