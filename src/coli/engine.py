@@ -17,11 +17,11 @@ from numpy.typing import NDArray
 
 from coli.assembly import assemble, batcher_for
 from coli.chat.answer import Answer
-from coli.chat.budget import Choose, within_budget
+from coli.chat.budget import Choose, within_budget, without_calls
 from coli.chat.calls.use import ToolChoice, ToolUse
 from coli.chat.messages import Messages, Tools
 from coli.chat.together import Key, outcomes
-from coli.chat.tokenizer import TOKENIZER, Tokenizer
+from coli.chat.tokenizer import TOKENIZER, Tokenizer, has_tokenizer
 from coli.chat.wording import Wording
 from coli.checkpoint.files import read_json
 from coli.checkpoint.precision import Precision
@@ -32,7 +32,7 @@ from coli.decoding.generation import Constraint, Generation, Rules
 from coli.decoding.jobs import AllRows, Reading
 from coli.decoding.logprobs import MAX_TOP
 from coli.decoding.runner import Runner
-from coli.decoding.sampler import BAN, Sampler, Sampling
+from coli.decoding.sampler import Sampler, Sampling
 from coli.errors import ColiError, ContextOverflow, check_number
 from coli.grammar.definition import Grammar
 from coli.kernels.isa import NATIVE
@@ -140,9 +140,7 @@ class Engine:
 
     def _read_text_settings(self, template: Path | None) -> None:
         folder = self.folder
-        self._tokenizer = (
-            Tokenizer(folder, self.vocab_size, template) if (folder / TOKENIZER).exists() else None
-        )
+        self._tokenizer = Tokenizer(folder, self.vocab_size, template) if has_tokenizer(folder) else None
         generation = read_json(folder / "generation_config.json", optional=True)
         self.sampling = Sampling.recommended(generation)
         named = [content.get("eos_token_id") for content in (read_json(folder / CONFIG), generation)]
@@ -227,14 +225,22 @@ class Engine:
 
         The answer continues `prefill`, which it doesn't repeat.
         """
-        prompt = self.tokenizer.encode_chat(messages, tools=tools, thinking=thinking, effort=effort, now=now)
+        prompt = self.tokenizer.encode_chat(
+            messages,
+            tools=tools,
+            thinking=thinking,
+            effort=effort,
+            now=now,
+            tool_choice=options.get("tool_choice"),
+            prefill=prefill,
+        )
         for switch in self.tokenizer.ignored_switches(thinking, effort):
             if switch not in self._noticed:
                 self._noticed.add(switch)
                 self._progress.notice(f"{self.name} has no switch for {switch}, so that setting is ignored.")
-        return self.generate(
-            chain(prompt, self.tokenizer.encode(prefill, markers=False)), tools=tools, **options
-        )
+        if thinking is False and self.tokenizer.may_think_anyway:
+            options["reasoning_budget"] = 0
+        return self.generate(prompt, tools=tools, **options)
 
     def generate(
         self,
@@ -276,12 +282,11 @@ class Engine:
         check_number("logprobs", logprobs, 0, MAX_TOP, whole=True)
         use, tokenizer = ToolUse(tools, tool_choice, parallel_tool_calls), self.tokenizer
         asked, earlier = self._prompt_and_answer(prompt)
-        if use.tools and not use.allowed:
-            banned = dict.fromkeys(tokenizer.call_marks.by_token, BAN)
-            sampling = replace(sampling, logit_bias={**(sampling.logit_bias or {}), **banned})
         choose: Choose = Sampler(sampling, tokenizer.padding_rows, asked, earlier, self.vocab_size)
         if reasoning_budget is not None:
             choose = within_budget(choose, reasoning_budget, tokenizer, asked, earlier)
+        if use.tools and not use.allowed:
+            choose = without_calls(choose, tokenizer, asked, earlier)
         constraint = self._constraint(self._grammar if grammar is None else grammar, use, asked, earlier)
         rules = Rules(choose, self.stop_ids, max_tokens, constraint, logprobs, prompt_logprobs)
         job = Generation(asked + earlier, self.plan.ctx, rules, cancel)
@@ -305,10 +310,10 @@ class Engine:
     ) -> Constraint | None:
         if not isinstance(grammar, Grammar | None):
             raise ColiError("grammar is no Grammar. Make one with coli.Grammar.gbnf, .json_schema or .regex.")
-        if use.allowed:
+        if use.allowed or grammar:
             from coli.grammar.calls import with_calls
 
-            grammar = with_calls(grammar, use, self.tokenizer)
+            grammar = with_calls(grammar, use, self.tokenizer, prompt)
         return self._constraints.start(grammar, prompt, earlier) if grammar else None
 
     def answer(self, request: Mapping[str, Any]) -> Answer:

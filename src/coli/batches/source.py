@@ -12,6 +12,7 @@ import xxhash
 from coli.batches import native, openai
 from coli.batches.lines import Line, Lines
 from coli.batches.requests import Fields, Format, Id, parse_object
+from coli.chat.messages import media_type
 from coli.errors import ColiError
 
 _LINES_TO_TELL = 100
@@ -25,15 +26,25 @@ class Source:
         self.format: Format = openai if self.kind == "openai" else native
         self.digests = array("Q")  # by line number; 0 for a blank line
         self.count, ids = 0, array("Q")
+        with_media, first_media = 0, ""
         for line in lines:
             self.digests.frombytes(bytes(8 * (line.number - len(self.digests))))
             self.digests.append(line.digest)
             self.count += 1
             with suppress(ColiError):
                 if self.kind != "text":
-                    ids.append(xxhash.xxh3_64_intdigest(ascii(self.read(line)[0]).encode()))
+                    id, fields = self.read(line)
+                    ids.append(xxhash.xxh3_64_intdigest(ascii(id).encode()))
+                    if part := _media_in(fields):
+                        with_media += 1
+                        first_media = first_media or f"{part!r:.60} in line {line.number:,}"
         if not self.count:
             raise ColiError(f"{lines.label} holds no prompts. Give one a line, as plain text or as JSONL.")
+        if with_media == self.count:
+            raise ColiError(
+                f"Every line of {lines.label} has a part such as {first_media}, "
+                "and coli takes only text. Leave those parts out."
+            )
         ordered = np.asarray(ids)
         ordered.sort()  # in place: a copy would be the batch's peak of memory
         self.repeated_ids = int((ordered[1:] == ordered[:-1]).sum())
@@ -47,6 +58,14 @@ class Source:
         if isinstance(id, bool) or not isinstance(id, str | int):
             raise ColiError(f"{self.format.ID_FIELD} is {reprlib.repr(id)}. Give text or a whole number.")
         return id, fields
+
+
+def _media_in(fields: Fields) -> str | None:
+    match fields:
+        case {"messages": list(messages)} | {"body": {"messages": list(messages)}}:
+            kinds = (media_type(each.get("content")) for each in messages if isinstance(each, dict))
+            return next(filter(None, kinds), None)
+    return None
 
 
 def _kind_of(lines: Lines) -> str:

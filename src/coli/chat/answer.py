@@ -19,7 +19,7 @@ class Answer(Iterator[Event]):
     def __init__(self, batcher: Batcher, job: Generation, wording: Wording, synthetic: bool) -> None:
         self.job, self.wording, self._batcher, self._synthetic = job, wording, batcher, synthetic
         self._logprobs: list[Logprob] = []
-        self._given_logprobs = 0
+        self._pending: list[Logprob] = []  # of tokens whose text is yet to be given out
         self._events, self._begun, self._ended = deque[Event](), False, False
         weakref.finalize(self, job.end, "cancelled")
 
@@ -56,10 +56,12 @@ class Answer(Iterator[Event]):
         gone = job.gone  # before the results, since another thread may be adding the last
         for token, logprob in drained(job.results):
             if not wording.finished:
-                self._logprobs += [logprob] if logprob else []
+                self._logprobs += (scored := [logprob] if logprob else [])
+                self._pending += scored
+                thought = wording.thinking
                 events += map(self._with_logprobs, wording.add(token))
-                if token == wording.think_end:  # no text will ever stand for it
-                    self._given_logprobs = len(self._logprobs)
+                if wording.was_markup:
+                    del self._pending[0 if thought else -1 :]
         if wording.finished:
             job.end("stop")
         elif job.error and gone:
@@ -72,7 +74,7 @@ class Answer(Iterator[Event]):
         return events
 
     def _with_logprobs(self, event: Event) -> Event:
-        new, self._given_logprobs = self._logprobs[self._given_logprobs :], len(self._logprobs)
+        new, self._pending = self._pending, []
         return replace(event, logprobs=tuple(new)) if new and isinstance(event, Reasoning | Text) else event
 
     def _done(self) -> Done:

@@ -1,8 +1,11 @@
-"""A limit on the reasoning: when it is reached, the marker that ends it is the next token."""
+"""Limits on an answer that need no grammar: how long it reasons, and that it calls nothing."""
 
+from collections import deque
 from collections.abc import Callable
 
-from coli.chat.stream import AnswerStream
+import numpy as np
+
+from coli.chat.frames import Place
 from coli.chat.tokenizer import Tokenizer
 from coli.kernels.jit import Floats
 
@@ -12,11 +15,36 @@ Choose = Callable[[Floats, int], int]
 def within_budget(
     choose: Choose, budget: int, tokenizer: Tokenizer, prompt: list[int], earlier: list[int]
 ) -> Choose:
-    stream, end = AnswerStream(tokenizer, prompt, earlier), len(prompt) + budget
+    """When the budget is reached, the markup that ends the reasoning comes next."""
+    place, end = _place(tokenizer, prompt, earlier), len(prompt) + budget
+    closing, just_closed = deque[int](), False
 
     def chosen(logits: Floats, position: int) -> int:
-        closer = tokenizer.think_end if stream.thinking and position >= end else None
-        stream.add(token := choose(logits, position) if closer is None else closer)
+        nonlocal just_closed
+        if place.thinking and position >= end and tokenizer.think_end is not None:
+            closing.extend([tokenizer.think_end, *tokenizer.bridge])
+        if just_closed and tokenizer.think_start is not None:
+            logits[tokenizer.think_start] = -np.inf  # or it might begin again, for ever
+        just_closed = bool(closing)
+        place.shown(token := closing.popleft() if closing else choose(logits, position))
         return token
 
     return chosen
+
+
+def without_calls(choose: Choose, tokenizer: Tokenizer, prompt: list[int], earlier: list[int]) -> Choose:
+    place = _place(tokenizer, prompt, earlier)
+
+    def chosen(logits: Floats, position: int) -> int:
+        place.forbid_calls(logits)
+        place.shown(token := choose(logits, position))
+        return token
+
+    return chosen
+
+
+def _place(tokenizer: Tokenizer, prompt: list[int], earlier: list[int]) -> Place:
+    place = tokenizer.place_after(prompt)
+    for token in earlier:
+        place.shown(token)
+    return place

@@ -1,19 +1,35 @@
 """What a family's chat format needs that its tokenizer's files don't say."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from coli.chat.calls.syntax import CallSyntax, JsonCalls, TaggedCalls
+from coli.chat.calls.syntax import CallSyntax, Element, ElementCalls, JsonCalls, TaggedCalls
+from coli.chat.frames import Frame, InBlocks, InElements
+from coli.chat.renderers import deepseek_v4, kimi_k3
+from coli.chat.renderers.renderer import Renderer
+
+Message = dict[str, Any]
+_ROLES = ("system", "user", "assistant", "tool")
 
 
 @dataclass(frozen=True)
 class ChatFormat:
+    signs: tuple[str, ...] = ()  # a vocabulary with all these markers has this format
     prefix: tuple[str, ...] = ()  # markers that begin every text
     stops: tuple[str, ...] = ()
     # Templates drop a role or an effort that they don't know, without a word. Empty allows any.
     roles: tuple[str, ...] = ()
     efforts: tuple[str, ...] = ()
+    effort_when_off: str | None = None  # for a template that has no other switch for thinking
     added_tokens_are_markers: bool = False
+    # The template spells each marker in full, so any other that turns up in a prompt is text.
+    markers_are_literal: bool = False
+    other_spellings: Mapping[str, str] = field(default_factory=dict)  # a template's marker in the vocabulary
     plain_template: str | None = None  # for copies of the model that come without one
+    for_template: Callable[[Message], Message] = dict
+    renderer: type[Renderer] | None = None  # instead of a template
+    frame: Frame = field(default_factory=Frame)
     calls: CallSyntax | None = None
     result_role: str = "tool"
 
@@ -43,7 +59,7 @@ _FORMATS = {
     "glm_moe_dsa": ChatFormat(
         prefix=("[gMASK]", "<sop>"),
         stops=("<|endoftext|>", "<|user|>", "<|observation|>"),
-        roles=("system", "user", "assistant", "tool"),
+        roles=_ROLES,
         efforts=("high", "max"),
         added_tokens_are_markers=True,
         plain_template=_GLM_PLAIN,
@@ -58,5 +74,100 @@ _FORMATS = {
 }
 
 
-def chat_format(model_type: object) -> ChatFormat:
+def _for_inkling(message: Message) -> Message:
+    """Its template knows only wrapped calls, and would put an empty block of text before them."""
+    if not (calls := message.get("tool_calls")):
+        return message
+    wrapped = [call if "function" in call else {**call, "function": call} for call in calls]
+    return {**message, "content": message["content"] or None, "tool_calls": wrapped}
+
+
+_DEEPSEEK_V4 = ChatFormat(
+    signs=deepseek_v4.MARKERS,
+    prefix=(deepseek_v4.BEGIN,),
+    stops=(deepseek_v4.END,),
+    roles=_ROLES,
+    added_tokens_are_markers=True,
+    renderer=deepseek_v4.DeepSeekV4,
+    calls=deepseek_v4.CALLS,
+)
+_KIMI_K3 = ChatFormat(
+    signs=(*InElements.MARKERS, kimi_k3.END),
+    stops=(kimi_k3.END,),
+    roles=_ROLES,
+    renderer=kimi_k3.KimiK3,
+    frame=Frame(
+        InElements,
+        InElements.MARKERS,
+        think_start="",
+        think_end="<|close|>",
+        bridge="think<|sep|><|open|>response<|sep|>",
+        text_end="<|close|>response<|sep|>",
+        ending="<|close|>",
+    ),
+    calls=kimi_k3.CALLS,
+)
+_INKLING = ChatFormat(
+    signs=InBlocks.MARKERS,
+    stops=("<|content_model_end_sampling|>",),
+    roles=_ROLES,
+    efforts=("minimal", "low", "medium", "high", "max"),
+    effort_when_off="none",
+    added_tokens_are_markers=True,
+    markers_are_literal=True,
+    other_spellings={"<|content_xml|>": "<|unused_200024|>"},
+    for_template=_for_inkling,
+    frame=Frame(
+        InBlocks,
+        InBlocks.MARKERS,
+        think_start="<|content_thinking|>",
+        think_end="<|end_message|>",
+        bridge="<|message_model|>",
+        text_start="<|content_text|>",
+        text_end="<|end_message|>",
+        next_block="<|message_model|>",
+    ),
+    calls=JsonCalls(
+        "<|content_invoke_tool_json|>",
+        "<|end_message|>",
+        arguments="args",
+        separators=(",", ":"),
+        addressed=True,
+    ),
+)
+_QWEN3 = ChatFormat(
+    signs=("<|im_start|>", "<|im_end|>", "<tool_call>", "</tool_call>"),
+    stops=("<|im_end|>", "<|endoftext|>"),
+    roles=_ROLES,
+    added_tokens_are_markers=True,
+    markers_are_literal=True,
+    frame=Frame(think_pad="\n", bridge="\n\n"),
+    calls=JsonCalls("<tool_call>", "</tool_call>", gap="\n"),
+)
+_QWEN3_CODER_CALLS = ElementCalls(
+    "<tool_call>",
+    "</tool_call>",
+    Element("<function=", "", ">", "</function>"),
+    Element("<parameter=", "", ">", "</parameter>"),
+    listed=False,
+    lead="\n\n",
+    gap="\n",
+    pad="\n",
+)
+
+
+def _qwen3(template: str) -> ChatFormat:
+    """Its variants share a vocabulary, and only their templates differ."""
+    return replace(
+        _QWEN3,
+        frame=_QWEN3.frame if "<think>" in template else Frame(think_start="", think_end=""),
+        calls=_QWEN3_CODER_CALLS if "<function=" in template else _QWEN3.calls,
+    )
+
+
+def chat_format(model_type: object, markers: Collection[str] = (), template: str | None = None) -> ChatFormat:
+    """The vocabulary's markers decide if they can, since a format goes with them and not with the weights."""
+    for known in (_DEEPSEEK_V4, _KIMI_K3, _INKLING, _QWEN3):
+        if all(sign in markers for sign in known.signs):
+            return _qwen3(template) if known is _QWEN3 and template else known
     return _FORMATS.get(str(model_type), ChatFormat())

@@ -24,5 +24,8 @@ class Marks:
 
     def parts(self, tag: str) -> list[str | int]:
         """Its plain texts and its tokens."""
+        return self.split(self.marked(tag))
+
+    def split(self, marked: str) -> list[str | int]:
         tokens = {mark: token for token, mark in self.by_token.items()}
-        return [tokens.get(part, part) for part in re.split("([\ud800-\udfff])", self.marked(tag)) if part]
+        return [tokens.get(part, part) for part in re.split("([\ud800-\udfff])", marked) if part]

@@ -31,6 +31,15 @@ def checked_tools(tools: Tools) -> list[dict[str, Any]]:
     return [_plain(f"Tool {number}", tool) for number, tool in enumerate(tools, 1)]
 
 
+def media_type(content: object) -> str | None:
+    """Of the first part that says that it is something other than text."""
+    for part in content if isinstance(content, list | tuple) else ():
+        kind = part.get("type") if isinstance(part, Mapping) else None
+        if isinstance(kind, str) and "text" not in kind and kind != "refusal":
+            return kind
+    return None
+
+
 def _message(label: str, message: Any, roles: tuple[str, ...]) -> dict[str, Any]:
     if not isinstance(message, Mapping):
         raise ColiError(f"{label} has no role and content. {_EXAMPLE}")
@@ -57,6 +66,11 @@ def _text(label: str, content: Any) -> str:
         return content
     if _is_list(content) and all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content):
         return "".join(part["text"] for part in content)  # here, lest two parts spell a marker together
+    if kind := media_type(content):
+        raise ColiError(
+            f"{label} has a part of the type {kind!r:.60}, and coli takes nothing other than text. "
+            "Leave that part out."
+        )
     raise ColiError(f"{label} has something other than text as its content. {_EXAMPLE}")
 
 

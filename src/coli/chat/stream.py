@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from tokenizers.decoders import DecodeStream
 
+from coli.chat.frames import Unframed
 from coli.chat.tokenizer import Tokenizer
 from coli.decoding.events import Reasoning, Text
 
@@ -41,7 +42,7 @@ class TextStream:
 
 
 class AnswerStream:
-    """Splits on token ids, so text that only spells `</think>` ends nothing."""
+    """The reasoning and the answer, without the markup and the white space of their frame."""
 
     def __init__(
         self,
@@ -52,49 +53,63 @@ class AnswerStream:
         verbatim: bool = False,
     ) -> None:
         """`earlier` came after the prompt, in an answer that was cut off. `marks` stand in for tokens."""
-        self._tokenizer, self._marks = tokenizer, marks or {}
-        markers = {tokenizer.think_start, tokenizer.think_end, *tokenizer.hidden}
-        last_marker = next((n for n in reversed(prompt) if n in markers), -1)
-        self.thinking, self._begun = not verbatim and last_marker == tokenizer.think_start, verbatim
-        self._reasoning, self._text, self._before = TextStream(tokenizer, []), TextStream(tokenizer, []), ""
+        self._tokenizer, self._marks, self._frame = tokenizer, marks or {}, tokenizer.frame
+        self._place = Unframed(tokenizer) if verbatim else tokenizer.place_after(prompt)
+        self._reasoning, self._text = TextStream(tokenizer, []), TextStream(tokenizer, [])
+        self._due = ""  # white space of the frame, which is dropped if it comes next
+        self._held = ""  # white space that is dropped if the reasoning ends here
+        self.reasoning = self.answer = ""
+        self.was_markup = False  # no text stands for the last token
+        self.before_answer = self._count = 0  # tokens up to the end of the reasoning and its markup
         for token in earlier:
             self.add(token)
         self.flush(final=False)
 
     @property
-    def reasoning(self) -> str:
-        return self._reasoning.text
-
-    @property
-    def answer(self) -> str:
-        return self._before + self._text.text
+    def thinking(self) -> bool:
+        return self._place.thinking
 
     def add(self, token: int) -> Reasoning | Text | None:
-        kind = self._kind(token)
-        if kind is None:
-            return _event(Reasoning, self._reasoning.flush(final=True))
-        if kind is Text and (mark := self._marks.get(token)):
-            held = self._text.flush(final=True)
-            self._before, self._text = self.answer + mark, TextStream(self._tokenizer, [])
-            return Text(held + mark)
-        return _event(kind, (self._reasoning if self.thinking else self._text).add(token))
+        thought, due, shown = self.thinking, self._due, self._place.shown(token)
+        event: Reasoning | Text | None
+        if thought and not self.thinking:
+            event = self._thought(self._reasoning.flush(final=True))
+            self._due, self._held = self._frame.bridge * self._frame.bridge.isspace(), ""
+        elif self.thinking:
+            self._due = due if thought else self._frame.think_pad
+            event = self._thought("".join(map(self._reasoning.add, shown)))
+        else:
+            event = self._said("".join(map(self._text_of, shown)))
+        self.was_markup = not shown or (event is None and self._due != due)
+        if thought or self.thinking or (self.was_markup and self.before_answer == self._count):
+            self.before_answer = self._count + 1
+        self._count += 1
+        return event
 
     def flush(self, final: bool) -> Reasoning | Text | None:
         if self.thinking:
-            return _event(Reasoning, self._reasoning.flush(final))
-        return _event(Text, self._text.flush(final))
+            return self._thought(self._reasoning.flush(final))
+        rest = "".join(map(self._text_of, self._place.rest())) if final else ""
+        return self._said(rest + self._text.flush(final))
 
-    def _kind(self, token: int) -> type[Reasoning | Text] | None:
-        """None for the markers around the reasoning. Anywhere else they are part of what is said."""
-        if token == self._tokenizer.think_start and not self._begun:
-            self.thinking = self._begun = True
-            return None
-        if token == self._tokenizer.think_end and self.thinking:
-            self.thinking, self._begun = False, True
-            return None
-        self._begun = self._begun or not self._tokenizer.backend.decode([token]).isspace()
-        return Reasoning if self.thinking else Text
+    def _text_of(self, token: int) -> str:
+        if not (mark := self._marks.get(token)):
+            return self._text.add(token)
+        held, self._text = self._text.flush(final=True), TextStream(self._tokenizer, [])
+        return held + mark
 
+    def _thought(self, text: str) -> Reasoning | None:
+        whole = self._held + self._past_due(text)
+        text = whole.removesuffix(self._frame.think_pad)
+        self._held = whole[len(text) :]
+        self.reasoning += text
+        return Reasoning(text) if text else None
 
-def _event(kind: type[Reasoning | Text], text: str) -> Reasoning | Text | None:
-    return kind(text) if text else None
+    def _said(self, text: str) -> Text | None:
+        self.answer += (text := self._past_due(text))
+        return Text(text) if text else None
+
+    def _past_due(self, text: str) -> str:
+        while text and self._due:
+            text, self._due = (text[1:], self._due[1:]) if text[0] == self._due[0] else (text, "")
+        return text

@@ -3,7 +3,7 @@
 import re
 import reprlib
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from itertools import chain, islice
@@ -16,23 +16,23 @@ from numpy.typing import NDArray
 from tokenizers.decoders import ByteLevel
 
 from coli.chat.calls.syntax import JsonCalls
+from coli.chat.calls.use import ToolChoice
 from coli.chat.formats import chat_format
+from coli.chat.frames import Place
 from coli.chat.marks import Marks
 from coli.chat.messages import WORD, Messages, Tools, checked_messages, checked_tools
+from coli.chat.ranks import RANKS, load_ranks
+from coli.chat.renderers.renderer import Chat, Piece
+from coli.chat.spelling import unspelt
 from coli.chat.template import ChatTemplate, find_template
 from coli.checkpoint.files import FETCH_AGAIN, read_json, read_text
 from coli.checkpoint.published import CONFIG
 from coli.errors import ColiError
 
-TOKENIZER, RANKS = "tokenizer.json", "tiktoken.model"
+TOKENIZER = "tokenizer.json"
 # Encoding takes a hundred bytes a character, so long texts go in pieces, cut where no token can span.
 _LEAST_PIECE, _MOST_PIECE = 10_000, 100_000
 _SEAM = re.compile(r"(?<=\w)(?= \w)|(?<=\S\n)(?=\w)")
-# A byte-level tokenizer spells printable bytes as themselves, and the others in order from U+0100.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -42,28 +42,27 @@ def has_tokenizer(folder: Path) -> bool:
 class Tokenizer:
     def __init__(self, folder: Path, head_rows: int, template: Path | None = None) -> None:
         """`template` is a file to use if the folder has no chat template."""
-        path = folder / TOKENIZER
-        text = read_text(path, "Copy it from where the model came from, into the model's folder.")
-        try:
-            self.backend = tokenizers.Tokenizer.from_str(text)
-        except Exception as error:  # the library raises nothing narrower
-            raise ColiError(f"{path} is not a tokenizer ({error}). {FETCH_AGAIN}") from error
-        self.backend.no_truncation()
-        self.backend.no_padding()
         self._head_rows = head_rows
         config = read_json(folder / "tokenizer_config.json", optional=True)
+        self.backend, self.encode_plain = _load(folder, config)
         self._named = _named_tokens(
             {**read_json(folder / "special_tokens_map.json", optional=True), **config}
         )
-        self._format = chat_format(read_json(folder / CONFIG, optional=True).get("model_type"))
-        self.call_syntax, self.efforts = self._format.calls, self._format.efforts
-        self._template_source = find_template(folder, config)
-        if self._template_source is None:
-            self._template_source = read_text(template) if template else self._format.plain_template
-
         added = self.backend.get_added_tokens_decoder()
         self._added_ids = {token.content: n for n, token in added.items()}
-        self.think_start, self.think_end = map(self._added_ids.get, ("<think>", "</think>"))
+        self._template_source = find_template(folder, config)
+        if self._template_source is None and template:
+            self._template_source = read_text(template)
+        model_type = read_json(folder / CONFIG, optional=True).get("model_type")
+        self._format = own = chat_format(model_type, self._added_ids, self._template_source)
+        if self._template_source is None:
+            self._template_source = own.plain_template
+        self.call_syntax, self.frame = own.calls, own.frame
+        self.renderer = own.renderer(folder, self._pieces) if own.renderer else None
+
+        self.think_start, self.think_end = map(
+            self._added_ids.get, (own.frame.think_start, own.frame.think_end)
+        )
         self.hidden = {
             n for n, token in added.items() if token.special or token.content in self._named.values()
         }
@@ -83,6 +82,8 @@ class Tokenizer:
         self.backend.encode_special_tokens = True
         # A marker in a message crosses the template as its id between two fences.
         self._fence = f"q{secrets.token_hex(12)}q"
+        # Where markers are literal, it is the template's own that do, between two others.
+        self._own_fence = f"q{secrets.token_hex(12)}q"
 
     @property
     def end_of_text(self) -> int | None:
@@ -92,7 +93,35 @@ class Tokenizer:
     @property
     def stop_ids(self) -> list[int]:
         ids = [self.end_of_text, *map(self._added_ids.get, self._format.stops)]
-        return [n for n in ids if n is not None]
+        return [n for n in ids if n is not None and n not in self.frame_markers]
+
+    @property
+    def efforts(self) -> tuple[str, ...]:
+        return self.renderer.efforts if self.renderer else self._format.efforts
+
+    @property
+    def reasons(self) -> bool:
+        return self.think_end is not None
+
+    @property
+    def may_think_anyway(self) -> bool:
+        """Its switch for thinking only asks for the least effort."""
+        return self._format.effort_when_off is not None
+
+    def marker(self, name: str) -> int:
+        return self._markers[name][0]
+
+    @cached_property
+    def frame_markers(self) -> frozenset[int]:
+        return frozenset(map(self.marker, self.frame.markers))
+
+    @cached_property
+    def bridge(self) -> list[int]:
+        """The tokens that follow `think_end`."""
+        return list(self._encode(self.frame.bridge))
+
+    def place_after(self, prompt: Sequence[int]) -> Place:
+        return self.frame.place(self, prompt)
 
     @cached_property
     def padding_rows(self) -> NDArray[np.int64]:
@@ -102,17 +131,13 @@ class Tokenizer:
     @cached_property
     def call_marks(self) -> Marks:
         markers = {name: token for name, (token, *_) in self._markers.items()}
-        return Marks(markers, self.call_syntax.tags if self.call_syntax else ())
+        return Marks(markers, [*self.call_syntax.tags, *self.frame.tags] if self.call_syntax else ())
 
     def bytes_of(self, token: int) -> bytes:
         """What it stands for, which may be a part of a character."""
         if not isinstance(self.backend.decoder, ByteLevel):
             return str(self.backend.decode([token], skip_special_tokens=False)).encode()
-        spelling: str = self.backend.id_to_token(token) or ""
-        try:
-            return bytes(map(_BYTES.__getitem__, spelling))
-        except KeyError:  # an added token, which stands for itself
-            return spelling.encode()
+        return unspelt(self.backend.id_to_token(token) or "")
 
     @cached_property
     def prefix(self) -> list[int]:
@@ -140,32 +165,62 @@ class Tokenizer:
         thinking: bool | None = None,
         effort: str | None = None,
         now: datetime | None = None,
+        tool_choice: ToolChoice | None = None,
+        prefill: str = "",
     ) -> Iterator[int]:
         """A conversation, up to where the model's answer begins. None leaves a choice to the template.
 
         Some templates write the date. With the same `now`, a conversation begins the same way on any day.
+        `prefill` is the beginning of the answer.
         """
         self._check_switches(thinking, effort)
-        if tools and "tools" not in self._template.variables:
+        if tools and not self.renderer and "tools" not in self._template.variables:
             raise ColiError("This model's chat template has no place for tools. Leave them out.")
-        options = {
-            "tools": self._fenced(checked_tools(tools)) if tools else None,
-            "enable_thinking": thinking,
-            "reasoning_effort": effort,
-        }
-        conversation = self._fenced(checked_messages(messages, self._format.roles))
+        listed = checked_tools(tools) if tools else []
+        chat = Chat(checked_messages(messages, self._format.roles), listed, thinking, effort, tool_choice)
+        prompt = self._encode_pieces(self.renderer.render(chat)) if self.renderer else self._filled(chat, now)
+        return self._prefilled(prompt, prefill, thinking) if prefill else prompt
+
+    def _prefilled(self, prompt: Iterator[int], prefill: str, thinking: bool | None) -> Iterator[int]:
+        tokens: list[int] = []
+        for token in prompt:
+            tokens.append(token)
+            yield token
+        if thinking is False and self.place_after(tokens).thinking:  # a template that always begins reasoning
+            yield from self._encode(self.frame.think_end + self.frame.bridge)
+        yield from self._encode(self.frame.text_start)
+        yield from self.encode(prefill, markers=False)
+
+    def _filled(self, chat: Chat, now: datetime | None) -> Iterator[int]:
+        own = self._format
+        conversation, tools = list(map(own.for_template, chat.messages)), chat.tools
+        if not own.markers_are_literal:
+            conversation, tools = self._fenced(conversation), self._fenced(tools)
         if isinstance(self.call_syntax, JsonCalls) and "tool_calls" not in (self._template_source or ""):
             for message in conversation:
                 if calls := message.get("tool_calls"):
-                    message["content"] += self.call_syntax.written(calls)
+                    written = self.call_syntax.written(calls, self._as_in_template)
+                    message["content"] = (message["content"] or "") + written
                 elif message["role"] == "tool":
-                    message["role"] = self._format.result_role
+                    message["role"] = own.result_role
+        options = {
+            "tools": tools or None,
+            "enable_thinking": chat.thinking,
+            "reasoning_effort": own.effort_when_off if chat.thinking is False else chat.effort,
+        }
         given = {name: value for name, value in options.items() if value is not None}
-        return self._encode(self._template.render(conversation, now, **given))
+        text = self._template.render(conversation, now, **given)
+        if not own.markers_are_literal:
+            return self._encode(text)
+        parts = text.split(self._own_fence)
+        return self._encode_pieces(int(part) if index % 2 else part for index, part in enumerate(parts))
 
     def ignored_switches(self, thinking: bool | None, effort: str | None) -> list[str]:
         """Those that are set, though the template doesn't look at them."""
-        switches = (("thinking", "enable_thinking", thinking), ("effort", "reasoning_effort", effort))
+        if self.renderer:
+            return []
+        switch = "reasoning_effort" if self._format.effort_when_off else "enable_thinking"
+        switches = (("thinking", switch, thinking), ("effort", "reasoning_effort", effort))
         read = self._template.variables
         return [name for name, variable, value in switches if value is not None and variable not in read]
 
@@ -174,7 +229,7 @@ class Tokenizer:
             raise ColiError(f"thinking is {reprlib.repr(thinking)}. Give True or False.")
         if effort is None:
             return
-        known = self._format.efforts
+        known = self.efforts
         if not (isinstance(effort, str) and WORD.fullmatch(effort)) or (known and effort not in known):
             wanted = " or ".join(known) or "a word such as high"
             raise ColiError(f"This model has no effort {reprlib.repr(effort)}. Give {wanted}.")
@@ -188,7 +243,24 @@ class Tokenizer:
                 "This model has no chat template, so it may be a base model. Use its instruct version, "
                 "or continue plain text with `coli run --raw`."
             )
-        return ChatTemplate(self._template_source, self._named)
+        named = {name: self._as_in_template(token) for name, token in self._named.items()}
+        return ChatTemplate(self._as_in_template(self._template_source), named)
+
+    def _as_in_template(self, text: str) -> str:
+        if not self._format.markers_are_literal:
+            return text
+        for spelling, other in self._format.other_spellings.items():
+            text = text if spelling in self._markers else text.replace(spelling, other)
+        fence = self._own_fence
+        return self._marker_pattern.sub(lambda match: f"{fence}{self.marker(match[0])}{fence}", text)
+
+    def _pieces(self, own: str) -> list[Piece]:
+        parts = self._marker_pattern.split(own)
+        return [self.marker(part) if index % 2 else part for index, part in enumerate(parts)]
+
+    def _encode_pieces(self, pieces: Iterable[Piece]) -> Iterator[int]:
+        for piece in pieces:
+            yield from self._encode_text(piece) if isinstance(piece, str) else (piece,)
 
     def _fenced(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -219,8 +291,23 @@ class Tokenizer:
             stop = seam.start() if seam else start + _MOST_PIECE
             if re.search("[\ud800-\udfff]", piece := text[start:stop]):
                 raise ColiError("The text holds bytes that are not valid Unicode. Save it as UTF-8.")
-            yield from self.backend.encode(piece, add_special_tokens=False).ids
+            yield from self.encode_plain(piece)
             start = stop
+
+
+def _load(folder: Path, config: dict[str, Any]) -> tuple[tokenizers.Tokenizer, Callable[[str], list[int]]]:
+    """Ranks come first: a tokenizer.json beside them was made from them, and may merge differently."""
+    if (folder / RANKS).exists():
+        return load_ranks(folder / RANKS, config)
+    path = folder / TOKENIZER
+    text = read_text(path, "Copy it from where the model came from, into the model's folder.")
+    try:
+        backend = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise ColiError(f"{path} is not a tokenizer ({error}). {FETCH_AGAIN}") from error
+    backend.no_truncation()
+    backend.no_padding()
+    return backend, lambda plain: backend.encode(plain, add_special_tokens=False).ids
 
 
 def _named_tokens(config: dict[str, Any]) -> dict[str, str]:

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from coli.chat.calls.element_parser import ElementParser
 from coli.chat.calls.json_parser import JsonParser
 from coli.chat.calls.parser import CallParser
-from coli.chat.calls.syntax import JsonCalls
+from coli.chat.calls.syntax import ElementCalls, JsonCalls
 from coli.chat.calls.tagged_parser import TaggedParser
 from coli.chat.calls.use import ToolUse
 from coli.chat.stops import StopStrings
@@ -25,7 +26,6 @@ class Wording:
     ) -> None:
         """`earlier` came after the prompt, in an answer that was cut off. `verbatim` splits nothing off."""
         self.prompt, self.tokens = prompt, list(earlier)
-        self.think_end = None if verbatim else tokenizer.think_end
         self._parser = parser = _parser_for(tokenizer, use) if use and use.allowed else None
         self._stream = AnswerStream(
             tokenizer, prompt, earlier, parser.marks.by_token if parser else {}, verbatim
@@ -45,9 +45,12 @@ class Wording:
 
     @property
     def reasoning_tokens(self) -> int:
-        if self.thinking:
-            return len(self.tokens)
-        return self.tokens.index(self.think_end) + 1 if self.reasoning and self.think_end else 0
+        return self._stream.before_answer if self.thinking or self.reasoning else 0
+
+    @property
+    def was_markup(self) -> bool:
+        """No text will ever stand for the last token."""
+        return self._stream.was_markup
 
     @property
     def stop_string(self) -> str | None:
@@ -99,4 +102,6 @@ def _parser_for(tokenizer: Tokenizer, use: ToolUse) -> CallParser | None:
         return None
     if isinstance(syntax, JsonCalls):
         return JsonParser(syntax, tokenizer.call_marks, use)
+    if isinstance(syntax, ElementCalls):
+        return ElementParser(syntax, tokenizer.call_marks, use)
     return TaggedParser(syntax, tokenizer.call_marks, use)

@@ -1,17 +1,43 @@
 """What a command takes in beside its arguments: a pipe's text, and a grammar."""
 
 import os
+import re
 import select
 import stat
 import sys
+from contextlib import suppress
+from pathlib import Path
 
 from coli.errors import ColiError
 from coli.grammar.definition import Grammar
 from coli.terminal import note
 from coli.textfile import STDIN as STDIN
-from coli.textfile import read_input as read_input
+from coli.textfile import read_input as read_text_input
 
 QUIET_SECONDS, PATIENT_SECONDS = 1.0, 20.0
+_MEDIA = {
+    "an image": rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|\0...ftyp(hei|avif)",
+    "audio": rb"RIFF....WAVE|ID3[\2-\4]|\xff[\xfb\xf3\xf2]|fLaC\0|OggS\0|\0...ftypM4A",
+}
+_TELLING_BYTES = 16
+
+
+def read_input(name: str) -> str:
+    """A prompt. An image or a recording is called that, and not text in the wrong encoding."""
+    start = b""
+    with suppress(OSError, AttributeError):  # reading it says what is wrong
+        if name == STDIN:
+            start = sys.stdin.buffer.peek(_TELLING_BYTES)  # type: ignore[union-attr]
+        elif Path(name).is_file():
+            with Path(name).open("rb") as file:
+                start = file.read(_TELLING_BYTES)
+    try:
+        return read_text_input(name)
+    except ColiError:
+        if kind := next((kind for kind, magic in _MEDIA.items() if re.match(magic, start, re.DOTALL)), None):
+            label = "Standard input" if name == STDIN else name
+            raise ColiError(f"{label} is {kind}, and coli takes only text. Give a text instead.") from None
+        raise
 
 
 def chosen_grammar(file: str | None, json_schema: str | None, regex: str | None) -> Grammar | None:

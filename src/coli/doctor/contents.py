@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
-from coli.chat.tokenizer import TOKENIZER, Tokenizer
+from coli.chat.tokenizer import TOKENIZER, Tokenizer, has_tokenizer
 from coli.checkpoint.files import read_json
 from coli.checkpoint.store import Extent
 from coli.doctor.exam import Exam
@@ -76,7 +76,7 @@ def tokenizer(exam: Exam) -> Iterator[Finding]:
     if not (folder and family):
         return
     read_json(folder / "generation_config.json", optional=True)
-    if not (folder / TOKENIZER).exists():
+    if not has_tokenizer(folder):
         yield warning(
             f"There is no {TOKENIZER}, so the model can't read or write text.",
             "Copy that file from where the model came from, into the model's folder.",
@@ -85,6 +85,8 @@ def tokenizer(exam: Exam) -> Iterator[Finding]:
     exam.tokenizer = Tokenizer(folder, family.config.vocab_size, exam.model.template)
     try:
         list(exam.tokenizer.encode_chat([{"role": "user", "content": "Hello"}]))
+        if exam.tokenizer.renderer:
+            exam.tokenizer.renderer.check()
     except ColiError as error:  # plain text still works
         yield from_message(Level.WARNING, str(error))
     else:

@@ -28,6 +28,7 @@ class Constraints:
         self.tokenizer, self._size = tokenizer, vocab_size
         self.stop_ids = frozenset(token for token in stop_ids if 0 <= token < vocab_size)
         self._stops = np.array(sorted(self.stop_ids), np.int64)
+        self.not_in_reasoning = self.stop_ids | (tokenizer.frame_markers - {tokenizer.think_end})
         self._compiled = lru_cache(CACHED_GRAMMARS)(self._compile)
         self._lock, self._scratch = threading.Lock(), threading.local()
 
@@ -70,8 +71,8 @@ class Constraints:
         ceilings[self._stops] = np.inf if stops else -np.inf
         np.minimum(logits, ceilings[: self._size], out=logits)
 
-    def forbid_stops(self, logits: NDArray[np.float32]) -> None:
-        logits[self._stops] = logits[self.tokenizer.padding_rows] = -np.inf
+    def allow_reasoning(self, logits: NDArray[np.float32]) -> None:
+        logits[list(self.not_in_reasoning)] = logits[self.tokenizer.padding_rows] = -np.inf
 
 
 class Constraint:
@@ -84,20 +85,27 @@ class Constraint:
     def __init__(self, shared: Constraints, matcher: LLMatcher, prompt: list[int]) -> None:
         self._shared, self._matcher = shared, matcher
         tokenizer = shared.tokenizer
-        self._think_start, self._think_end = pair = tokenizer.think_start, tokenizer.think_end
-        last_marker = next((n for n in reversed(prompt) if n in pair or n in tokenizer.hidden), -1)
-        self._thinking = last_marker == self._think_start
-        self._may_think = None not in pair and last_marker not in pair
+        self._think_start, self._think_end = tokenizer.think_start, tokenizer.think_end
+        place = tokenizer.place_after(prompt)
+        self._thinking, self._may_think = place.thinking, place.may_think
+        self._bridge: list[int] = []  # what is left of the markup between the reasoning and the grammar
 
     @property
     def finished(self) -> bool:
         """Only a stop token can follow."""
-        return not self._thinking and self._matcher.is_stopped() and not self._matcher.is_error()
+        return (
+            not (self._thinking or self._bridge)
+            and self._matcher.is_stopped()
+            and not self._matcher.is_error()
+        )
 
     def mask(self, logits: NDArray[np.float32]) -> None:
         """Set the logits of the tokens that can't come next to -inf."""
         if self._thinking:
-            self._shared.forbid_stops(logits)
+            self._shared.allow_reasoning(logits)
+            return
+        if self._bridge:
+            logits[: self._bridge[0]] = logits[self._bridge[0] + 1 :] = -np.inf
             return
         opener = logits[self._think_start] if self._may_think else None
         complete = self._matcher.is_accepting()
@@ -117,6 +125,8 @@ class Constraint:
     def forced(self, most: int) -> list[int]:
         """A guess at the next tokens, from the text that the grammar forces."""
         matcher, vocabulary = self._matcher, self._shared.vocabulary
+        if self._bridge:
+            return self._bridge[: max(0, most)]
         if self._thinking or most <= 0 or not (text := matcher.compute_ff_bytes()):
             return []
         certain = matcher.compute_ff_tokens()
@@ -139,16 +149,22 @@ class Constraint:
 
     def _follow(self, tokens: list[int]) -> int:
         for count, token in enumerate(tokens):
-            free = self._thinking or (self._may_think and token == self._think_start)
+            free = self._thinking or self._bridge or (self._may_think and token == self._think_start)
             if not (free or self._matcher.compute_ff_tokens()[:1] in ([], [token])) or not self._step(token):
                 return count
         return len(tokens)
 
     def _step(self, token: int) -> bool:
         if self._thinking:
-            if token in self._shared.stop_ids or self._shared.tokenizer.backend.id_to_token(token) is None:
+            tokenizer = self._shared.tokenizer
+            if token in self._shared.not_in_reasoning or tokenizer.backend.id_to_token(token) is None:
                 return False
-            self._thinking = token != self._think_end
+            if token == self._think_end:
+                self._thinking, self._bridge = False, tokenizer.bridge
+        elif self._bridge:
+            if token != self._bridge[0]:
+                return False
+            self._bridge = self._bridge[1:]
         elif self._may_think and token == self._think_start:
             self._thinking = True
         elif not (self._shared.can_match(token) and self._matcher.try_consume_tokens([token])):

@@ -11,7 +11,7 @@ class Vocabulary:
     """Its public attributes and its call are what `TokenizerWrapper` asks for."""
 
     def __init__(self, tokenizer: Tokenizer, size: int, stop_ids: frozenset[int]) -> None:
-        self._backend = backend = tokenizer.backend
+        backend, self._encode = tokenizer.backend, tokenizer.encode_plain
         if not isinstance(backend.decoder, ByteLevel):
             raise ColiError(
                 "Grammars need a byte-level tokenizer, and this model's is not. Use another model."
@@ -34,7 +34,7 @@ class Vocabulary:
 
     def __call__(self, text: bytes) -> list[int]:
         """Tokens for forced text. They must spell it exactly, which a normalising tokenizer's may not."""
-        tokens: list[int] = self._backend.encode(text.decode(errors="ignore"), add_special_tokens=False).ids
+        tokens = self._encode(text.decode(errors="ignore"))
         if all(n < len(self.texts) for n in tokens) and b"".join(self.texts[n] for n in tokens) == text:
             return tokens
         singles = (self._by_text.get(bytes([byte])) for byte in text)

@@ -33,7 +33,7 @@ def about(engine: Engine) -> Fields:
         "threads": engine.threads,
         "ctx": engine.plan.ctx,
         "slots": engine.batcher.slots,
-        "reasons": engine.tokenizer.think_start is not None,
+        "reasons": engine.tokenizer.reasons,
         "efforts": engine.tokenizer.efforts,
         "sampling": asdict(engine.sampling),
     }

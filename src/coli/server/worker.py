@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import IO, Any
 
 from coli.chat.answer import Answer
@@ -114,9 +113,11 @@ class Worker:
         self._wake.set()
 
     def _count(self, fields: Fields) -> int:
-        tokenizer, names = self._engine.tokenizer, ("messages", "tools", "thinking", "effort")
-        prompt = tokenizer.encode_chat(**{name: fields.get(name) for name in names})  # type: ignore[arg-type]
-        return sum(1 for _ in chain(prompt, tokenizer.encode(fields.get("prefill", ""), markers=False)))
+        names = ("messages", "tools", "thinking", "effort", "tool_choice", "prefill")
+        prompt = self._engine.tokenizer.encode_chat(
+            **{name: fields[name] for name in names if name in fields}
+        )
+        return sum(1 for _ in prompt)
 
     def _turn(self, gauges: Gauges) -> None:
         self._wake.clear()

@@ -15,7 +15,7 @@ _ARGUMENTS = ('"arguments"', '"parameters"', '"args"')
 
 class JsonParser(CallParser):
     def __init__(self, syntax: JsonCalls, marks: Marks, use: ToolUse) -> None:
-        super().__init__(syntax.openers, marks, use)
+        super().__init__(syntax.openers, marks, use, syntax.gap)
         self._listed, self._closer = syntax.listed, marks.marked(syntax.closer)
 
     def _beginning(self) -> Reading[None]:

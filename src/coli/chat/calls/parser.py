@@ -17,8 +17,10 @@ _NAME = re.compile(r"[\w.:/-]{1,128}")
 class CallParser(ABC):
     """A call's arguments are all given before any further text or call."""
 
-    def __init__(self, openers: tuple[str, ...], marks: Marks, use: ToolUse) -> None:
-        self.marks, self._use, self._openers = marks, use, tuple(map(marks.marked, openers))
+    def __init__(self, openers: tuple[str, ...], marks: Marks, use: ToolUse, lead: str = "") -> None:
+        """`lead` is white space before an opener, which a template would add to the text again."""
+        self.marks, self._use = marks, use
+        self._openers = tuple(lead[n:] + marks.marked(tag) for tag in openers for n in range(len(lead) + 1))
         self.calls: list[Call] = []
         self.finished = False  # only one call is wanted, and it is whole
         self._cursor, self._pieces = Cursor(), list[Piece]()

@@ -3,8 +3,10 @@
 import json
 import math
 import re
+from contextlib import suppress
 
 from coli.chat.calls.cursor import Cursor, Damaged, Give, Reading
+from coli.chat.calls.use import json_type
 
 _DEEPEST = 60
 _WORD = re.compile(r"[\w.+-]*")
@@ -27,6 +29,18 @@ def escaped(text: str) -> str:
 def scalar(word: str) -> str | None:
     """As JSON, if it is a number or a constant. Models also write Python's."""
     return word if _NUMBER.fullmatch(word) and math.isfinite(float(word)) else _CONSTANTS.get(word)
+
+
+def typed(text: str, kinds: set[str | None]) -> str:
+    """JSON of one of the kinds if the text is that, and else a string. None stands for any kind."""
+    bare = text.strip() if "string" in kinds or None in kinds else scalar(text.strip()) or text.strip()
+    with suppress(ValueError, RecursionError):
+        json.dumps(value := json.loads(bare), allow_nan=False)
+        kind = json_type(value)
+        fits = kind in kinds or (kind == "integer" and "number" in kinds) or "string" not in kinds
+        if fits and kind != "string":
+            return bare
+    return f'"{escaped(text)}"'
 
 
 def relay(cursor: Cursor, give: Give, lead: str = "", depth: int = 0) -> Reading[None]:

@@ -1,8 +1,8 @@
 """The ways in which models write calls. A tag may hold markers, plain text, or both."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import astuple, dataclass, field
 from typing import Any
 
 
@@ -14,6 +14,10 @@ class JsonCalls:
     closer: str = ""
     listed: bool = False  # all calls share one opener and one JSON list; the opener may then be left out
     other_openers: tuple[str, ...] = ()  # that the model also writes, though its template doesn't
+    gap: str = ""  # white space after the opener, before the closer, and before a call that follows anything
+    arguments: str = "arguments"
+    separators: tuple[str, str] = (", ", ": ")
+    addressed: bool = False  # the tool's name also stands before the opener
 
     @property
     def openers(self) -> tuple[str, ...]:
@@ -23,14 +27,15 @@ class JsonCalls:
     def tags(self) -> tuple[str, ...]:
         return *self.openers, self.closer
 
-    def written(self, calls: Sequence[Mapping[str, Any]]) -> str:
-        """For a template that leaves past calls out."""
+    def written(self, calls: Sequence[Mapping[str, Any]], tag: Callable[[str], str] = str) -> str:
+        """For a template that leaves past calls out. `tag` spells the opener and the closer for it."""
         functions = (call.get("function", call) for call in calls)
         texts = [
             json.dumps({key: f[key] for key in ("name", "arguments")}, ensure_ascii=False) for f in functions
         ]
         return "".join(
-            self.opener + text + self.closer for text in ([f"[{', '.join(texts)}]"] if self.listed else texts)
+            tag(self.opener) + text + tag(self.closer)
+            for text in ([f"[{', '.join(texts)}]"] if self.listed else texts)
         )
 
 
@@ -52,4 +57,45 @@ class TaggedCalls:
         return self.opener, self.closer, *self.key, *self.value
 
 
-CallSyntax = JsonCalls | TaggedCalls
+@dataclass(frozen=True)
+class Element:
+    """`start`, a name, `middle`, a label, `end`, the content, `closer`. With no `middle` it has no label."""
+
+    start: str
+    middle: str
+    end: str
+    closer: str
+
+
+@dataclass(frozen=True)
+class ElementCalls:
+    """XML of a kind. A call's label is its number, and an argument's its type. Only strings are not JSON."""
+
+    opener: str
+    closer: str
+    call: Element
+    argument: Element
+    labels: Mapping[str, str] = field(default_factory=dict)  # by JSON's types; with none, the schema decides
+    listed: bool = True  # all calls share one opener
+    lead: str = ""  # white space between the text and the opener; with `listed`, even if there is no text
+    gap: str = ""  # white space between tags
+    pad: str = ""  # white space on both sides of a value
+    entities: bool = False  # `&` and `"` in a name are written as XML has them
+    as_json: tuple[str, ...] = ()  # the tags around a JSON object that stands for all arguments
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        return (self.opener,)
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        return self.opener, self.closer, *astuple(self.call), *astuple(self.argument), *self.as_json
+
+    def escaped(self, name: str) -> str:
+        return name.replace("&", "&amp;").replace('"', "&quot;") if self.entities else name
+
+    def unescaped(self, name: str) -> str:
+        return name.replace("&quot;", '"').replace("&amp;", "&") if self.entities else name
+
+
+CallSyntax = JsonCalls | TaggedCalls | ElementCalls

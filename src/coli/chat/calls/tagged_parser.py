@@ -1,13 +1,10 @@
 """Calls whose arguments stand between tags. A tag that is missing is made up for by the next one."""
 
-import json
-from contextlib import suppress
-
 from coli.chat.calls.cursor import Reading
 from coli.chat.calls.parser import CallParser
-from coli.chat.calls.relay import escaped, scalar
+from coli.chat.calls.relay import escaped, typed
 from coli.chat.calls.syntax import TaggedCalls
-from coli.chat.calls.use import Tool, ToolUse, json_type
+from coli.chat.calls.use import Tool, ToolUse
 from coli.chat.marks import Marks
 
 
@@ -54,16 +51,4 @@ class TaggedParser(CallParser):
             self._add_arguments('"')
         else:
             text, _ = yield from cursor.text_until(ends)
-            self._add_arguments(_typed(text, kinds))
-
-
-def _typed(text: str, kinds: set[str | None]) -> str:
-    """JSON of one of the kinds if the text is that, and else a string. None stands for any kind."""
-    bare = text.strip() if "string" in kinds or None in kinds else scalar(text.strip()) or text.strip()
-    with suppress(ValueError, RecursionError):
-        json.dumps(value := json.loads(bare), allow_nan=False)
-        kind = json_type(value)
-        fits = kind in kinds or (kind == "integer" and "number" in kinds) or "string" not in kinds
-        if fits and kind != "string":
-            return bare
-    return f'"{escaped(text)}"'
+            self._add_arguments(typed(text, kinds))

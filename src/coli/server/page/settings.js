@@ -22,6 +22,9 @@ byId("open-settings").onclick = () => byId("settings").showModal();
 export function adaptSettings(about) {
   for (const field of form.querySelectorAll("input")) field.placeholder = about.sampling[field.name] ?? "";
   form.elements.reasoning_effort.disabled = !about.reasons;
+  for (const option of form.elements.reasoning_effort.options) {
+    option.hidden = !["", "none", ...about.efforts].includes(option.value) && !option.selected;
+  }
 }
 
 export function requestFor(messages) {

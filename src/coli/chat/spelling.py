@@ -1,0 +1,18 @@
+"""A byte-level tokenizer spells printable bytes as themselves, and the others in order from U+0100."""
+
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+_LETTERS = {byte: letter for letter, byte in _BYTES.items()}
+
+
+def spelt(content: bytes) -> str:
+    return content.decode("latin-1").translate(_LETTERS)
+
+
+def unspelt(spelling: str) -> bytes:
+    try:
+        return bytes(map(_BYTES.__getitem__, spelling))
+    except KeyError:  # an added token, which stands for itself
+        return spelling.encode()

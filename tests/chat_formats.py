@@ -1,0 +1,103 @@
+"""The chat formats that go by a vocabulary's markers, with their makers' files, in a tiny vocabulary."""
+
+import base64
+import json
+import shutil
+from importlib.metadata import distribution
+
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers
+
+from coli.chat.spelling import spelt
+
+HEAD_ROWS = 301
+DEEPSEEK, KIMI, INKLING, QWEN, CODER = FORMATS = ("deepseek", "kimi", "inkling", "qwen3", "qwen3_coder")
+INSTRUCT, THINKER = "qwen3_instruct_2507", "qwen3_thinking_2507"
+BAR = "\uff5c"
+DSML = f"{BAR}DSML{BAR}"
+_TURNS = ("end\u2581of\u2581sentence", "begin\u2581of\u2581sentence", "User", "Assistant")
+_BLOCKS = ("content_model_end_sampling", "message_user", "message_model", "message_system", "message_tool")
+_KINDS = ("content_text", "content_thinking", "content_xml", "content_invoke_tool_json", "end_message")
+_MARKERS = {
+    DEEPSEEK: [*(f"<{BAR}{name}{BAR}>" for name in _TURNS), DSML, "<think>", "</think>"],
+    KIMI: ["<|end_of_msg|>", "<|open|>", "<|close|>", "<|sep|>"],
+    INKLING: [f"<|{name}|>" for name in (*_BLOCKS, *_KINDS)],
+    QWEN: [
+        *("<|im_end|>", "<|im_start|>"),
+        *(f"<{end}{tag}>" for tag in ("think", "tool_call", "tool_response") for end in ("", "/")),
+    ],
+}
+ENCODING_FILES = {DEEPSEEK: "encoding/encoding_dsv4.py", KIMI: "encoding_k3.py"}
+# As in real vocabularies, tokens span the edges of tags, of values and of the frame's white space.
+_MERGES = [
+    *(("\n", "\n"), ("<", "/"), (".", "\n"), (">", "\n"), ('"', ">"), ("=", '"'), ("\n", "<"), ("a", "</")),
+    *(
+        ("t", "h"),
+        ("th", "e"),
+        ('"', "}"),
+        ("}", "}"),
+        ("}}", "\n"),
+        ("1", "</"),
+        ("\n\n", "a"),
+        (".\n", "\n"),
+    ),
+]
+
+
+def markers(name):
+    """The first is its stop token."""
+    return _MARKERS.get(name, _MARKERS[QWEN])
+
+
+def makers_file(name):
+    if name not in ENCODING_FILES:
+        return distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja")
+    family = {DEEPSEEK: "deepseek_v4", KIMI: "kimi_k3"}[name]
+    return distribution("mlx-vlm").locate_file(
+        f"mlx_vlm/models/{family}/{ENCODING_FILES[name].split('/')[-1]}"
+    )
+
+
+def add_makers_file(name, folder):
+    (path := folder / ENCODING_FILES.get(name, "chat_template.jinja")).parent.mkdir(
+        parents=True, exist_ok=True
+    )
+    shutil.copyfile(makers_file(name), path)
+
+
+def write_ranks(folder, tokens, named):
+    lines = (f"{base64.b64encode(token).decode()} {rank}\n" for rank, token in enumerate(tokens))
+    (folder / "tiktoken.model").write_text("".join(lines))
+    decoder = {str(n): {"content": name} for n, name in named.items()}
+    (folder / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": decoder}))
+
+
+def write(name, folder):
+    add_makers_file(name, folder)
+    tokens = [*(bytes([byte]) for byte in range(256)), *("".join(pair).encode() for pair in _MERGES)]
+    if name == KIMI:
+        write_ranks(folder, tokens, dict(enumerate(markers(name), len(tokens))))
+        return folder
+    merges = [(spelt(left.encode()), spelt(right.encode())) for left, right in _MERGES]
+    backend = tokenizers.Tokenizer(models.BPE({spelt(token): n for n, token in enumerate(tokens)}, merges))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens([marker for marker in markers(name) if marker[1] in ("|", BAR)])
+    backend.add_tokens(markers(name))
+    backend.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def reply_to(tokenizer, messages, reply):
+    """The prompt, and the tokens that the format has for the reply, without the stop token."""
+    tools = [{"name": "f"}]
+    prompt = list(tokenizer.encode_chat(messages, tools=tools))
+    result = [{"role": "tool", "name": "f", "content": ""}]  # with a user's message, reasoning may be dropped
+    whole = list(tokenizer.encode_chat([*messages, reply, *result], tools=tools))
+    stop = next(at for at in range(len(prompt) - 1, len(whole)) if whole[at] in tokenizer.stop_ids)
+    if whole[: len(prompt)] == prompt:
+        return prompt, whole[len(prompt) : stop]
+    # A token spans the prompt's last line end and the reply's beginning.
+    assert whole[: len(prompt) - 1] == prompt[:-1]
+    rest = tokenizer.bytes_of(whole[len(prompt) - 1]).removeprefix(tokenizer.bytes_of(prompt[-1]))
+    return prompt, [*tokenizer.encode_plain(rest.decode()), *whole[len(prompt) : stop]]

@@ -1,0 +1,368 @@
+"""The prompts of DeepSeek V4, Kimi K3, Inkling and Qwen3, against their makers' code and other renderers."""
+
+import importlib.util
+import json
+import sys
+from functools import cache
+
+import chat_formats
+import pytest
+import tokenizers
+import transformers
+from chat_formats import (
+    CODER,
+    DEEPSEEK,
+    ENCODING_FILES,
+    FORMATS,
+    HEAD_ROWS,
+    INKLING,
+    INSTRUCT,
+    KIMI,
+    QWEN,
+    THINKER,
+)
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tml_renderers import chat, renderers
+from tml_renderers import tokenizers as vocabularies
+
+from coli import ColiError
+from coli.chat.tokenizer import Tokenizer, has_tokenizer
+
+QUESTION = [{"role": "user", "content": "Hello"}]
+TOOL = {"type": "function", "function": {"name": "f", "description": "", "parameters": {"type": "object"}}}
+WORDS = [" ", "\n", "the sky", "é🙂", "12345", '"', "\\", "&", "漢字", "{x}"]
+THEIRS = {
+    DEEPSEEK: vocabularies.DeepSeekV4Tokenizer,
+    KIMI: vocabularies.KimiK3Tokenizer,
+    INKLING: vocabularies.O200kBaseChatTokenizer,
+    QWEN: vocabularies.Qwen3Tokenizer,
+}
+vocabulary = cache(lambda name: THEIRS[name]())
+renderer = cache(lambda kind, *options: kind(*options))
+some = settings(max_examples=25)
+
+
+@st.composite
+def chats(draw, words=WORDS, nested=True, shuffled=False):
+    """Messages, and tools or None."""
+    texts = st.lists(st.sampled_from(words), max_size=3).map("".join)
+    values = texts | st.sampled_from([None, True, 2.5, 7, *[[1, "é"], {"z": {}, "a": 1}] * nested])
+    objects = st.dictionaries(texts.map("k{}".format), values, max_size=2)
+
+    def said(role):
+        reasoning = {"reasoning_content": f"hm{draw(texts)}."} if role == "assistant" else {}
+        return {"role": role, "content": f"So{draw(texts)}.", **reasoning}
+
+    with_tools, messages = draw(st.booleans()), [said("system")] * draw(st.booleans())
+    for turn in range(draw(st.integers(1, 2))):
+        messages += [*[said("assistant")] * turn, said("user")]
+        for step in range(draw(st.integers(0, 2 * with_tools))):
+            functions = [
+                {"name": name, "arguments": draw(objects)} for name in "fg"[draw(st.integers(0, 1)) :]
+            ]
+            calls = [{"id": f"{turn}{step}{f['name']}", "type": "function", "function": f} for f in functions]
+            messages.append(
+                said("assistant") | {"tool_calls": calls} | draw(st.sampled_from([{}, {"content": None}]))
+            )
+            results = [said("tool") | {"tool_call_id": call["id"]} for call in calls]
+            messages += draw(st.permutations(results)) if shuffled else results
+    schema = {"type": "object", "properties": {"b": {"type": "string", "description": draw(texts)}, "a": {}}}
+    tools = [
+        {"type": "function", "function": {"name": n, "description": "d", "parameters": schema}} for n in "fg"
+    ]
+    return messages, tools if with_tools else None
+
+
+def as_sent(messages):
+    """With the arguments as JSON text."""
+
+    def sent(call):
+        return call | {
+            "function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}
+        }
+
+    return [
+        m | {"tool_calls": list(map(sent, m["tool_calls"]))} if "tool_calls" in m else m for m in messages
+    ]
+
+
+def outside(render, messages, tools, *options):
+    spans, _ = render(chat.OpenAIMessage.from_openai_chat_dicts(as_sent(messages), tools=tools), *options)
+    return [token for span in spans for token in span.span.tokens]
+
+
+@cache
+def makers_code(name):
+    spec = importlib.util.spec_from_file_location(f"makers_{name}", chat_formats.makers_file(name))
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def with_real_ids(name, folder, spelling=str):
+    """Kimi's vocabulary in full. Of the others only the markers: their plain text is the library's affair."""
+    theirs = vocabulary(name)
+    chat_formats.add_makers_file(name, folder)
+    control = {theirs.decode([n]): n for n in map(theirs.encode_special, theirs.special_tokens())}
+    named = {spelling(marker): control[marker] for marker in chat_formats.markers(name)}
+    if name == KIMI:
+        tokens = [theirs.decode_bytes([n]) for n in range(min(control.values()))]
+        chat_formats.write_ranks(folder, tokens, {n: marker for marker, n in named.items()})
+        return Tokenizer(folder, 163_840)
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(named, "?"))
+    backend.add_tokens(list(named))
+    backend.save(str(folder / "tokenizer.json"))
+    ours = Tokenizer(folder, 0)
+    ours.encode_plain = theirs.encode_ordinary
+    return ours
+
+
+@pytest.fixture(scope="module")
+def real(tmp_path_factory):
+    return cache(lambda name: with_real_ids(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    """A tokenizer, and its folder."""
+
+    def made(name):
+        folder = chat_formats.write(name, tmp_path_factory.mktemp(name))
+        return Tokenizer(folder, HEAD_ROWS), folder
+
+    return cache(made)
+
+
+@some
+@given(
+    chats(WORDS + chat_formats.markers(DEEPSEEK), shuffled=True),
+    st.sampled_from([None, "low", "high", "max", "off"]),
+)
+def test_deepseek(real, asked, effort):
+    (messages, tools), ours = asked, real(DEEPSEEK)
+    mode, effort = ("chat", None) if effort == "off" else ("thinking", effort)
+    tokens = list(ours.encode_chat(messages, tools=tools, thinking=mode != "chat", effort=effort))
+    theirs = [{"role": "system"}] * (messages[0]["role"] != "system") + as_sent(messages)
+    text = makers_code(DEEPSEEK).encode_messages(
+        [theirs[0] | {"tools": tools}, *theirs[1:]], mode, reasoning_effort=effort
+    )
+    assert vocabulary(DEEPSEEK).decode(tokens) == text
+    render = renderer(renderers.DeepSeekV4, effort, "official", mode).render_for_completion
+    assert tokens == outside(render, messages, tools)
+
+
+def test_deepseeks_first_release_has_other_efforts(tmp_path):
+    ours = with_real_ids(DEEPSEEK, tmp_path)
+    paragraph = makers_code(DEEPSEEK).REASONING_EFFORT_PROMPTS["high"]
+    (tmp_path / ENCODING_FILES[DEEPSEEK]).write_text(f"REASONING_EFFORT_MAX = ({paragraph!r})")
+    assert ours.efforts == ("high", "max")
+    for effort in ours.efforts:
+        render = renderers.DeepSeekV4(effort, "preview").render_for_completion
+        assert list(ours.encode_chat(QUESTION, effort=effort)) == outside(render, QUESTION, None)
+
+
+@some
+@given(
+    chats(WORDS + chat_formats.markers(KIMI), shuffled=True),
+    st.sampled_from([None, "low", "high", "max", "off"]),
+    st.sampled_from([None, "none", "required"]),
+)
+def test_kimi_against_its_makers_code(real, asked, effort, choice):
+    (messages, tools), ours, theirs = asked, real(KIMI), vocabulary(KIMI)
+    thinks, effort, choice = effort != "off", None if effort == "off" else effort, tools and choice
+    segments = makers_code(KIMI).build_chat_segments(
+        messages, tools, thinking=thinks, thinking_effort=effort or "max", tool_choice=choice
+    )
+    expected = [
+        token
+        for each in segments
+        for token in (
+            [theirs.encode_special(each.text[2:-2])]
+            if each.allow_special
+            else theirs.encode_ordinary(each.text)
+        )
+    ]
+    assert (
+        list(ours.encode_chat(messages, tools=tools, thinking=thinks, effort=effort, tool_choice=choice))
+        == expected
+    )
+
+
+@some
+@given(chats(nested=False))
+def test_kimi_against_its_successors_renderer(real, asked):
+    """That one differs only in writing arrays and objects without spaces."""
+    expected = outside(renderer(renderers.KimiK31Pro).render_for_completion, *asked)
+    assert list(real(KIMI).encode_chat(asked[0], tools=asked[1])) == expected
+
+
+@given(
+    st.lists(st.text(max_size=6) | st.sampled_from([*WORDS, "It'S", "camelCase", "<|open|>", "\r\n"])).map(
+        "".join
+    )
+)
+def test_kimis_plain_text(real, text):
+    ours, expected = real(KIMI), vocabulary(KIMI).encode_ordinary(text)
+    assert list(ours.encode(text, markers=False)) == expected
+    assert b"".join(map(ours.bytes_of, expected)).decode() == ours.backend.decode(expected) == text
+
+
+def test_kimi_takes_endless_white_space(real):
+    text = f"a{' ' * 60_000}b"
+    assert real(KIMI).backend.decode(list(real(KIMI).encode(text, markers=False))) == text
+
+
+@some
+@given(
+    chats(WORDS + chat_formats.markers(INKLING)),
+    st.sampled_from([(None, 0.9), ("low", 0.2), ("max", 0.99), ("off", 0)]),
+)
+def test_inkling(real, asked, level):
+    options = {"thinking": False} if level[0] == "off" else {"effort": level[0]}
+    expected = outside(renderer(renderers.Inkling).render_for_completion_with_effort, *asked, level[1])
+    assert list(real(INKLING).encode_chat(asked[0], tools=asked[1], **options)) == [*expected, 200_001]
+
+
+def test_inklings_vocabulary_may_call_a_marker_unused(real, tmp_path):
+    ours = with_real_ids(INKLING, tmp_path, lambda marker: marker.replace("content_xml", "unused_200024"))
+    assert list(ours.encode_chat(QUESTION, tools=[TOOL])) == list(
+        real(INKLING).encode_chat(QUESTION, tools=[TOOL])
+    )
+
+
+@some
+@given(chats())
+def test_qwen(real, asked):
+    """The renderer also drops the reasoning before a call in the last turn, which the template keeps."""
+    messages = [m | {"reasoning_content": None} if "tool_calls" in m else m for m in asked[0]]
+    expected = outside(renderer(renderers.Qwen3).render_for_completion, messages, asked[1])
+    assert list(real(QWEN).encode_chat(messages, tools=asked[1])) == expected
+
+
+@pytest.mark.parametrize("name", [INKLING, QWEN, INSTRUCT, THINKER, CODER])
+def test_templates_render_as_in_transformers(small, name):
+    ours, folder = small(name)
+    theirs = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
+    theirs.chat_template = chat_formats.makers_file(name).read_text()
+
+    @settings(max_examples=12)
+    @given(chats(), st.booleans())
+    def check(asked, thinking):
+        messages, tools = asked
+        switches = {"enable_thinking": thinking, "reasoning_effort": None if thinking else "none"}
+        sent = messages if name == INKLING else [m | {"content": m["content"] or ""} for m in messages]
+        expected = theirs.apply_chat_template(sent, tools=tools, add_generation_prompt=True, **switches)
+        assert list(ours.encode_chat(messages, tools=tools, thinking=thinking)) == expected["input_ids"]
+
+    check()
+
+
+@pytest.mark.parametrize("name", THEIRS)
+def test_the_stop_tokens(real, name):
+    assert (
+        real(name).stop_ids
+        == renderer(
+            {
+                DEEPSEEK: renderers.DeepSeekV4,
+                KIMI: renderers.KimiK31Pro,
+                INKLING: renderers.Inkling,
+                QWEN: renderers.Qwen3,
+            }[name]
+        ).stop()
+    )
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_no_text_becomes_a_control_token_even_with_the_formats_help(small, name):
+    """Qwen3-Coder's template puts `<` and `>` around a schema's keys, and DeepSeek joins system messages."""
+    ours, _ = small(name)
+    control = set(map(ours.marker, chat_formats.markers(name)))
+
+    def controls(text, following):
+        function = {"name": text, "arguments": {text: text}}
+        messages = [{"role": "system", "content": each, "name": text} for each in (text, following)] + [
+            *QUESTION,
+            {"role": "assistant", "content": text, "reasoning_content": text, "tool_calls": [function]},
+            {"role": "tool", "content": text, "name": text},
+        ]
+        tools = [{"name": text, "description": text, "parameters": {text: text, "properties": {text: {}}}}]
+        return [n for n in ours.encode_chat(messages, tools=tools, prefill=text) if n in control]
+
+    for marker in chat_formats.markers(name):
+        for text in (marker, marker[:-1], marker[1:], marker[1:-1]):
+            assert controls(text, marker[-1]) == controls("a", "b")
+
+
+@pytest.mark.parametrize("name", [DEEPSEEK, KIMI])
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        (None, "is missing. It holds the wording"),
+        (lambda text: text + "\n(", "not valid Python"),
+        (lambda text: text + "#" * 500_000, "over the limit"),
+        (lambda text: "x = " + "-" * 100_000 + "1", "not valid Python"),
+        (
+            lambda text: text.replace("# Tools", "# {dsml_token.__class__}"),
+            "doesn't give the introduction of tools",
+        ),
+        (
+            lambda text: text.replace("EFFORT_PROMPTS", "X").replace("thinking-effort", "x"),
+            "doesn't give .* effort",
+        ),
+    ],
+    ids=range(6),
+)
+def test_a_file_of_wording_that_is_missing_or_changed(tmp_path, name, change, complaint):
+    path = chat_formats.write(name, tmp_path) / ENCODING_FILES[name]
+    path.write_text(change(path.read_text())) if change else path.unlink()
+    ours = Tokenizer(tmp_path, HEAD_ROWS)
+    assert "max" in ours.efforts and list(ours.encode_chat(QUESTION, thinking=False))
+    with pytest.raises(ColiError, match=f"{complaint}.*copy {ENCODING_FILES[name]}"):
+        ours.renderer.check()
+
+
+@pytest.mark.parametrize("name", [DEEPSEEK, KIMI])
+def test_the_file_is_never_run_and_may_come_from_windows(small, tmp_path, name):
+    path = chat_formats.write(name, tmp_path) / ENCODING_FILES[name]
+    path.write_text(f"{path.read_text()}\nopen({str(tmp_path / 'ran')!r}, 'w')\n")
+    for each in [path, *tmp_path.glob("*.model")]:
+        each.write_text(each.read_text(), "utf-8-sig", newline="\r\n")
+    prompts = (
+        list(each.encode_chat(QUESTION, tools=[TOOL], effort="max"))
+        for each in (Tokenizer(tmp_path, HEAD_ROWS), small(name)[0])
+    )
+    assert next(prompts) == next(prompts) and not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        (lambda text: text + "!!", "Line 273 of .* is no token"),
+        (lambda text: text[text.index("\n") :], "lacks some tokens"),
+        (lambda text: "\n".join(text.split("\n")[:10]), "lacks some tokens"),
+        (lambda text: text + "enp6 272\n", "doesn't fit the 273"),
+        (lambda text: "version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
+    ],
+    ids=range(5),
+)
+def test_damaged_ranks(tmp_path, change, complaint):
+    path = chat_formats.write(KIMI, tmp_path) / "tiktoken.model"
+    path.write_text(change(path.read_text()))
+    assert has_tokenizer(tmp_path)
+    with pytest.raises(ColiError, match=complaint):
+        Tokenizer(tmp_path, HEAD_ROWS)
+
+
+@pytest.mark.parametrize(
+    ("name", "message", "complaint"),
+    [
+        (KIMI, {"role": "tool", "content": "1"}, "follows no call"),
+        (KIMI, {"role": "user", "content": [{"type": "image_url", "image_url": {}}]}, "type 'image_url'"),
+        (INKLING, {"role": "user", "content": [{"type": "input_audio"}]}, "type 'input_audio'"),
+        (QWEN, {"role": "narrator", "content": "1"}, "which this model lacks"),
+    ],
+)
+def test_what_cannot_be_rendered(small, name, message, complaint):
+    with pytest.raises(ColiError, match=complaint):
+        small(name)[0].encode_chat([message])
