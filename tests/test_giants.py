@@ -1,12 +1,17 @@
 """DeepSeek V4, Kimi K3 and Inkling, tiny, against transformers and mlx-lm; and their drafters."""
 
+from dataclasses import replace
+
 import giants
 import numpy as np
 import pytest
+import tiny
 import torch
 from support import edit_json, error_in_range, random_tokens
 
 import coli
+from coli.decoding.runner import Pass
+from coli.memory.plan import LEAST_STATES, make_plan
 from coli.models.base import Drafting
 from coli.models.batch import Sequence
 
@@ -47,7 +52,7 @@ def test_inkling_as_transformers_saves_it(tmp_path):
     model.save_pretrained(tmp_path / "saved")
     assert "dense_intermediate_size" not in giants.read(tmp_path / "saved")[0]["text_config"]
     with exact(tmp_path / "saved", tmp_path) as engine:
-        assert error_in_range(engine.logits(TOKENS), giants.tiny.logits(model, TOKENS)) < 1e-4
+        assert error_in_range(engine.logits(TOKENS), tiny.logits(model, TOKENS)) < 1e-4
 
 
 def norm(x, weight):
@@ -219,3 +224,25 @@ def test_hashed_layers_are_read_before_their_turn(tmp_path):
         engine.logits([5])
         traffic = engine.runner.cache.traffic
         assert traffic.foreseen == traffic.foreseeable == 2 * 3 and not traffic.wasted_bytes
+
+
+@pytest.mark.parametrize("family", giants.CONFIGS)
+def test_carried_state_stays_within_the_plan_and_the_least_of_it_serves_everyone(
+    family, tmp_path, monkeypatch
+):
+    requests = [(n, {"prompt": TOKENS[: 40 * n + 1], "max_tokens": 4, "seed": n}) for n in range(4)]
+    with exact(giants.save(family, tmp_path / "source"), tmp_path, draft=4) as engine:
+        expected, runner, sizes = {n: done.tokens for n, done in engine.batch(requests)}, engine.runner, []
+        guesses = runner.model.most_guesses
+        with runner.sequence() as sequence:
+            for first in range(0, 260, 29):
+                Pass(runner, [(sequence, TOKENS[:29])], [guesses]).run(lambda: True)
+                sizes.append(sum(array.nbytes for array in sequence.carried.values()))
+                assert len(sequence.tokens) == first + 29
+        assert 0.8 * engine.plan.needs.carried < max(sizes) <= engine.plan.needs.carried
+    monkeypatch.setattr(
+        "coli.engine.make_plan", lambda *given: replace(make_plan(*given), states=LEAST_STATES)
+    )
+    with coli.load(tmp_path / "exact") as engine:
+        assert {n: done.tokens for n, done in engine.batch(requests)} == expected
+        assert engine.batcher.slots == 1

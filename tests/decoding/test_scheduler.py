@@ -1,12 +1,14 @@
 """The scheduler and the tree of prefixes, with no model: a token's state is a hash of all before it."""
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from coli.decoding.prefixes import Prefixes
 from coli.decoding.scheduler import Request, Scheduler
 from coli.memory.pages import PagePool, pages_for
+from coli.models.batch import Batch
 
 PAGE, CTX = 64, 320
 
@@ -16,10 +18,11 @@ def states(tokens):
 
 
 class World:
-    def __init__(self, pages, slots, most_idle=5):
-        self.pool = PagePool(pages * PAGE, 8 * PAGE)
+    def __init__(self, pages, slots, most_idle=5, most_states=0):
+        """With `most_states`, a sequence also carries the states of its last three tokens."""
+        self.pool = PagePool(pages * PAGE, 8 * PAGE, most_states)
         self.memory = self.pool.memory[: pages * 8 * PAGE].view(np.int64)
-        self.prefixes = Prefixes(self.pool, most_idle)
+        self.prefixes = Prefixes(self.pool, most_idle, most_snapshots=4)
         self.scheduler, self.computed = Scheduler(self.pool, self.prefixes, slots), 0
 
     def places(self, sequence, start, stop):
@@ -33,10 +36,17 @@ class World:
         assert 0 < sum(count for _, count in shares) <= rows and len(scheduler.running) <= scheduler.slots
         for request, count in shares:
             sequence, start = request.sequence, len(request.sequence.tokens)
-            sequence.tokens += request.tokens[start : start + count]
+            batch = Batch([(sequence, request.tokens[start : start + count])])
+            for piece in batch.pieces(50) if self.pool.most_states else ():
+                expected = np.append([0, 0, 0], states(request.tokens))
+                for run in piece.runs:
+                    own = expected[run.start : run.start + run.count + 3]
+                    assert (run.after_tail("last", own[3:], 3) == own).all()
+            batch.commit()
             self.memory[self.places(sequence, start, start + count)] = states(sequence.tokens)[start:]
             self.computed += count
             self.prefixes.publish(sequence)
+        assert self.pool.states <= self.pool.most_states
         for request in scheduler.running:
             held = request.sequence.tokens
             assert held == request.tokens[: len(held)]
@@ -61,20 +71,22 @@ events = st.one_of(
 )
 
 
-@settings(max_examples=60)
+@settings(max_examples=120)
 @given(
     st.lists(events, min_size=8, max_size=30),
     st.integers(5, 12),
     st.integers(1, 6),
     st.sampled_from([16, 200]),
+    st.sampled_from([0, 0, 3, 8, 20]),
 )
-def test_everyone_finishes_and_nobody_sees_another_text(script, pages, slots, rows):
-    world = World(pages, slots)
+def test_everyone_finishes_and_nobody_sees_another_text(script, pages, slots, rows, most_states):
+    world = World(pages, slots, most_states=most_states)
     scheduler = world.scheduler
     for event in script:
         present = scheduler.running + scheduler.waiting
         if isinstance(event, tuple):
-            scheduler.add(Request(list(event[0]), min(CTX, len(event[0]) + event[1])))
+            scheduler.add(request := Request(list(event[0]), min(CTX, len(event[0]) + event[1])))
+            request.lasting = bool(event[1] % 2)
         elif event == "compact":
             world.prefixes.compact()
         elif event == "cancel" and present:
@@ -86,10 +98,12 @@ def test_everyone_finishes_and_nobody_sees_another_text(script, pages, slots, ro
     world.finish(rows)
     world.prefixes.compact()
     assert world.pool.available == pages and world.pool.extent == world.pool.idle <= pages_for(CTX)
+    assert world.pool.states <= 4
 
 
-def test_a_beginning_that_many_share_is_computed_once_and_held_once():
-    world = World(pages=3 + 2 * 8, slots=8)
+@pytest.mark.parametrize("most_states", [0, 17])
+def test_a_beginning_that_many_share_is_computed_once_and_held_once(most_states):
+    world = World(pages=3 + 2 * 8, slots=8, most_states=most_states)
     for n in range(8):
         world.scheduler.add(Request([7] * 200 + [n] * 10, 230))
     for _ in range(4):
@@ -108,3 +122,13 @@ def test_when_pages_run_out_the_youngest_is_set_aside():
     assert (world.scheduler.running, world.scheduler.waiting) == ([old], [young]) and len(young.tokens) > 100
     world.finish(64)
     assert len(old.tokens) == len(young.tokens) == 301
+
+
+def test_carried_state_gets_a_snapshot_where_requests_have_forked():
+    world, costs = World(pages=20, slots=1, most_idle=20, most_states=8), []
+    for n in range(3):
+        before = world.computed
+        world.scheduler.add(Request([7] * 200 + [n] * 10, 210))
+        world.finish(512)
+        costs.append(world.computed - before)
+    assert costs == [210, 210, 10]

@@ -7,7 +7,7 @@ from instruction_sets import RUNNABLE
 from numpy.testing import assert_allclose
 from support import same_bits
 
-from coli.kernels.attention import Attention, PageTable
+from coli.kernels.attention import Attention, PageTable, Relative
 from coli.kernels.team import team
 
 
@@ -45,6 +45,43 @@ def test_matches_torch_and_any_chunking(isa, state, kv_heads, sharing, dim, leng
     team.use(2)
     cuts, pages = data.draw(st.sets(st.integers(1, length - 1))), data.draw(st.permutations(range(4)))
     assert same_bits(attend(attention, q, k, v, sorted(cuts), pages), whole)
+
+
+@settings(max_examples=30)
+@given(
+    st.integers(1, 5),
+    st.integers(1, 150),
+    st.integers(1, 150),
+    st.integers(0, 9),
+    st.integers(2, 250),
+    st.data(),
+)
+def test_windows_and_relative_logits_match_torch_in_any_chunks(heads, window, reach, earliest, length, data):
+    random, attention = np.random.default_rng(length), Attention(heads, 1, 9, 0.3, 4, window=window)
+    q, k, v, features = (
+        random.standard_normal((length, n), np.float32) for n in (9 * heads, 9, 9, 2 * heads)
+    )
+    profiles = random.standard_normal((2, reach), np.float32)
+
+    def in_chunks(cuts):
+        pages, results = [np.full(attention.layer_bytes, 0xFF, np.uint8) for _ in range(4)], []
+        for rows in map(slice, [0, *cuts], [*cuts, length]):
+            table = PageTable(pages, attention.layer_bytes, [(rows.start, len(q[rows]), [0, 1, 2, 3])])
+            results.append(
+                attention(q[rows], k[rows], v[rows], table, 0, Relative(features[rows], profiles), earliest)
+            )
+        return np.concatenate(results)
+
+    distance = torch.arange(length)[:, None] - torch.arange(length)
+    seen = (distance == 0) | (distance > 0) & (distance < window) & (torch.arange(length) >= earliest)
+    by_distance = torch.tensor(np.pad(profiles, [(0, 0), (0, length)]))[:, distance.abs()]
+    bias = torch.einsum("qhn,nqk->hqk", torch.tensor(features).view(length, heads, 2), by_distance)
+    inputs = (torch.tensor(x).view(length, -1, 9).transpose(0, 1) for x in (q, k, v))
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        *inputs, bias.masked_fill(~seen, -torch.inf), scale=0.3, enable_gqa=True
+    )
+    assert_allclose(whole := in_chunks([]), expected.transpose(0, 1).reshape(length, -1), atol=2e-5)
+    assert same_bits(in_chunks(sorted(data.draw(st.sets(st.integers(1, length - 1))))), whole)
 
 
 def test_half_state_rounds_as_numpy_does():

@@ -1,7 +1,11 @@
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import random_tokens, same_bits
 
 from coli import ColiError
+from coli.kernels.recurrence import DeltaRule
 from coli.memory.pages import PagePool
 from coli.models.batch import Batch, Sequence
 
@@ -39,3 +43,27 @@ def test_sequences_share_the_pool():
         filled(pool, 1)
     first.release()
     assert filled(pool, 128).pages == [0, 1]
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 70), st.integers(0, 15), st.integers(0, 15)), max_size=8),
+    st.integers(1, 40),
+)
+def test_guesses_come_off_tails_and_recurrences_without_a_trace(passes, piece_rows):
+    rule, sequence = DeltaRule(2, 5), Sequence(PagePool(1024, 8))
+    by_token = np.random.default_rng(0).random((2, rule.step_width), np.float32) / 2
+
+    def outputs(sequence, tokens, guesses=0):
+        batch, found = Batch([(sequence, tokens)], [guesses]), []
+        for piece in batch.pieces(piece_rows):
+            steps = piece.convolve("steps", by_token[batch.tokens[piece.rows]], np.full((32, 1, 3), 0.3, "f"))
+            found.append(piece.recur("memory", rule, steps, steps[:, :10].copy()))
+        batch.commit()
+        return np.concatenate(found)
+
+    kept = [outputs(sequence, [1])]
+    for n, (known, accepted, lost) in enumerate(passes):
+        tokens = random_tokens(known + accepted + lost, 2, seed=n)
+        kept.append(outputs(sequence, tokens, accepted + lost)[: known + accepted])
+        sequence.truncate(len(sequence.tokens) - lost)
+    assert same_bits(np.concatenate(kept), outputs(Sequence(PagePool(1024, 8)), sequence.tokens))

@@ -44,7 +44,7 @@ class PageTable:
         self.rows = 0
         stretches = []  # sequence, first row, first position, rows: runs that lie in one page
         for sequence, (start, count, pages) in enumerate(spans):
-            if not (0 <= start < start + count <= len(pages) * PAGE_TOKENS):
+            if not 0 <= start < start + count <= len(pages) * PAGE_TOKENS:
                 raise ValueError(f"positions {start} to {start + count} don't lie in pages {pages}")
             self.pages[sequence, : len(pages)] = _addresses(pool, page_bytes, pages)
             for page in range(start - start % PAGE_TOKENS, start + count, PAGE_TOKENS):
@@ -67,7 +67,7 @@ def _addresses(pool: Bytes | list[Bytes], page_bytes: int, pages: list[int]) -> 
             return np.array([pool[page].ctypes.data for page in pages])
     elif min(pages) >= 0 and (max(pages) + 1) * page_bytes <= len(pool):
         return np.array(pages) * page_bytes + pool.ctypes.data
-    raise ValueError(f"pages {pages} of {page_bytes} bytes don't lie in their pool")
+    raise ValueError(f"these positions don't lie in pages of the pool: {pages}")
 
 
 class Places:

@@ -1,6 +1,6 @@
 """Sequences, and the ragged batch that one forward pass runs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -70,19 +70,29 @@ def shared_length(one: Iterable[int], other: Iterable[int]) -> int:
     return shared
 
 
+class _Member(NamedTuple):
+    sequence: Sequence
+    first: int  # its rows' positions
+    stop: int
+    state: Carried  # as the pass changes it
+    guesses: int
+    marked: dict[int, Carried]  # snapshots in the making, by length
+
+
 class Batch:
     """New tokens for any number of sequences, a row for each. They join their sequences at `commit`."""
 
     def __init__(self, parts: list[tuple[Sequence, list[int]]], guesses: list[int] | None = None) -> None:
         """So many of each sequence's last tokens may be taken back afterwards."""
-        for sequence, tokens in parts:
-            sequence.grow(len(sequence.tokens) + len(tokens))
-        self._place([(sequence, len(sequence.tokens), len(tokens)) for sequence, tokens in parts], None)
+        members = []
+        for (sequence, tokens), doubtful in zip(parts, guesses or [0] * len(parts), strict=True):
+            first, stop = len(sequence.tokens), len(sequence.tokens) + len(tokens)
+            sequence.grow(stop)
+            marked = {mark: Carried() for mark in sorted(sequence.marks) if first < mark <= stop}
+            members.append(_Member(sequence, first, stop, dict(sequence.carried), doubtful, marked))
+        self._place(members)
         self.parts = parts
-        self._guesses: list[int] = guesses or [0] * len(parts)
         self.tokens = np.array([token for _, tokens in parts for token in tokens], np.int64)
-        for (sequence, first, count), marked in zip(self._spans, self._marked, strict=True):
-            marked |= {mark: {} for mark in sequence.marks if first < mark <= first + count}
 
     @classmethod
     def at(cls, spans: list[tuple[Sequence, int, int]], states: list[Carried] | None = None) -> "Batch":
@@ -91,21 +101,20 @@ class Batch:
         It changes `states`, or copies of the sequences' carried state.
         """
         batch = cls.__new__(cls)
-        batch._place(spans, states)
+        pairs = zip(spans, states or [dict(sequence.carried) for sequence, _, _ in spans], strict=True)
+        batch._place([_Member(each, first, first + n, state, 0, {}) for (each, first, n), state in pairs])
         batch.parts, batch.tokens = [], np.zeros_like(batch.positions)
         return batch
 
-    def _place(self, spans: list[tuple[Sequence, int, int]], states: list[Carried] | None) -> None:
-        self._spans, self._guesses = spans, [0] * len(spans)
-        self._states = states or [dict(sequence.carried) for sequence, _, _ in spans]
-        self._marked: list[dict[int, Carried]] = [{} for _ in spans]
-        self.positions = np.concatenate([np.arange(first, first + count) for _, first, count in spans])
+    def _place(self, members: list[_Member]) -> None:
+        self._members = members
+        self.positions = np.concatenate([np.arange(member.first, member.stop) for member in members])
         self.shared: dict[Any, Any] = {}  # what one layer works out for the later ones
 
     @cached_property
     def pages(self) -> PageTable:
-        pool = self._spans[0][0].pool
-        spans = [(first, count, sequence.pages) for sequence, first, count in self._spans]
+        pool = self._members[0].sequence.pool
+        spans = [(each.first, each.stop - each.first, each.sequence.pages) for each in self._members]
         return PageTable(pool.memory, pool.page_bytes, spans)
 
     def places(self, rows: slice) -> Places:
@@ -114,32 +123,29 @@ class Batch:
     def pieces(self, size: int) -> list[Piece]:
         """The rows, so many at a time. Each use of carried state must go through them all, in order."""
         if size not in self.shared:
-            runs: list[list[Run]] = [[] for _ in range(0, len(self.positions), size)]
-            row = 0
-            for span, guesses, state, marked in zip(
-                self._spans, self._guesses, self._states, self._marked, strict=True
-            ):
-                sequence, start, count = span
-                end = start + count
-                for stop in sorted({*range(start + size - row % size, end, size), *marked, end}):
-                    rows, doubtful = (
-                        slice(row % size, row % size + stop - start),
-                        max(0, stop + guesses - end),
-                    )
-                    runs[row // size].append(
-                        Run(rows, start, doubtful, state, marked.get(stop), sequence.pool, sequence.pages)
-                    )
-                    row, start = row + stop - start, stop
-            slices = [slice(n * size, (n + 1) * size) for n in range(len(runs))]
-            self.shared[size] = [
-                Piece(rows, self.positions[rows], own) for rows, own in zip(slices, runs, strict=True)
-            ]
+            slices = [slice(row, row + size) for row in range(0, len(self.positions), size)]
+            self.shared[size] = [Piece(rows, self.positions[rows], []) for rows in slices]
+            for number, run in self._runs(size):
+                self.shared[size][number].runs.append(run)
         pieces: list[Piece] = self.shared[size]
         return pieces
 
+    def _runs(self, size: int) -> Iterator[tuple[int, Run]]:
+        """Each with its piece's number. A run ends with its sequence, its piece, or at a mark."""
+        row = 0
+        for sequence, start, end, state, guesses, marked in self._members:
+            for stop in sorted({*range(start + size - row % size, end, size), *marked, end}):
+                number, first = divmod(row, size)
+                rows, doubtful = slice(first, first + stop - start), max(0, stop + guesses - end)
+                yield (
+                    number,
+                    Run(rows, start, doubtful, state, marked.get(stop), sequence.pool, sequence.pages),
+                )
+                row, start = row + stop - start, stop
+
     def commit(self) -> None:
-        for n, (sequence, tokens) in enumerate(self.parts):
+        for (sequence, tokens), member in zip(self.parts, self._members, strict=False):
             sequence.tokens += tokens
-            sequence.carried, sequence.guesses = self._states[n], self._guesses[n]
-            sequence.marked += [Snapshot(*mark) for mark in sorted(self._marked[n].items())]
-            sequence.marks -= self._marked[n].keys()
+            sequence.carried, sequence.guesses = member.state, member.guesses
+            sequence.marked += [Snapshot(*mark) for mark in member.marked.items()]
+            sequence.marks -= member.marked.keys()

@@ -21,7 +21,7 @@ from coli.kernels.blends import Vectors, balance, blend, pool
 from coli.kernels.gates import root_softplus, share_out, sigmoid
 from coli.kernels.indexer import select_keys
 from coli.kernels.jit import IntRows, Ints, Rows
-from coli.kernels.latent import MAX_WIDTH, TokenRows, Window, latent_attention, window_attention
+from coli.kernels.latent import MAX_WIDTH, Selection, TokenRows, Window, latent_attention, window_attention
 from coli.kernels.rowwise import rms_norm, softmax, top_k
 from coli.models.base import Drafting, Model, Routed, by_depth
 from coli.models.batch import Batch
@@ -141,10 +141,9 @@ class DeepSeek(Model[DeepSeekConfig]):
     dspark = False
     centred = (
         Model.centred
-        | dict.fromkeys(("attention_mix", "mlp_mix", "mix"), 0.002)
-        | dict.fromkeys(
-            ("attention_mix_bias", "mlp_mix_bias", "mix_bias", "sinks", "pool_biases", "index_biases"), 0.5
-        )
+        | dict.fromkeys(("input_mix", "post_attention_mix", "mix"), 0.002)
+        | dict.fromkeys(("input_biases", "post_attention_biases", "biases"), 0.5)
+        | dict.fromkeys(("sinks", "pool_biases", "index_biases"), 0.5)
     )
 
     def __init__(self, config: DeepSeekConfig, state_bytes: int) -> None:
@@ -222,7 +221,7 @@ class DeepSeek(Model[DeepSeekConfig]):
     @staticmethod
     def tensors(config: DeepSeekConfig) -> Table:
         shape, layers = (config.vocab_size, config.hidden_size), range(config.num_hidden_layers)
-        outer = _ending(config, "") | {"head": Tensor("head.weight", shape, Role.FRAGILE)}
+        outer = _reading(config, "", "hc_head", "norm") | {"head": Tensor("head.weight", shape, Role.FRAGILE)}
         for n in layers[: config.num_hash_layers]:  # outside their layers, so that they are always at hand
             choices = config.vocab_size, config.num_experts_per_tok
             outer[f"hash_{n}"] = Tensor(f"layers.{n}.ffn.gate.tid2eid", choices, Role.VECTOR, published="I64")
@@ -230,13 +229,8 @@ class DeepSeek(Model[DeepSeekConfig]):
             _layer_table(config, f"layers.{n}", config.compress_ratios[n], n < config.num_hash_layers)
             for n in layers
         ]
-        likely = other = None
-        if config.num_nextn_predict_layers:
-            likely, other = (
-                (_dspark_table(config), None)
-                if config.dspark_block_size
-                else (_mtp_table(config), _dspark_table(config))
-            )
+        drafters = [_mtp_table(config), _dspark_table(config)] if config.num_nextn_predict_layers else []
+        likely, other, *_ = *drafters[bool(config.dspark_block_size) :], None, None
         unused = (f"mtp.{DSPARK_STAGES - 1}.confidence_head.",)
         embedding = Tensor("embed.weight", shape, Role.FRAGILE)
         return Table(embedding, outer, tables, likely, other_draft=other, unused=unused, maker=Maker.DEEPSEEK)
@@ -258,15 +252,10 @@ class DeepSeek(Model[DeepSeekConfig]):
     def run_stage(self, stage: Stage, w: SimpleNamespace, x: Vectors, batch: Batch) -> None:
         pieces = batch.pieces(len(x) if stage.block else self.dense_rows)
         for piece in pieces:
-            h, writing = self.read(
-                x[piece.rows], w.attention_mix, w.input_norm, w.attention_mix_scale, w.attention_mix_bias
-            )
+            h, writing = self.read(x[piece.rows], w, "input")
             self.write(x[piece.rows], self.attention(stage, w, h, batch, piece), writing)
 
-        inputs = [
-            self.read(x[piece.rows], w.mlp_mix, w.post_attention_norm, w.mlp_mix_scale, w.mlp_mix_bias)
-            for piece in pieces
-        ]
+        inputs = [self.read(x[piece.rows], w, "post_attention") for piece in pieces]
         h = np.concatenate([h for h, _ in inputs])
         chosen, gates = self.choose(w, h, self.hashed(stage.layer, batch))
         routed = self.experts.start(stage.layer, h, chosen + stage.first_expert, gates)  # reads begin here
@@ -277,13 +266,14 @@ class DeepSeek(Model[DeepSeekConfig]):
         for piece, (_, writing) in zip(pieces, inputs, strict=True):
             self.write(x[piece.rows], y[piece.rows], writing)
 
-    def read(self, x: Vectors, mix: Any, norm: Any, scales: Any, bias: Any) -> tuple[Rows, Rows]:
+    def read(self, x: Vectors, w: SimpleNamespace, point: str) -> tuple[Rows, Rows]:
         """A sublayer's input, a blend of the streams, and the logits that say how to write its output."""
-        config, streams = self.config, x.shape[1]
-        flat = rms_norm(x.reshape(len(x), -1), np.ones(x[0].size, np.float32), config.rms_norm_eps)
+        mix, scales, bias, norm = _named(w, point, "mix", "scales", "biases", "norm")
+        eps, streams = self.config.rms_norm_eps, x.shape[1]
+        flat = rms_norm(x.reshape(len(x), -1), np.ones(x[0].size, np.float32), eps)
         logits = mix(flat) * scales.repeat([streams, streams, streams**2][: len(scales)]) + bias
-        weights = sigmoid(logits[:, :streams].copy()) + np.float32(config.hc_eps)
-        return rms_norm(blend(x, weights[:, None])[:, 0], norm, config.rms_norm_eps), logits[:, streams:]
+        weights = sigmoid(logits[:, :streams].copy()) + np.float32(self.config.hc_eps)
+        return rms_norm(blend(x, weights[:, None])[:, 0], norm, eps), logits[:, streams:]
 
     def write(self, x: Vectors, y: Rows, logits: Rows) -> None:
         """The streams mix, by a matrix whose rows and columns sum to one, and each gains its share of y."""
@@ -317,105 +307,86 @@ class DeepSeek(Model[DeepSeekConfig]):
         return chosen, gates
 
     def route(self, w: SimpleNamespace, x: Vectors) -> Routed:
-        h, _ = self.read(x, w.mlp_mix, w.post_attention_norm, w.mlp_mix_scale, w.mlp_mix_bias)
+        h, _ = self.read(x, w, "post_attention")
         return Routed(h, *self.choose(w, h))
 
     def attention(self, stage: Stage, w: SimpleNamespace, h: Rows, batch: Batch, piece: Piece) -> Rows:
         config, turns = self.config, stage.rope.turns(batch)[piece.rows]
-        q_latent, scale = rms_norm(w.q_a(h), w.q_norm, config.rms_norm_eps), config.head_dim**-0.5
-        q = norm_heads(w.q_b(q_latent), np.ones(config.head_dim, np.float32), config.rms_norm_eps)
-        q, window = (
-            _turned(q.reshape(len(h), -1, config.head_dim), turns),
-            self.remember(stage, w, h, turns, piece),
+        dim, eps = config.head_dim, config.rms_norm_eps
+        q_latent = rms_norm(w.q_a(h), w.q_norm, eps)
+        q = _turned(
+            norm_heads(w.q_b(q_latent), np.ones(dim, np.float32), eps).reshape(len(h), -1, dim), turns
         )
-        if not stage.entries:
-            out = window_attention(q, window, scale)
-        else:
-            places, selection = batch.places(piece.rows), None
-            visible = places.entries(stage.entries.tokens)
-            self.compress("pool", stage, stage.entries, w, h, piece, places)
+        window = self.remember(stage, w, h, turns, piece)
+        if stage.entries:
+            places = batch.places(piece.rows)
+            self.compress("pool", stage, w, h, piece, places)
+            visible, selection = places.entries(stage.entries.tokens), None
             if stage.index_keys:
-                self.compress("index", stage, stage.index_keys, w, h, piece, places)
-                if visible.longest > config.index_topk:
-                    index_q = _turned(w.index_q(q_latent).reshape(len(h), config.index_n_heads, -1), turns)
-                    selection = select_keys(
-                        index_q, w.index_weights(h), stage.index_keys, visible, config.index_topk
-                    )
-            out = latent_attention(q, stage.entries, visible, selection, config.head_dim, scale, window)
+                self.compress("index", stage, w, h, piece, places)
+                selection = self.select(stage.index_keys, w, h, q_latent, turns, visible)
+            out = latent_attention(q, stage.entries, visible, selection, dim, dim**-0.5, window)
+        else:
+            out = window_attention(q, window, dim**-0.5)
         ends = out.reshape(q.shape)[..., -config.qk_rope_head_dim :]
         ends[:] = turn_pairs_back(ends, turns)  # the values were keys, and turned with them
         return np.asarray(w.o(w.o_groups(out)))
 
     def remember(self, stage: Stage, w: SimpleNamespace, h: Rows, turns: Rows, piece: Piece) -> Window:
-        keys = _turned(rms_norm(w.kv(h), w.kv_norm, self.config.rms_norm_eps), turns).astype(
-            f"f{self.state_bytes}"
-        )
-        return piece.window(
-            f"{stage.name} window", keys, self.config.sliding_window, w.sinks, stage.earliest, stage.block
-        )
+        keys = _turned(rms_norm(w.kv(h), w.kv_norm, self.config.rms_norm_eps), turns)
+        stored, size = keys.astype(f"f{self.state_bytes}"), self.config.sliding_window
+        return piece.window(f"{stage.name} window", stored, size, w.sinks, stage.earliest, stage.block)
+
+    def select(
+        self, keys: TokenRows, w: SimpleNamespace, h: Rows, q_latent: Rows, turns: Rows, visible: Places
+    ) -> Selection:
+        """Each row's best `index_topk` entries, or None for all."""
+        if visible.longest <= self.config.index_topk:
+            return None
+        q = _turned(w.index_q(q_latent).reshape(len(h), -1, keys.width), turns)
+        return select_keys(q, w.index_weights(h), keys, visible, self.config.index_topk)
 
     def compress(
-        self,
-        key: str,
-        stage: Stage,
-        state: TokenRows,
-        w: SimpleNamespace,
-        h: Rows,
-        piece: Piece,
-        places: Places,
+        self, key: str, stage: Stage, w: SimpleNamespace, h: Rows, piece: Piece, places: Places
     ) -> None:
         """Write the entries that these rows complete. A fine one also pools the tokens of the one before."""
-        values, gates, biases, norm = (
-            getattr(w, f"{key}_{part}") for part in ("values", "gates", "biases", "norm")
-        )
+        values, gates, biases, norm = _named(w, key, "values", "gates", "biases", "norm")
+        state = stage.index_keys if key == "index" else stage.entries
+        assert state
         ratio, width = state.tokens, state.width
-        new, slots = (
-            np.stack([values(h), gates(h) + biases[piece.positions % ratio]], axis=1),
-            ratio * biases.shape[1] // width,
-        )
-        pools = []
+        slots, pools = 2 * ratio if ratio == FINE else ratio, []
+        new = np.stack([values(h), gates(h) + biases[piece.positions % ratio]], axis=1)
         for run in piece.runs:
             joined = run.after_tail(f"{stage.name} {key}", new[run.rows], slots - 1)
             pools += [joined[row : row + slots] for row in range((-run.start - 1) % ratio, run.count, ratio)]
         if not pools:
             return
-        pooled, ending = (
-            np.stack(pools),
-            (piece.positions + 1) % ratio == 0,
-        )  # [entries, slots, value or gate, n]
+        pooled = np.stack(pools)  # [entries, slots, value or gate, channels]
+        ending = (piece.positions + 1) % ratio == 0
         starts = piece.positions[ending] + 1 - ratio
-        if slots > ratio:
+        if ratio == FINE:  # half of a token's channels are for the next entry
             pooled[starts == 0, :ratio, 1] = -np.inf
             pooled = np.hstack([pooled[:, :ratio, :, :width], pooled[:, ratio:, :, width:]])
         entries = rms_norm(pool(pooled[:, :, 0], pooled[:, :, 1]), norm, self.config.rms_norm_eps)
         state.write(places.entries(ratio, ending), _turned(entries, stage.rope.at(starts)))
 
     def finish(self, x: Vectors, w: SimpleNamespace | None = None) -> Rows:
-        w = w or self.weights.outer
         parts = (x[first : first + self.dense_rows] for first in range(0, len(x), self.dense_rows))
-        return np.concatenate([self.read(part, w.mix, w.norm, w.mix_scale, w.mix_bias)[0] for part in parts])
+        return np.concatenate([self.read(part, w or self.weights.outer, "")[0] for part in parts])
 
     def follow(self, batch: Batch, x: Vectors, hidden: Rows) -> None:
         """The drafter's windows need only its keys, and so neither its attention nor its experts."""
         config, w = self.config, self.weights.layer(self.config.num_hidden_layers)
-        stages = [(stage, stage_of(w, n)) for n, stage in enumerate(self.stages[config.num_hidden_layers :])]
-        embedded = hidden if self.dspark else self.weights.embed(batch.tokens)
         for piece in batch.pieces(self.dense_rows):
+            rows = piece.rows
             if self.dspark:
-                tapped = np.hstack([batch.shared["tapped", index][piece.rows] for index in config.tapped])
+                tapped = np.hstack([batch.shared["tapped", index][rows] for index in config.tapped])
                 h = rms_norm(w.context(tapped), w.context_norm, config.rms_norm_eps)
             else:
-                own, joined = (
-                    stages[0][1],
-                    self.join(
-                        w, piece.previous("streams", x[piece.rows]), embedded[piece.rows], piece.positions
-                    ),
-                )
-                h, _ = self.read(
-                    joined, own.attention_mix, own.input_norm, own.attention_mix_scale, own.attention_mix_bias
-                )
-            for stage, own in stages:
-                self.remember(stage, own, h, self.rope.turns(batch)[piece.rows], piece)
+                joined = self.join(w, piece.previous("streams", x[rows]), batch.tokens[rows], piece.positions)
+                h, _ = self.read(joined, stage_of(w, 0), "input")
+            for n, stage in enumerate(self.stages[config.num_hidden_layers :]):
+                self.remember(stage, stage_of(w, n), h, self.rope.turns(batch)[rows], piece)
 
     def guess(self, drafts: list[Drafting]) -> Iterator[Rows]:
         w = self.weights.layer(self.config.num_hidden_layers)
@@ -428,12 +399,12 @@ class DeepSeek(Model[DeepSeekConfig]):
         for depth, going, tokens in by_depth(drafts):
             spans = [(each.sequence, len(each.sequence.tokens) + depth, 1) for each in going]
             batch = Batch.at(spans, states[: len(going)])
-            x = self.join(w, x[: len(going)], self.weights.embed(tokens), batch.positions)
+            x = self.join(w, x[: len(going)], tokens, batch.positions)
             self.run_stage(self.stages[-1], stage_of(w, 0), x, batch)
             yield self.logits(self.finish(x, w))
 
-    def join(self, w: SimpleNamespace, x: Vectors, embedded: Rows, positions: Ints) -> Vectors:
-        eps = self.config.rms_norm_eps
+    def join(self, w: SimpleNamespace, x: Vectors, tokens: Ints, positions: Ints) -> Vectors:
+        eps, embedded = self.config.rms_norm_eps, self.weights.embed(tokens)
         embedded[positions == 1] = 0  # as in vLLM
         streams = w.join_hidden(rms_norm(x.reshape(-1, x.shape[2]), w.hidden_norm, eps)).reshape(x.shape)
         return np.asarray(streams + w.join_embedding(rms_norm(embedded, w.embedding_norm, eps))[:, None])
@@ -458,19 +429,21 @@ def _turned(x: Rows, turns: Rows) -> Rows:
     return x
 
 
-def _mix(config: DeepSeekConfig, name: str, key: str, outputs: int, scales: int) -> dict[str, Tensor]:
-    return {
-        key: Tensor(
-            f"{name}_fn", (outputs, config.hc_mult * config.hidden_size), Role.ROUTER, published="F32"
-        ),
-        f"{key}_bias": Tensor(f"{name}_base", (outputs,), Role.VECTOR, published="F32"),
-        f"{key}_scale": Tensor(f"{name}_scale", (scales,), Role.VECTOR, published="F32"),
+def _named(w: SimpleNamespace, prefix: str, *keys: str) -> list[Any]:
+    return [getattr(w, f"{prefix}_{key}" if prefix else key) for key in keys]
+
+
+def _reading(config: DeepSeekConfig, point: str, name: str, norm: str) -> dict[str, Tensor]:
+    """What `read` takes at a point. The nameless one, before the head, writes nothing back."""
+    streams, hidden = config.hc_mult, config.hidden_size
+    outputs, scales = (streams * (2 + streams), 3) if point else (streams, 1)
+    tensors = {
+        "mix": Tensor(f"{name}_fn", (outputs, streams * hidden), Role.ROUTER, published="F32"),
+        "biases": Tensor(f"{name}_base", (outputs,), Role.VECTOR, published="F32"),
+        "scales": Tensor(f"{name}_scale", (scales,), Role.VECTOR, published="F32"),
+        "norm": Tensor(f"{norm}.weight", (hidden,), Role.VECTOR),
     }
-
-
-def _ending(config: DeepSeekConfig, prefix: str) -> dict[str, Tensor]:
-    norm = Tensor(f"{prefix}norm.weight", (config.hidden_size,), Role.VECTOR)
-    return _mix(config, f"{prefix}hc_head", "mix", config.hc_mult, 1) | {"norm": norm}
+    return {f"{point}_{key}" if point else key: tensor for key, tensor in tensors.items()}
 
 
 def _layer_table(
@@ -503,11 +476,10 @@ def _layer_table(
             f"{key}_norm": vector(f"{name}.norm.weight", dim),
         }
 
-    mixes, narrow = config.hc_mult * (2 + config.hc_mult), config.o_lora_rank
+    narrow = config.o_lora_rank
     dense = {
-        **_mix(config, f"{prefix}.hc_attn", "attention_mix", mixes, 3),
-        **_mix(config, f"{prefix}.hc_ffn", "mlp_mix", mixes, 3),
-        "input_norm": vector("attn_norm.weight", hidden),
+        **_reading(config, "input", f"{prefix}.hc_attn", f"{prefix}.attn_norm"),
+        **_reading(config, "post_attention", f"{prefix}.hc_ffn", f"{prefix}.ffn_norm"),
         "q_a": matrix("attn.wq_a", rank, hidden),
         "q_norm": vector("attn.q_norm.weight", rank),
         "q_b": matrix("attn.wq_b", heads * dim, rank),
@@ -518,7 +490,6 @@ def _layer_table(
             "attn.wo_a", groups * narrow, heads * dim // groups, by=Heads(groups, range(narrow))
         ),
         "o": matrix("attn.wo_b", hidden, groups * narrow),
-        "post_attention_norm": vector("ffn_norm.weight", hidden),
         "router": Tensor(f"{prefix}.ffn.gate.weight", (count, hidden), Role.ROUTER),
         **feed_forward("ffn.shared_experts", role, FP8)._asdict(),
     }
@@ -541,7 +512,8 @@ def _drafter_table(config: DeepSeekConfig, stages: int, own: dict[str, Tensor]) 
     layers = [_layer_table(config, f"mtp.{n}", role=Role.FRAGILE) for n in range(stages)]
     dense = {f"{n}.{key}": tensor for n, layer in enumerate(layers) for key, tensor in layer.dense.items()}
     experts = [expert for layer in layers for expert in layer.experts]
-    return LayerTable(dense | own | _ending(config, f"mtp.{stages - 1}."), experts)
+    last = f"mtp.{stages - 1}"
+    return LayerTable(dense | own | _reading(config, "", f"{last}.hc_head", f"{last}.norm"), experts)
 
 
 def _mtp_table(config: DeepSeekConfig) -> LayerTable:

@@ -148,10 +148,8 @@ class Inkling(Model[InklingConfig]):
 
     def with_draft_layer(self, table: LayerTable, depth: int | None = None) -> Self:
         model = type(self)(self.config, self.state_bytes)
-        model.drafts, model.most_drafted = (
-            True,
-            min(depth or DEFAULT_DEPTH, self.config.num_nextn_predict_layers),
-        )
+        model.drafts = True
+        model.most_drafted = min(depth or DEFAULT_DEPTH, self.config.num_nextn_predict_layers)
         for stage in range(model.most_drafted):
             model._add_place(stage in self.config.mtp_local_layer_ids, earliest=stage + 1)
         return model
@@ -171,16 +169,11 @@ class Inkling(Model[InklingConfig]):
     @property
     def carried_bytes(self) -> int:
         config, total = self.config, 0
-        rows, pages = (
-            config.sconv_kernel_size + self.most_guesses,
-            pages_for(config.sliding_window_size + self.most_guesses) + 1,
-        )
-        for _, attention, offset, earliest in self.places:
-            total += (
-                4
-                * rows
-                * (2 * attention.kv_heads * attention.head_dim + (2 + bool(earliest)) * config.hidden_size)
-            )
+        rows = config.sconv_kernel_size + self.most_guesses
+        pages = pages_for(config.sliding_window_size + self.most_guesses) + 1
+        for _, attention, offset, drafts in self.places:
+            channels = 2 * attention.kv_heads * attention.head_dim + (3 if drafts else 2) * config.hidden_size
+            total += 4 * rows * channels
             total += pages * attention.layer_bytes if offset is None else 0
         return total
 
@@ -206,13 +199,9 @@ class Inkling(Model[InklingConfig]):
             )
             for n in range(config.num_hidden_layers)
         ]
-        embedding, unused = (
-            Tensor("model.llm.embed.weight", shape, Role.FRAGILE),
-            ("model.audio", "model.vis"),
-        )
-        return Table(
-            embedding, outer, layers, _draft_table(config), unused=unused, maker=Maker.THINKING_MACHINES
-        )
+        embedding = Tensor("model.llm.embed.weight", shape, Role.FRAGILE)
+        draft, unused = _draft_table(config), ("model.audio", "model.vis")
+        return Table(embedding, outer, layers, draft, unused=unused, maker=Maker.THINKING_MACHINES)
 
     def embed(self, batch: Batch) -> Rows:
         x = self.embedded(batch.tokens)
@@ -325,10 +314,8 @@ def _layer_table(
     config: InklingConfig, prefix: str, local: bool, routes: bool, role: Role = Role.DENSE
 ) -> LayerTable:
     hidden, width, taps = config.hidden_size, config.intermediate_size, config.sconv_kernel_size
-    (heads, kv_heads, dim), reach = (
-        config.heads(local),
-        config.sliding_window_size if local else config.rel_extent,
-    )
+    heads, kv_heads, dim = config.heads(local)
+    reach = config.sliding_window_size if local else config.rel_extent
 
     def matrix(name: str, *shape: int, by: Heads | None = None) -> Tensor:
         return Tensor(f"{prefix}.{name}", shape, role, heads=by)

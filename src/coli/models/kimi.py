@@ -126,10 +126,8 @@ class Kimi(Model[KimiConfig]):
         self.rule = DeltaRule(config.num_heads, config.head_dim)
         self.blocks = -(-config.num_hidden_layers // config.attn_res_block_size)
         latent = partial(TokenRows, config.kv_lora_rank + config.qk_rope_head_dim, state_bytes)
-        attending, self._latent_bytes = (
-            filter(config.attends, range(config.num_hidden_layers)),
-            latent(0).page_bytes,
-        )
+        attending = filter(config.attends, range(config.num_hidden_layers))
+        self._latent_bytes = latent(0).page_bytes
         self.latents = {index: latent(n * self._latent_bytes) for n, index in enumerate(attending)}
 
     def activation(self) -> Any:
@@ -196,11 +194,10 @@ class Kimi(Model[KimiConfig]):
         growing = x.vectors[:, x.used - 1]
         for piece in pieces:
             own = h[piece.rows]
-            heads = (
-                self.attend(index, w, own, batch.places(piece.rows))
-                if config.attends(index)
-                else self.recall(index, w, own, piece)
-            )
+            if config.attends(index):
+                heads = self.attend(index, w, own, batch.places(piece.rows))
+            else:
+                heads = self.recall(index, w, own, piece)
             growing[piece.rows] += w.o(heads * sigmoid(w.output_gate(own)))
 
         if index >= config.first_k_dense_replace:

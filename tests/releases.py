@@ -1,0 +1,105 @@
+"""The dimensions of the published models."""
+
+from giants import CONFIGS, DEEPSEEK, INKLING_TEXT, KIMI_TEXT
+
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+DEEPSEEK_V4_FLASH = DEEPSEEK | {
+    "vocab_size": 129_280,
+    "hidden_size": 4096,
+    "num_hidden_layers": 43,
+    "compress_ratios": [0, 0, *[4, 128] * 20, 4, 0],
+    "num_hash_layers": 3,
+    "num_attention_heads": 64,
+    "head_dim": 512,
+    "qk_rope_head_dim": 64,
+    "q_lora_rank": 1024,
+    "o_groups": 8,
+    "o_lora_rank": 1024,
+    "sliding_window": 128,
+    "index_n_heads": 64,
+    "index_head_dim": 128,
+    "index_topk": 512,
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 2048,
+    "swiglu_limit": 10.0,
+    "expert_dtype": "fp4",
+    "quantization_config": FP8 | {"scale_fmt": "ue8m0"},
+}
+DEEPSEEK_V4_FLASH_0731 = DEEPSEEK_V4_FLASH | {
+    "dspark_block_size": 5,
+    "dspark_noise_token_id": 128_799,
+    "dspark_target_layer_ids": [40, 41, 42],
+    "dspark_markov_rank": 256,
+}
+_ATTENDING = [*range(4, 93, 4), 93]
+_KIMI_K3 = KIMI_TEXT | {
+    "vocab_size": 163_840,
+    "hidden_size": 7168,
+    "num_hidden_layers": 93,
+    "attn_res_block_size": 12,
+    "linear_attn_config": KIMI_TEXT["linear_attn_config"]
+    | {"num_heads": 96, "head_dim": 128, "full_attn_layers": _ATTENDING}
+    | {"kda_layers": sorted(set(range(1, 94)) - set(_ATTENDING))},
+    "num_attention_heads": 96,
+    "num_key_value_heads": 96,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "intermediate_size": 33_792,
+    "num_experts": 896,
+    "num_experts_per_token": 16,
+    "moe_intermediate_size": 3072,
+    "routed_expert_hidden_size": 3584,
+    "quantization_config": {"quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized"},
+}
+KIMI_K3 = CONFIGS["kimi"] | {"text_config": _KIMI_K3}
+_INKLING = INKLING_TEXT | {
+    "vocab_size": 201_024,
+    "unpadded_vocab_size": 200_058,
+    "hidden_size": 6144,
+    "num_hidden_layers": 66,
+    "local_layer_ids": [n for n in range(66) if n % 6 != 5],
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "rel_extent": 1024,
+    "log_scaling_n_floor": 128_000,
+    "swa_num_attention_heads": 64,
+    "swa_num_key_value_heads": 16,
+    "swa_head_dim": 128,
+    "sliding_window_size": 512,
+    "d_rel": 16,
+    "dense_mlp_idx": 2,
+    "dense_intermediate_size": 24_576,
+    "intermediate_size": 3072,
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 6,
+    "route_scale": 8.0,
+}
+INKLING = CONFIGS["inkling"] | {
+    "text_config": _INKLING,
+    "mtp_config": {"num_nextn_predict_layers": 8, "local_layer_ids": [0, 2, 4, 5, 6, 7]},
+}
+QWEN3_30B = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151_936,
+    "max_position_embeddings": 40_960,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+}
+QWEN3_235B = QWEN3_30B | {
+    "hidden_size": 4096,
+    "num_hidden_layers": 94,
+    "num_attention_heads": 64,
+    "moe_intermediate_size": 1536,
+}
