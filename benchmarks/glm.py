@@ -1,95 +1,29 @@
 """GLM-5.2 at its true dimensions: the whole model against the bound, a long prompt, and colibri's layout."""
 
 import argparse
-import json
-import math
-import sys
 import threading
 import time
 from contextlib import suppress
-from pathlib import Path
-from statistics import mean, median
+from statistics import median
 
-import numpy as np
 import psutil
-from common import conclude, machine, output_of, spread
+from bound import against_the_bound, describe, feed, random, within_budget
+from common import conclude, spread
 
 import coli
-from coli.checkpoint.table import Role
-from coli.decoding.meter import Meter
 from coli.decoding.runner import Cancelled
-from coli.memory.machine import peak_rss_bytes
 from coli.memory.pages import pages_for
 from coli.models.batch import Sequence
-
-random = np.random.default_rng(0)
-
-
-def feed(engine, sequence, steps: int, rows: int):
-    """Seconds for each step on random tokens, missed bytes for each, and the hit rate."""
-    meter = Meter(engine.runner)
-    for tokens in random.integers(engine.vocab_size, size=(steps, rows)).tolist():
-        with meter.step(meter.decode, 1):
-            engine.runner.next_logits(sequence, tokens)
-    stats = meter.stats(0, 0, steps)
-    return 1 / stats.decode_tok_s, stats.decode_bytes_per_token, stats.hit_rate
-
-
-def operations(engine, rows: int) -> tuple[float, float]:
-    """Integer and float operations of a pass over so many rows from an empty context."""
-    config = engine.runner.model.config
-    integers, floats = config.vocab_size * config.hidden_size, 0
-    for layer in engine.runner.model.tensors(config).layers:
-        chosen = [tensor for expert in layer.experts[: config.num_experts_per_tok] for tensor in expert]
-        for tensor in (*layer.dense.values(), *chosen):
-            floats += rows * math.prod(tensor.head_shape) * (tensor.role is Role.ROUTER)
-            integers += rows * math.prod(tensor.head_shape) * (tensor.role in (Role.DENSE, Role.EXPERT))
-        width = config.num_attention_heads * (2 * config.kv_lora_rank + config.qk_rope_head_dim)
-        floats += width * sum(min(row + 1, config.index_topk) for row in range(rows))
-    return 2 * integers, 2 * floats
-
-
-def describe(engine) -> None:
-    print(f"{machine()}{'; synthetic weights' * engine.synthetic}\nmemory {engine.plan}", flush=True)
-
-
-def within_budget(engine) -> dict[str, bool]:
-    peak, budget = peak_rss_bytes(), engine.plan.budget_bytes
-    return {f"peak RSS within the budget ({peak / 1e9:.2f} of {budget / 1e9:.2f} GB)": peak <= budget}
 
 
 def whole(model: str, ram: str, prompt: int) -> None:
     engine = coli.load(model, ram=ram, history="frozen")
     ready = time.time() - psutil.Process().create_time()
     describe(engine)
-
-    def probe() -> dict[str, float]:  # in a process of its own, to keep it out of this one's RSS
-        script = Path(__file__).with_name("machine_speeds.py")
-        return json.loads(output_of(sys.executable, script, engine.folder, engine.threads))
-
-    targets, before = {f"ready in 15 s ({ready:.1f})": ready <= 15}, probe()
-    with engine.runner.sequence() as sequence:
-        feed(engine, sequence, 3, 1)
     runs = [("decode", 16, 1, 0.7 if engine.plan.streamed_bytes else 0.85), ("prompt", 1, prompt, 0.5)]
-    for name, steps, rows, least in runs if prompt else runs[:1]:
-        with engine.runner.sequence() as sequence:
-            seconds, missed, hit_rate = feed(engine, sequence, steps, rows)
-        after = probe()
-        speed, before = {key: mean((before[key], after[key])) for key in after}, after
-        integers, floats = operations(engine, rows)
-        experts = (missed - engine.plan.streamed_bytes) / (1 - hit_rate)
-        times = {
-            "disk": missed / speed["disk"],
-            "memory": (engine.plan.needs.dense + experts) / speed["memory"],
-            "arithmetic": integers / speed["integers"] + floats / speed["floats"],
-        }
-        share = max(times.values()) / seconds
-        print(f"{name}: {rows / seconds:.3f} tok/s, {seconds:.2f} s a pass, hit rate {hit_rate:.1%}")
-        print("  least seconds:", {key: round(value, 2) for key, value in times.items()})
-        print(
-            "  billions a second:", {key: round(value / 1e9, 1) for key, value in speed.items()}, flush=True
-        )
-        targets[f"{name} at {least:.0%} of the bound ({share:.0%})"] = share >= least
+    targets = {f"ready in 15 s ({ready:.1f})": ready <= 15} | against_the_bound(
+        engine, runs if prompt else runs[:1]
+    )
     conclude(targets | within_budget(engine))
 
 

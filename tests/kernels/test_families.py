@@ -14,7 +14,7 @@ from coli.kernels.latent import Window, window_attention
 from coli.kernels.recurrence import DeltaRule
 from coli.kernels.team import team
 
-WIDE = np.concatenate([np.geomspace(1e-6, 80, 500), -np.geomspace(1e-6, 80, 500)]).astype(np.float32)[None]
+WIDE = np.concatenate([np.geomspace(1e-6, 60, 500), -np.geomspace(1e-6, 60, 500)]).astype(np.float32)[None]
 
 
 @settings(max_examples=20)

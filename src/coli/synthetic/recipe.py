@@ -61,7 +61,9 @@ class Recipe:
     def _add_layer(self, layer: LayerTable, stream: float) -> None:
         """`stream` is the size of the residual's values where the layer begins."""
         residual, norm = self._setting("residual_multiplier"), FIRST_NORM * math.sqrt(stream)
-        blocks = bool(layer.experts) + ("down" in layer.dense)  # the routed and the shared each do half
+        blocks = bool(layer.experts) + (
+            "down" in map(_unstaged, layer.dense)
+        )  # the routed and the shared each do half
         down = math.sqrt((self._growth**2 - 1) / blocks) / (SWIGLU_GAIN * FIRST_NORM**2 * residual)
         gains = {
             "o": ATTENTION_SHARE * stream / residual * math.sqrt((self._growth**2 - 1) / NEW_VARIANCE),

@@ -1,0 +1,82 @@
+"""A whole model's passes beside the bound that this machine's disk, memory and arithmetic set."""
+
+import json
+import math
+import sys
+from pathlib import Path
+from statistics import mean
+
+import numpy as np
+from common import machine, output_of
+
+from coli.checkpoint.table import Role
+from coli.decoding.meter import Meter
+from coli.memory.machine import peak_rss_bytes
+
+random = np.random.default_rng(0)
+
+
+def feed(engine, sequence, steps: int, rows: int):
+    """Seconds for each step on random tokens, missed bytes for each, and the hit rate."""
+    meter = Meter(engine.runner)
+    for tokens in random.integers(engine.vocab_size, size=(steps, rows)).tolist():
+        with meter.step(meter.decode, 1):
+            engine.runner.next_logits(sequence, tokens)
+    stats = meter.stats(0, 0, steps)
+    return 1 / stats.decode_tok_s, stats.decode_bytes_per_token, stats.hit_rate
+
+
+def operations(engine, rows: int) -> tuple[float, float]:
+    """Integer and float operations of a pass over so many rows from an empty context."""
+    config = engine.runner.model.config
+    integers, floats = config.vocab_size * config.hidden_size, 0
+    for layer in engine.store.layout.table.layers:
+        chosen = [tensor for expert in layer.experts[: config.num_experts_per_tok] for tensor in expert]
+        for tensor in (*layer.dense.values(), *chosen):
+            floats += rows * math.prod(tensor.head_shape) * (tensor.role is Role.ROUTER)
+            integers += rows * math.prod(tensor.head_shape) * (tensor.role in (Role.DENSE, Role.EXPERT))
+    floats += engine.runner.model.attention_products(np.arange(1.0, rows + 1)).sum()
+    return 2 * integers, 2 * floats
+
+
+def describe(engine) -> None:
+    print(f"{machine()}{'; synthetic weights' * engine.synthetic}\nmemory {engine.plan}", flush=True)
+
+
+def within_budget(engine) -> dict[str, bool]:
+    peak, budget = peak_rss_bytes(), engine.plan.budget_bytes
+    return {f"peak RSS within the budget ({peak / 1e9:.2f} of {budget / 1e9:.2f} GB)": peak <= budget}
+
+
+def against_the_bound(
+    engine, runs: list[tuple[str, int, int, float]], files: Path | None = None
+) -> dict[str, bool]:
+    """A run is a name, a number of passes, their rows, and the least share of the bound."""
+
+    def probe() -> dict[str, float]:  # in a process of its own, to keep it out of this one's RSS
+        script = Path(__file__).with_name("machine_speeds.py")
+        return json.loads(output_of(sys.executable, script, files or engine.folder, engine.threads))
+
+    targets, before = {}, probe()
+    with engine.runner.sequence() as sequence:
+        feed(engine, sequence, 3, 1)
+    for name, steps, rows, least in runs:
+        with engine.runner.sequence() as sequence:
+            seconds, missed, hit_rate = feed(engine, sequence, steps, rows)
+        after = probe()
+        speed, before = {key: mean((before[key], after[key])) for key in after}, after
+        integers, floats = operations(engine, rows)
+        experts = (missed - engine.plan.streamed_bytes) / (1 - hit_rate)
+        times = {
+            "disk": missed / speed["disk"],
+            "memory": (engine.plan.needs.dense + experts) / speed["memory"],
+            "arithmetic": integers / speed["integers"] + floats / speed["floats"],
+        }
+        share = max(times.values()) / seconds
+        print(f"{name}: {rows / seconds:.3f} tok/s, {seconds:.2f} s a pass, hit rate {hit_rate:.1%}")
+        print("  least seconds:", {key: round(value, 2) for key, value in times.items()})
+        print(
+            "  billions a second:", {key: round(value / 1e9, 1) for key, value in speed.items()}, flush=True
+        )
+        targets[f"{name} at {least:.0%} of the bound ({share:.0%})"] = share >= least
+    return targets
