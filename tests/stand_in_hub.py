@@ -11,6 +11,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from huggingface_hub import constants, hf_api
+
+from coli.checkpoint import download
+
 MODEL = "maker/tiny"
 
 
@@ -40,6 +44,23 @@ class Hub:
             "COLI_HOME": str(scratch / "home"),
             "no_proxy": "127.0.0.1",
         }
+
+    def stand_in(self, scratch, monkeypatch):
+        """For this process too."""
+        self.env = self.environment(scratch)
+        for owner, name, value in [
+            (constants, "ENDPOINT", self.url),
+            (constants, "HUGGINGFACE_CO_URL_TEMPLATE", self.url + "/{repo_id}/resolve/{revision}/{filename}"),
+            (constants, "HF_HUB_CACHE", str(scratch / "hub" / "hub")),
+            (constants, "HF_HUB_OFFLINE", False),
+            (hf_api.api, "endpoint", self.url),
+            (download, "FIRST_WAIT", 1e-5),
+            (download, "BATCH_BYTES", 100_000),
+        ]:
+            monkeypatch.setattr(owner, name, value)
+        for name in ("no_proxy", "COLI_HOME"):
+            monkeypatch.setenv(name, self.env[name])
+        monkeypatch.setenv("HF_TOKEN", "made-up")
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from coli.checkpoint.container import Container, is_container, read_manifest
+from coli.checkpoint.container import is_container, read_manifest
 from coli.checkpoint.files import read_json
+from coli.checkpoint.in_place import open_container
 from coli.checkpoint.layout import Layout
 from coli.checkpoint.published import CONFIG
 from coli.checkpoint.store import Store
@@ -97,7 +98,7 @@ def open_model(settings: Settings, progress: Progress, affordable: Callable[[Nee
     if is_container(folder):
         manifest = read_manifest(folder)
         family = Family.of(read_json(folder / CONFIG, manifest.remedy(folder)), settings.model)
-        store = Container(folder, manifest, family.table)
+        store = open_container(folder, manifest, family.table)
     else:
         family = Family.of(read_json(folder / CONFIG), settings.model)
         store, template = open_colibri(folder, settings.model, family, settings.home_folder, progress)

@@ -6,17 +6,19 @@ import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import xxhash
 
 from coli.checkpoint.colibri import is_colibri
-from coli.checkpoint.container import JOURNAL, MANIFEST, Container, is_container, read_manifest
+from coli.checkpoint.companions import found_in, outdated
+from coli.checkpoint.container import JOURNAL, MANIFEST, Container, Manifest, is_container, read_manifest
 from coli.checkpoint.conversion import Conversion, follow_companions, holds_records, recorded, require_vacant
 from coli.checkpoint.disposal import LEAVE_IT_OUT, Disposal
-from coli.checkpoint.files import read_json
+from coli.checkpoint.expert_index import ExpertIndex
+from coli.checkpoint.files import existing_parent, read_json, require_space
 from coli.checkpoint.layout import Layout
 from coli.checkpoint.precision import Precision, encodings_named
 from coli.checkpoint.published import CONFIG, Checkpoint, read_config
@@ -89,8 +91,13 @@ def runnable_folder(
     if path.is_dir() and _runs_where_it_lies(path):
         return path
     if not path.exists() and (kept := kept_folder(name, home)):
-        return kept  # without asking the hub, so that starts are quick and work offline
+        if _has_its_experts(kept):
+            return kept  # without asking the hub, so that starts are quick and work offline
+        progress.notice(f"What {kept} needs of {name} in the hub's cache is no longer all there.")
     cached = cache_folder(name, home)
+    if path.is_dir() and _reads_in_place(cached, path):  # without half a million tensors' headers
+        follow_companions(found_in(path), cached, progress)
+        return cached
     source = _Source.find(name, cached, progress)
     if source.is_hub_container:
         before_converting(source.family, source.least_container_layout())
@@ -101,15 +108,43 @@ def runnable_folder(
             (cached / _SNAPSHOT).unlink(missing_ok=True)
             (cached / _SNAPSHOT).symlink_to(source.folder)
         return source.folder
-    if _finished_revision(cached) != source.checkpoint.revision:
-        layout = source.layout(None, None)
+    if _finished_revision(cached) != source.checkpoint.revision or not _has_its_experts(cached):
+        layout = source.layout(None, None, in_place=True)
         before_converting(source.family, layout)
         check_kernels(layout.precision.encodings, (), progress)
+        if layout.elsewhere:
+            source.fetch_shards(cached, unwritten_bytes(layout, cached))
+        index = ExpertIndex.of(source.checkpoint, layout) if layout.elsewhere else None
         if not source.repository:
             _delete_outdated(cached, progress)
+        if index:
+            progress.notice(f"The 4-bit experts are not converted: they are read in {index.folder}.")
         Conversion(source.checkpoint, layout, cached, progress).run(replace=True)
-    follow_companions(source.checkpoint, cached, progress)
+        if index:
+            index.write(cached)
+    follow_companions(source.checkpoint.companions, cached, progress)
     return cached
+
+
+def unwritten_bytes(layout: Layout, folder: Path) -> int:
+    """Of the files that a conversion has not begun."""
+    lacking = (records for file, records in layout.files.items() if not (folder / file).exists())
+    return sum(record.size for records in lacking for record in records)
+
+
+def _has_its_experts(folder: Path) -> bool:
+    """False if a finished container reads them in place, and their index or a shard is gone."""
+    if not ((manifest := _finished(folder)) and manifest.in_place):
+        return True
+    index = ExpertIndex.read(folder, manifest.revision)
+    return index is not None and all(path.exists() for path in index.paths)
+
+
+def _reads_in_place(cached: Path, source: Path) -> bool:
+    """Whether it is ready to, with the source's config. Its name has vouched for the shards' dates."""
+    if not ((manifest := _finished(cached)) and manifest.in_place and _has_its_experts(cached)):
+        return False
+    return (source / CONFIG).exists() and not outdated([source / CONFIG], cached)
 
 
 def config_path(name: str, progress: Progress | None = None) -> Path:
@@ -165,12 +200,15 @@ def _runs_where_it_lies(folder: Path) -> bool:
     return is_container(folder) or is_colibri(folder)
 
 
+def _finished(folder: Path) -> Manifest | None:
+    return recorded(folder) if (folder / MANIFEST).exists() else None
+
+
 def _finished_revision(folder: Path) -> str | None:
-    manifest = recorded(folder) if (folder / MANIFEST).exists() else None
-    return manifest.revision if manifest else None
+    return manifest.revision if (manifest := _finished(folder)) else None
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Source:
     folder: Path
     family: Family
@@ -190,8 +228,12 @@ class _Source:
         from coli.checkpoint.hub import Repository  # slow to import, and seldom needed
 
         begun = recorded(destination)  # a commit to the model's page must not undo a day's download
-        repository = Repository(name, begun.revision if begun and begun.source == name else None, progress)
-        return cls(repository.folder, Family.of(read_json(repository.folder / CONFIG), name), repository)
+        revision = begun.revision if begun and begun.source == name else None
+        family_in = cache(lambda folder: Family.of(read_json(folder / CONFIG), name))
+        repository = Repository(
+            name, revision, progress, unused=lambda folder: family_in(folder).table.unused
+        )
+        return cls(repository.folder, family_in(repository.folder), repository)
 
     @property
     def is_hub_container(self) -> bool:
@@ -200,9 +242,7 @@ class _Source:
     def least_container_layout(self) -> Layout:
         """Of a container whose weights are still on the hub. colibri's is no smaller than ours."""
         if is_container(self.folder):
-            manifest = read_manifest(self.folder)
-            table = self.family.table.without(manifest.omitted)
-            return Layout(table, manifest.precision, manifest.stored_experts)
+            return read_manifest(self.folder).layout(self.family.table)
         table = self.family.table.without([INDEXER])
         return Layout(table, Precision.choose(table, "q4", "q4"))
 
@@ -210,10 +250,19 @@ class _Source:
         if self.repository and self.is_hub_container:
             self.repository.fetch_weights()
 
+    def fetch_shards(self, destination: Path, converted: int) -> None:
+        """Whole, if there is room for them and for the `converted` bytes that come after."""
+        if self.repository:
+            require_space(destination, converted, "The conversion", "set COLI_HOME to another drive")
+            one_drive = existing_parent(destination).stat().st_dev == self.folder.stat().st_dev
+            self.repository.fetch_weights(converted * one_drive)
+            del self.checkpoint  # the next one finds them here
+
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        return self.repository.checkpoint() if self.repository else Checkpoint(self.folder, str(self.folder))
+        if self.repository:
+            return self.repository.checkpoint()
+        return Checkpoint(self.folder, str(self.folder), unused=self.family.table.unused)
 
-    def layout(self, experts: str | None, dense: str | None) -> Layout:
-        table = self.checkpoint.check(self.family.table)
-        return Layout(table, Precision.choose(table, experts, dense))
+    def layout(self, experts: str | None, dense: str | None, in_place: bool = False) -> Layout:
+        return self.checkpoint.layout(self.family.table, experts, dense, in_place)

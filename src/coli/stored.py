@@ -17,6 +17,7 @@ from coli import conversations
 from coli.checkpoint import supplement
 from coli.checkpoint.container import JOURNAL, LOCK, MANIFEST
 from coli.checkpoint.conversion import recorded
+from coli.checkpoint.expert_index import EXPERT_INDEX
 from coli.checkpoint.published import COMPANIONS, CONFIG
 from coli.decoding import saved_index
 from coli.decoding.saved_files import PAGES
@@ -117,11 +118,12 @@ def _models(place: Path) -> Iterator[Item]:
             manifest = recorded(folder)
         if manifest and _is_automatic(folder, manifest.source):
             # The manifest goes last, so that a removal that is cut short can be repeated.
-            paths = _named(folder, weights)
+            paths = _named(folder, f"{weights}|{_any_of(EXPERT_INDEX)}")
             for copy in (folder / name for name in COMPANIONS):
                 paths += _named(copy.parent, _any_of(copy.name))
             paths += _named(folder, _any_of(MANIFEST, JOURNAL))
             about = f"{manifest.precision}{'' if (folder / MANIFEST).exists() else ', unfinished'}"
+            about += "; its 4-bit experts are the source's own, and stay" * manifest.in_place
             yield from _files(manifest.source, paths, about, partial(FileLock, folder / LOCK, 0), tidy)
         elif "--" in folder.name and (link := folder / "snapshot").is_symlink():
             about = "a link into the hub's cache, which `hf cache` manages"

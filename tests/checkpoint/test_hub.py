@@ -9,7 +9,7 @@ from itertools import count, cycle
 
 import huggingface_hub
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants
 from stand_in_hub import MODEL, serving
 from support import COLI, contents, copy, edit_json, refusal, run_coli, same_bits
 
@@ -37,20 +37,7 @@ coli.convert(*sys.argv[1:])
 def hub(fp8_release, tmp_path, monkeypatch):
     with serving(copy(fp8_release, tmp_path)) as hub:
         (hub.folder / "pytorch_model.bin").write_text("unwanted")
-        hub.env = hub.environment(tmp_path)
-        for owner, name, value in [
-            (constants, "ENDPOINT", hub.url),
-            (constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"),
-            (constants, "HF_HUB_CACHE", str(tmp_path / "hub" / "hub")),
-            (constants, "HF_HUB_OFFLINE", False),
-            (hf_api.api, "endpoint", hub.url),
-            (download, "FIRST_WAIT", 1e-5),
-            (download, "BATCH_BYTES", 100_000),
-        ]:
-            monkeypatch.setattr(owner, name, value)
-        for name in ("no_proxy", "COLI_HOME"):
-            monkeypatch.setenv(name, hub.env[name])
-        monkeypatch.setenv("HF_TOKEN", "made-up")
+        hub.stand_in(tmp_path, monkeypatch)
         yield hub
 
 

@@ -141,6 +141,10 @@ class Colibri(Source):
         done = sum(len(next(self.encode(part))) for part in trial)
         return Cost((time.perf_counter() - start) * sum(part.stop - part.start for part in parts) / done)
 
+    @property
+    def expert_files(self) -> list[Path]:
+        return self.files
+
     def stored(self, record: Record) -> "_Scattered":
         return _Scattered(record, self._packed)
 

@@ -10,7 +10,7 @@ from coli.checkpoint.files import read_json
 from coli.checkpoint.layout import Layout, Record
 from coli.checkpoint.precision import Precision
 from coli.checkpoint.safetensors import read_header
-from coli.checkpoint.store import Disk, Extent
+from coli.checkpoint.store import Disk, Extent, Stored
 from coli.checkpoint.table import Table
 from coli.errors import ColiError
 from coli.kernels.encodings import ENCODINGS, TILE, Encoding
@@ -31,10 +31,15 @@ class Manifest:
     checksums: dict[str, list[str]] = field(default_factory=dict)  # by file, an XXH3-64 for each record
     omitted: tuple[str, ...] = ()  # optional parts of the model that the source lacked
     stored_experts: int | None = None
+    in_place: bool = False  # whether 4-bit experts were left in the source's shards
 
     @classmethod
     def of(cls, source: str, revision: str, layout: Layout) -> "Manifest":
-        return cls(source, revision, layout.precision, {}, layout.table.omitted, layout.stored_experts)
+        omitted, in_place = layout.table.omitted, bool(layout.elsewhere)
+        return cls(source, revision, layout.precision, {}, omitted, layout.stored_experts, in_place)
+
+    def layout(self, table: Table) -> Layout:
+        return Layout(table.without(self.omitted), self.precision, self.stored_experts, self.in_place)
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
@@ -66,6 +71,7 @@ class Manifest:
                 checksums={file: list(sums) for file, sums in content["checksums"].items()},
                 omitted=tuple(map(str, content.get("omitted", ()))),
                 stored_experts=stored,
+                in_place=content.get("in_place") is True,
             )
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise ColiError(f"{path} is damaged ({error!r}). {remedy}") from error
@@ -84,6 +90,7 @@ class Manifest:
             "exceptions": [{"encoding": _fields(e), "tensors": names} for e, names in exceptions.items()],
             "omitted": self.omitted,
             "stored_experts": self.stored_experts,
+            "in_place": self.in_place,
             "checksums": self.checksums,
         }
         return json.dumps(content, indent=1, sort_keys=True).encode() + b"\n"
@@ -91,6 +98,8 @@ class Manifest:
     def remedy(self, folder: Path) -> str:
         if self.source == SYNTHETIC:
             return "Run the `coli synth` command that made it again."
+        if self.in_place:  # `coli convert` would copy every expert
+            return f"Delete {folder}, which holds only what was converted, and run {self.source} again."
         command, precision = ["coli", "convert", self.source, str(folder)], self.precision
         if precision.experts.name in ENCODINGS:  # otherwise the source's own encodings were kept
             command += ["--experts", precision.experts.name, "--dense", precision.dense.name]
@@ -126,7 +135,7 @@ class Container:
 
     def __init__(self, folder: Path, manifest: Manifest, table: Table) -> None:
         self.folder, self.manifest = folder, manifest
-        self.layout = Layout(table.without(manifest.omitted), manifest.precision, manifest.stored_experts)
+        self.layout = manifest.layout(table)
         self.remedy = manifest.remedy(folder)
         self._extents: dict[str, Extent] = {}
         if manifest.checksums.keys() != self.layout.files.keys():
@@ -153,11 +162,20 @@ class Container:
     def files(self) -> list[Path]:
         return [self.folder / file for file in self.layout.files]
 
-    def stored(self, record: Record) -> Extent:
+    @property
+    def expert_files(self) -> list[Path]:
+        return self.files
+
+    @property
+    def unchecked_files(self) -> list[Path]:
+        """Those whose records have no checksums."""
+        return []
+
+    def stored(self, record: Record) -> Stored:
         return self._extents[record.name]
 
     def embedding_tile(self, disk: Disk, tile: int) -> Bytes:
         assert self.layout.embedding
-        whole, (part,) = self.stored(self.layout.embedding), self.layout.embedding.parts
+        whole, (part,) = self._extents[self.layout.embedding.name], self.layout.embedding.parts
         size = part.encoding.size(TILE, part.tensor.shape[-1])
         return disk.borrow(Extent(whole.path, whole.start + tile * size, size))

@@ -66,18 +66,18 @@ def require_vacant(folder: Path, locked: bool) -> None:
         raise ColiError(f"{folder} already holds other files. Give a new or empty folder to convert into.")
 
 
-def follow_companions(source: Source, folder: Path, progress: Progress) -> None:
+def follow_companions(originals: list[Path], folder: Path, progress: Progress) -> None:
     """Give a container in coli's own folder just the config, tokenizer and template of its source."""
 
     def dropped() -> list[Path]:
-        names = set(map(companions.name_of, source.companions))
+        names = set(map(companions.name_of, originals))
         return [path for path in companions.found_in(folder) if companions.name_of(path) not in names]
 
-    if dropped() or companions.outdated(source.companions, folder):
+    if dropped() or companions.outdated(originals, folder):
         with writing(folder), _lock(folder, progress):
             for path in dropped():
                 companions.set_aside(path, progress)
-            for path in companions.outdated(source.companions, folder):
+            for path in companions.outdated(originals, folder):
                 companions.restore(path, folder, progress)
 
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -37,9 +37,18 @@ class Repository:
     """One revision of a model: its small files, fetched at once, and its weights on request."""
 
     def __init__(
-        self, name: str, revision: str | None = None, progress: Progress | None = None, patient: bool = True
+        self,
+        name: str,
+        revision: str | None = None,
+        progress: Progress | None = None,
+        patient: bool = True,
+        unused: Callable[[Path], tuple[str, ...]] = lambda _folder: (),
     ) -> None:
-        """Unless `patient`, trouble is given seconds to pass, not minutes."""
+        """Unless `patient`, trouble is given seconds to pass, not minutes.
+
+        `unused` tells from the small files which tensors need not be fetched.
+        """
+        self._unused_in = unused
         self.name, self._progress, self._patient = name, progress or Progress(), patient
         with self._explained():
             small, quiet = [*COMPANIONS, INDEX, MANIFEST], _reporting(None)
@@ -52,13 +61,17 @@ class Repository:
         if CONFIG not in self._names:
             raise ColiError(f"{name} has no {CONFIG}. Give the hub id of a whole model.")
 
+    @cached_property
+    def _unused(self) -> tuple[str, ...]:
+        return self._unused_in(self.folder)
+
     def _listing(self) -> list[str]:
         try:
             return hub.list_repo_files(self.name, revision=self.revision)
         except (OSError, httpx.HTTPError):  # offline, where the cache may still have everything
             names = [path.name for path in self.folder.iterdir()]
             listed = {INDEX, SINGLE_FILE} & set(names)  # otherwise nothing says which files are still to come
-            if not listed or not set(weight_files(self.folder, names)) <= set(names):
+            if not listed or not set(weight_files(self.folder, names, self._unused)) <= set(names):
                 raise
             return names
 
@@ -85,15 +98,22 @@ class Repository:
     def checkpoint(self) -> Checkpoint:
         """It reads the shards that the cache has from there, and the others by range requests."""
         remote = download.RangeReader(self.name, self.revision, self._names, self._progress, self._patient)
-        return Checkpoint(self.folder, self.name, self.revision, remote)
+        return Checkpoint(self.folder, self.name, self.revision, remote, self._unused)
 
-    def fetch_weights(self) -> None:
-        files = [file for file in weight_files(self.folder, self._names) if not (self.folder / file).exists()]
+    def fetch_weights(self, beside: int = 0) -> None:
+        """Their drive must also have room for `beside` bytes."""
+        needed = weight_files(self.folder, self._names, self._unused)
+        files = [file for file in needed if not (self.folder / file).exists()]
         fetch = partial(hub.hf_hub_download, self.name, revision=self.revision)
         with self._explained():
             plans: list[Any] = [self._patiently(partial(fetch, file, dry_run=True)) for file in files]
             total = sum(plan.file_size or 0 for plan in plans if plan.will_download)
-            require_space(self.folder, total, f"Downloading {self.name}", "set HF_HOME to another drive")
+            require_space(
+                self.folder,
+                total and total + beside,
+                f"Downloading {self.name}",
+                "set HF_HOME to another drive",
+            )
             if total:
                 self._progress.notice(f"{self.name} needs {format_size(total)} of disk in {self.folder}.")
             with self._progress.task(f"Downloading {self.name} ({format_size(total)})", total) as advance:

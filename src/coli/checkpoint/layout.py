@@ -68,8 +68,15 @@ class Record:
 
 
 class Layout:
-    def __init__(self, table: Table, precision: Precision, stored_experts: int | None = None) -> None:
-        """A synthetic model may store only its first `stored_experts`: the rest take their bytes in turn."""
+    def __init__(
+        self, table: Table, precision: Precision, stored_experts: int | None = None, in_place: bool = False
+    ) -> None:
+        """A synthetic model may store only its first `stored_experts`: the rest take their bytes in turn.
+
+        With `in_place`, experts in MXFP4 or NVFP4 get no file: they are `elsewhere`, in the source's shards.
+        """
+        self.elsewhere: list[Record] = []
+        self._in_place = in_place
         self.table, self.precision, self.stored_experts = table, precision, stored_experts
         self.files: dict[str, list[Record]] = {}
         self.outer = self._add("outer", "outer", table.outer)
@@ -106,6 +113,9 @@ class Layout:
         # Vectors go last, where their odd lengths can't misalign a matrix.
         for key, tensor in sorted(tensors.items(), key=lambda item: (item[1].role is Role.VECTOR, item[0])):
             parts.append(Part(key, tensor, self.precision.of(tensor), parts[-1].stop if parts else 0))
+        if self._in_place and parts[0].encoding.byte_scales:
+            self.elsewhere.append(Record(name, "", 0, aligned(parts[-1].stop), tuple(parts)))
+            return self.elsewhere[-1]
         file = f"{stem}.safetensors"
         records = self.files.setdefault(file, [])
         start = records[-1].start + records[-1].size if records else 0
@@ -118,7 +128,12 @@ class Layout:
 
     def with_float_inputs(self) -> "Layout":
         precision = self.precision.map(lambda encoding: replace(encoding, float_inputs=encoding.quantized))
-        return Layout(self.table, precision, self.stored_experts)
+        return Layout(self.table, precision, self.stored_experts, self._in_place)
+
+    @property
+    def record_bytes(self) -> int:
+        """Of those that have a file."""
+        return sum(record.size for records in self.files.values() for record in records)
 
     def entries(self, file: str) -> dict[str, Entry]:
         return {name: entry for record in self.files[file] for name, entry in record.entries()}

@@ -35,20 +35,17 @@ class Precision:
         for_experts, for_dense = encodings_named(experts, dense)
         small = sum(Q8.size(*t.matrix_shape) for t in table.dense_tensors() if t.role is not Role.VECTOR)
         for_dense = for_dense or (Q8 if small < LARGEST_Q8_DENSE_BYTES else Q4)
-        layers = [layer.experts for layer in table.layers if layer.experts]
+        layers = [layer.experts for layer in table.all_layers if layer.experts]
         kept = [KEPT.get(published(layer[0].gate)) for layer in layers]  # a layer's experts are all alike
         own = next(filter(None, kept), Q4)
         exceptions: dict[str, Encoding] = {}
-        if for_experts in (None, own):
-            for layer, encoding in zip(layers, kept, strict=True):
-                if (encoding or Q4) != own:
-                    exceptions |= {tensor.identity: encoding or Q4 for expert in layer for tensor in expert}
-        for draft in filter(None, (table.draft, table.other_draft)):
-            for tensor in (tensor for expert in draft.experts for tensor in expert):
-                if encoding := KEPT.get(published(tensor)):
-                    exceptions[tensor.identity] = F32 if for_experts == F32 else encoding
-                elif tensor.role is Role.EXPERT and for_experts in (None, own) and own != Q4:
-                    exceptions[tensor.identity] = Q4
+        for layer, encoding in zip(layers, kept, strict=True):
+            if layer[0].gate.role is Role.EXPERT:
+                differs = for_experts in (None, own) and (encoding := encoding or Q4) != own
+            else:  # a drafter's, which would otherwise get 8 bits
+                differs = for_experts != F32
+            if differs and encoding:
+                exceptions |= {tensor.identity: encoding for expert in layer for tensor in expert}
         return cls(for_experts or own, for_dense, Q8 if for_dense.quantized else F32, exceptions)
 
     def of(self, tensor: Tensor) -> Encoding:

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -65,9 +66,9 @@ def parse_header(read: Callable[[int, int], bytes], file_size: int, where: str, 
         raise damaged("has a header that is not valid JSON") from error
 
     fields.pop("__metadata__", None)
-    entries = {}
+    entries, shapes = {}, dict[tuple[int, ...], tuple[int, ...]]()
     for name, field in fields.items():
-        if (entry := _parse_entry(field)) is None:
+        if (entry := _parse_entry(field, shapes)) is None:
             raise damaged(f"has a damaged header: the shape, type and offsets of {name} don't agree")
         entries[name] = entry
     end = 0
@@ -84,15 +85,21 @@ def parse_header(read: Callable[[int, int], bytes], file_size: int, where: str, 
     return Header(8 + length, entries)
 
 
-def _parse_entry(field: Any) -> Entry | None:
-    match field:
-        case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [start, stop]} if len(shape) <= 8:
-            if not all(type(n) is int and 0 <= n < 2**63 for n in (*shape, start, stop)) or stop < start:
-                return None
-            if dtype in ITEM_BYTES and math.prod(shape) * ITEM_BYTES[dtype] != stop - start:
-                return None
-            return Entry(dtype, tuple(shape), start, stop)
-    return None
+def _parse_entry(field: Any, shapes: dict[tuple[int, ...], tuple[int, ...]]) -> Entry | None:
+    """A checkpoint may have half a million, so equal types and `shapes` are held once."""
+    try:
+        dtype, shape, (start, stop) = field["dtype"], field["shape"], field["data_offsets"]
+    except (KeyError, TypeError, ValueError):
+        return None
+    if type(dtype) is not str or type(shape) is not list or len(shape) > 8:
+        return None
+    for number in (*shape, start, stop):
+        if type(number) is not int or not 0 <= number < 2**63:
+            return None
+    if stop < start or (dtype in ITEM_BYTES and math.prod(shape) * ITEM_BYTES[dtype] != stop - start):
+        return None
+    shape = tuple(shape)
+    return Entry(sys.intern(dtype), shapes.setdefault(shape, shape), start, stop)
 
 
 def encode_header(entries: Iterable[tuple[str, Entry]], alignment: int) -> bytes:

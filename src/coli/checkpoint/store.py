@@ -66,6 +66,10 @@ class Store(Protocol):
     def files(self) -> list[Path]:
         """Those that hold its weights."""
 
+    @property
+    def expert_files(self) -> list[Path]:
+        """Those in the folder from which most experts are read, which need not be `folder`."""
+
     def stored(self, record: Record) -> Stored: ...
 
     def embedding_tile(self, disk: Disk, tile: int) -> Bytes: ...

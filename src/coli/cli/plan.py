@@ -88,8 +88,11 @@ def _memory_lines(result: "Outlook") -> list[str]:
 def _speed_lines(result: "Outlook") -> list[str]:
     forecast, free, tokens = result.forecast, result.free_disk_bytes, result.prompt_tokens
     room = "there already" if free is None else f"{format_size(free)} is free"
-    if free is not None and free < result.disk_bytes:
+    lacking = result.disk_bytes - result.present_bytes
+    if free is not None and free < lacking:
         room = f"only {room}: free some, or convert to another drive"
+    if free is not None and result.present_bytes:
+        room = f"{format_size(lacking)} is yet to be converted, and {room}"
     speed = f"{forecast.decode_tok_s:.{0 if forecast.decode_tok_s >= 10 else 2}f} tok/s"
     reads = f"{forecast.hit_rate:.0%} hits, {format_size(forecast.bytes_per_token)} read for each token"
     prompt = f"for {tokens:,} tokens, bound by {forecast.prompt_bottleneck}"

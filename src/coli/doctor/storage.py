@@ -42,9 +42,10 @@ def home(exam: Exam) -> Iterator[Finding]:
 
 def mounts(exam: Exam) -> Iterator[Finding]:
     """Of the weights that a run would read. Their files may be links to several drives."""
-    places = [exam.settings.home_folder] if exam.model.converts else list(exam.model.files)
+    later = exam.model.streams_from_home
+    places = [exam.settings.home_folder] if later else list(exam.model.files)
     for drive in dict.fromkeys(map(Drive.of, places)):
-        yield judge(drive, "would lie" if exam.model.converts else "lie")
+        yield judge(drive, "would lie" if later else "lie")
 
 
 def judge(drive: Drive, verb: str = "lie") -> Finding:
@@ -88,14 +89,14 @@ def mirrors(exam: Exam) -> Iterator[Finding]:
     for mirror in found.others:
         speed = format_size(mirror.speed or 0)
         yield ok(f"{mirror.folder} holds {mirror.share:.0%} of the experts, and adds {speed}/s.")
-        if mirror.folder.stat().st_dev == store.files[0].stat().st_dev:
+        if mirror.folder.stat().st_dev == store.expert_files[0].stat().st_dev:
             yield warning(
                 f"{mirror.folder} is on the model's own drive.", "Put it on another, or it only costs time."
             )
 
 
 def _files_of_experts(exam: Exam) -> list[Path]:
-    files = list(exam.model.files)
+    files = exam.model.store.expert_files if exam.model.store else list(exam.model.files)
     return [path for path in files if path.name.startswith("experts-")] or files
 
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from coli.checkpoint.colibri import Colibri, ColibriFiles, is_colibri
-from coli.checkpoint.container import MANIFEST, Container, is_container, read_manifest
+from coli.checkpoint.container import MANIFEST, is_container, read_manifest
 from coli.checkpoint.conversion import holds_records, recorded
 from coli.checkpoint.files import FETCH_AGAIN, read_json
+from coli.checkpoint.in_place import open_container
 from coli.checkpoint.layout import Layout
-from coli.checkpoint.precision import Precision
 from coli.checkpoint.published import CONFIG, Checkpoint, is_synthetic, read_config, weight_files
 from coli.checkpoint.safetensors import Header, read_header
 from coli.checkpoint.shards import shard_names
@@ -20,7 +20,7 @@ from coli.doctor.findings import Finding, Level, failure_from, ok, warning
 from coli.errors import ColiError
 from coli.models import Family
 from coli.settings import Settings
-from coli.sources import HUB_ID, cache_folder, kept_folder
+from coli.sources import HUB_ID, cache_folder, kept_folder, unwritten_bytes
 from coli.units import format_size
 
 
@@ -38,6 +38,11 @@ class Survey:
     template: Path | None = None
     converts: bool = False  # whether a run would first write a container into the home
     bytes_to_write: int = 0  # for that, where it is known
+
+    @property
+    def streams_from_home(self) -> bool:
+        """Whether the experts would lie in a container that is yet to be written."""
+        return self.converts and not (self.layout and self.layout.elsewhere)
 
     @property
     def is_sound(self) -> bool:
@@ -82,7 +87,7 @@ def _folder(found: Survey, folder: Path, home: Path) -> None:
     found.family = family = Family.of(read_config(folder), str(folder))
     found.folder = folder
     names = shard_names(folder)
-    _read_headers(found, (folder / name for name in weight_files(folder, names)))
+    _read_headers(found, (folder / name for name in weight_files(folder, names, family.table.unused)))
     if not found.is_sound:
         return None
     return (
@@ -107,15 +112,21 @@ def _container(found: Survey, folder: Path) -> None:
     manifest = read_manifest(folder)
     found.folder, found.remedy = folder, manifest.remedy(folder)
     found.family = family = Family.of(read_json(folder / CONFIG, found.remedy), str(folder))
-    table = family.table.without(manifest.omitted)
-    found.layout = layout = Layout(table, manifest.precision, manifest.stored_experts)
+    found.layout = layout = manifest.layout(family.table)
     for path, header in _read_headers(found, (folder / file for file in layout.files)).items():
         records = zip(layout.files[path.name], manifest.checksums.get(path.name, ()), strict=False)
         if header.entries == layout.entries(path.name):
             found.files[path] = [Extent(path, header.size + r.start, r.size, sum_) for r, sum_ in records]
     if found.is_sound:
-        found.store = Container(folder, manifest, family.table)  # it compares the headers with the config
+        store = open_container(folder, manifest, family.table)  # it compares the headers with the config
+        found.store, found.remedy = store, store.remedy
         _describe(found, "a container", layout)
+        if shards := store.unchecked_files:
+            found.files |= {path: [] for path in shards}
+            size = format_size(sum(path.stat().st_size for path in shards))
+            found.findings.append(
+                ok(f"Its 4-bit experts are read where they lie: {size} in {shards[0].parent}.")
+            )
     if INDEXER in layout.table.omitted:
         _lacks_indexer(found, "Convert colibri's container again while online, which fetches it.")
 
@@ -132,18 +143,17 @@ def _colibri(found: Survey, folder: Path, family: Family, home: Path) -> None:
 
 
 def _checkpoint(found: Survey, folder: Path, family: Family, home: Path) -> None:
-    checkpoint, kept = Checkpoint(folder, str(folder)), cache_folder(str(folder), home)
-    table = checkpoint.check(family.table)
+    checkpoint = Checkpoint(folder, str(folder), unused=family.table.unused)
+    layout, kept = checkpoint.layout(family.table, None, None, in_place=True), cache_folder(str(folder), home)
     if (kept / MANIFEST).exists() and (copy := recorded(kept)) and copy.revision == checkpoint.revision:
         found.findings.append(ok(f"{folder} is a published checkpoint, which runs from its converted copy."))
         found.files = {}
         _container(found, kept)
         found.folder = folder  # a run takes the tokenizer and the template from the source
         return
-    found.layout = Layout(table, Precision.choose(table, None, None))
-    lacking = (records for file, records in found.layout.files.items() if not (kept / file).exists())
-    found.bytes_to_write = sum(record.size for records in lacking for record in records)
-    _awaits_conversion(found, f"{folder} is a published checkpoint", "convert", kept)
+    found.layout, found.bytes_to_write = layout, unwritten_bytes(layout, kept)
+    steps = "convert all but the 4-bit experts of" if layout.elsewhere else "convert"
+    _awaits_conversion(found, f"{folder} is a published checkpoint", steps, kept)
 
 
 def _awaits_conversion(found: Survey, what: str, steps: str, kept: Path) -> None:

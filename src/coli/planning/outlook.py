@@ -8,7 +8,6 @@ from typing import Any
 from coli.chat.tokenizer import has_tokenizer
 from coli.checkpoint.files import existing_parent
 from coli.checkpoint.precision import Precision
-from coli.checkpoint.store import Store
 from coli.engine import plan_for
 from coli.errors import ColiError
 from coli.kernels.selfcheck import check_kernels
@@ -38,6 +37,7 @@ class Outlook:
     threads: int
     plan: Plan
     disk_bytes: int
+    present_bytes: int  # the part of that which is there already
     drive: Path  # a folder on the drive that holds the model, or would
     free_disk_bytes: int | None  # None if the model is there already
     disk_speed: float
@@ -82,12 +82,12 @@ def outlook(
     model, plan = plan_model(model, layout, store, settings, lambda n: plan_for(n, budget, settings, loaded))
     needs, threads = plan.needs, settings.threads or machine.default_threads()
 
-    drive = store.folder if store else settings.home_folder
+    drive = subject.expert_files[0].parent if subject.expert_files else settings.home_folder
     encodings = layout.precision.encodings
     team.use(threads)
     check_kernels(encodings, (), progress)
     with progress.task("Measuring this machine", 1 + len(encodings)) as advance:
-        disk_speed = disk_speed or _disk_speed(store, drive, needs.slot, settings, progress)
+        disk_speed = disk_speed or _disk_speed(subject, drive, needs.slot, settings, progress)
         advance(1)
         token, block, room = {}, {}, min(plan.budget_bytes, machine.default_budget()) // 4
         for encoding in encodings:
@@ -100,8 +100,9 @@ def outlook(
         threads=threads,
         plan=plan,
         disk_bytes=subject.disk_bytes,
+        present_bytes=subject.present_bytes,
         drive=drive,
-        free_disk_bytes=None if store else shutil.disk_usage(existing_parent(drive)).free,
+        free_disk_bytes=None if store else shutil.disk_usage(existing_parent(settings.home_folder)).free,
         disk_speed=disk_speed,
         prompt_tokens=prompt,
         forecast=forecast(model, layout, plan, Speeds(disk_speed, token, block), prompt),
@@ -121,14 +122,14 @@ def _loaded_bytes(subject: Subject) -> int:
     return int(_KERNEL_BYTES + tokenizer + _BYTES_PER_EXPERT * sum(map(len, subject.layout.experts)))
 
 
-def _disk_speed(store: Store | None, drive: Path, size: int, settings: Settings, progress: Progress) -> float:
-    readers = settings.read_threads or READ_THREADS
+def _disk_speed(subject: Subject, drive: Path, size: int, settings: Settings, progress: Progress) -> float:
+    store, files, readers = subject.store, list(subject.expert_files), settings.read_threads or READ_THREADS
     try:
-        if not store:
+        if not files:
             return speeds.empty_drive_speed(drive, size, readers)
-        together = open_mirrors(store, settings.mirror, None, progress).combined_speed
+        together = open_mirrors(store, settings.mirror, None, progress).combined_speed if store else None
         direct = settings.direct is not False
-        return together or read_speed(store.files, size, 4 * speeds.TRIAL_SECONDS, readers, direct)
+        return together or read_speed(files, size, 4 * speeds.TRIAL_SECONDS, readers, direct)
     except OSError as error:
         raise ColiError(
             f"Can't measure the drive of {drive}: {error.strerror}. Give its speed, as in --disk-speed 3GB."

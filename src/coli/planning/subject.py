@@ -1,14 +1,23 @@
 """The model that a plan is about: one that is here, or just a config."""
 
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from coli.checkpoint.colibri import Colibri, ColibriFiles, is_colibri
-from coli.checkpoint.container import MANIFEST, Container, read_manifest
+from coli.checkpoint.container import MANIFEST, read_manifest
 from coli.checkpoint.files import read_json
+from coli.checkpoint.in_place import open_container
 from coli.checkpoint.layout import Layout
 from coli.checkpoint.precision import Precision, encodings_named
+from coli.checkpoint.published import Checkpoint
+from coli.checkpoint.safetensors import ITEM_BYTES
+from coli.checkpoint.spellings import described, with_quantization
 from coli.checkpoint.store import Store
+from coli.checkpoint.table import Tensor
+from coli.errors import ColiError
 from coli.models import Family
 from coli.progress import Progress
 from coli.sources import GIVE_A_CONFIG, config_path, kept_folder
@@ -19,6 +28,8 @@ class Subject:
     family: Family
     layout: Layout
     store: Store | None = None  # if it is ready to run
+    shards: Sequence[Path] = ()  # of a checkpoint that is here, and whose experts would be read in place
+    download_bytes: int = 0  # of one that would have to be fetched whole for that
 
     @classmethod
     def find(
@@ -27,27 +38,53 @@ class Subject:
         """Asked for another precision than a container's, it is the model converted anew."""
         encodings_named(experts, dense)
         path = config_path(str(kept_folder(name, home) or name), progress)
-        family = Family.of(read_json(path, GIVE_A_CONFIG), name)
-        folder = None if Path(name).is_file() else path.parent
-        table = family.table
-        store: Store | None = None
-        if folder and not (experts or dense):
-            if (folder / MANIFEST).exists():
-                manifest = read_manifest(folder)
-                if not any((folder / file).exists() for file in manifest.checksums):  # still on the hub
-                    layout = Layout(
-                        table.without(manifest.omitted), manifest.precision, manifest.stored_experts
-                    )
-                    return cls(family, layout)
-                store = Container(folder, manifest, table)
-            elif is_colibri(folder):
-                store = Colibri(ColibriFiles(folder, table), table, name, None, None)
-        if store:
+        config = read_json(path, GIVE_A_CONFIG)
+        family, folder = Family.of(config, name), path.parent
+        table, as_it_runs = family.table, not (experts or dense)
+        has_files = as_it_runs and not Path(name).is_file()
+        manifest = read_manifest(folder) if has_files and (folder / MANIFEST).exists() else None
+        if manifest and not any((folder / file).exists() for file in manifest.checksums):  # still on the hub
+            return cls(family, manifest.layout(table))
+        if manifest:
+            container = open_container(folder, manifest, table)
+            return cls(family, container.layout, container)
+        if has_files and is_colibri(folder):
+            store = Colibri(ColibriFiles(folder, table), table, name, None, None)
             return cls(family, store.layout, store)
-        return cls(family, Layout(table, Precision.choose(table, experts, dense)))
+        if Path(name).is_dir():
+            with suppress(ColiError):  # a download may be under way, and then the config must do
+                checkpoint = Checkpoint(Path(name), name, "any", unused=table.unused)
+                layout = checkpoint.layout(table, experts, dense, in_place=as_it_runs)
+                shards = [shard.path for shard in checkpoint.local_shards.values()]
+                return cls(
+                    family,
+                    layout,
+                    shards=shards if layout.elsewhere and all(map(Path.exists, shards)) else (),
+                )
+        published = described(with_quantization(config, folder))
+        layout = Layout(table, Precision.choose(table, experts, dense, published), in_place=as_it_runs)
+        return cls(
+            family, layout, download_bytes=_published_bytes(layout, published) if layout.elsewhere else 0
+        )
+
+    @property
+    def expert_files(self) -> Sequence[Path]:
+        """Those that are here already."""
+        return self.store.expert_files if self.store else self.shards
+
+    @property
+    def present_bytes(self) -> int:
+        return sum(path.stat().st_size for path in (self.store.files if self.store else self.shards))
 
     @property
     def disk_bytes(self) -> int:
-        if self.store:
-            return sum(path.stat().st_size for path in self.store.files)
-        return sum(record.size for records in self.layout.files.values() for record in records)
+        """All that a run reads, and the shards that it reads from."""
+        return self.present_bytes + (0 if self.store else self.download_bytes + self.layout.record_bytes)
+
+
+def _published_bytes(layout: Layout, published: Callable[[Tensor], str]) -> int:
+    """But for the headers, and FP8's few scales."""
+    parts = (part for records in layout.files.values() for record in records for part in record.parts)
+    whole = {part.tensor.name: part.tensor for part in parts}.values()
+    converted = sum(math.prod(tensor.shape) * ITEM_BYTES.get(published(tensor), 1) for tensor in whole)
+    return converted + sum(record.parts[-1].stop for record in layout.elsewhere)

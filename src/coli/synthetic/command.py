@@ -8,10 +8,13 @@ from typing import NamedTuple
 
 import xxhash
 
+from coli.checkpoint.companions import QUANTIZATION_CONFIG
 from coli.checkpoint.conversion import Conversion
+from coli.checkpoint.files import read_text
 from coli.checkpoint.layout import Layout
 from coli.checkpoint.precision import Precision
 from coli.checkpoint.published import CONFIG, INDEX
+from coli.checkpoint.spellings import described, with_quantization
 from coli.errors import ColiError, check_number
 from coli.models import Family
 from coli.progress import Progress, StderrProgress
@@ -61,20 +64,23 @@ def synth(
     content = original.cut(layers, draft_layer) | {"coli_synthetic": True}
     family = Family.of(content, original.name)
     table, recipe = family.table, Recipe(family, int(seed))
-    revision = _digest(VERSION, content, int(seed), layout)
-    small = original.small_files()
+    release, small = with_quantization(content, original.folder), original.small_files()
+    revision = _digest(VERSION, release, int(seed), layout)
+    if (path := original.folder / QUANTIZATION_CONFIG).exists():
+        small[path.name] = read_text(path).encode()
     small[CONFIG] = json.dumps(content | {"coli_synthetic_revision": revision}, indent=2).encode() + b"\n"
     count = sum(len(layer.experts) for layer in table.layers)
 
     if layout == "container":
-        precision = Precision.choose(original.family.table, experts, dense)  # a slice is like the whole
+        # From the original's table, so that a slice is like the whole.
+        precision = Precision.choose(original.family.table, experts, dense, described(release))
         records = layout_within(table, precision, disk, _size(small))
         written = _write_container(folder, records, recipe, revision, small, progress)
         stored, size = records.stored_experts or count, container_bytes(records) + _size(small)
         return Synthesized(folder, layout, len(table.layers), count, stored, precision, size, written)
 
     if layout == "published":
-        shards = published_shards(table, recipe, content)
+        shards = published_shards(table, recipe, release)
         small[INDEX] = index_of(shards)
     else:
         shards, small = colibri_shards(family, recipe), without_template(small)

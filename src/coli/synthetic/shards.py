@@ -37,19 +37,21 @@ class Stored(NamedTuple):
 
 class Shard:
     def __init__(self, tensors: Iterable[Stored]) -> None:
-        # The order of the safetensors library: the widest types first, then by name.
-        self.tensors = sorted(tensors, key=lambda tensor: (-ITEM_BYTES[tensor.dtype], tensor.name))
+        # The order of the safetensors library: the widest types first, then by type and name.
+        self.tensors = sorted(
+            tensors, key=lambda tensor: (-ITEM_BYTES[tensor.dtype], tensor.dtype, tensor.name)
+        )
         entries, end = [], 0
         for tensor in self.tensors:
             entries.append((tensor.name, Entry(tensor.dtype, tensor.shape, end, end + tensor.size)))
             end += tensor.size
-        self._header = encode_header(entries, 8)
-        self.size = len(self._header) + end
+        self.header = encode_header(entries, 8)
+        self.size = len(self.header) + end
 
     def write(self, path: Path, advance: Advance) -> None:
         scratch, released = path.with_name(scratch_name(path.name)), 0
         with scratch.open("wb") as out:
-            advance(out.write(self._header))
+            advance(out.write(self.header))
             for tensor in self.tensors:
                 for piece in tensor.pieces():
                     advance(out.write(piece))

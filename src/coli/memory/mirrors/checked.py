@@ -16,6 +16,7 @@ class MirroredReads:
     def __init__(self, mirrors: Mirrors, files: OpenFiles, remedy: str) -> None:
         self.failover = Failover(mirrors, files, remedy)
         self._primary, self._checksummed, self._files = mirrors.primary, mirrors.checksummed, files
+        self._unchecked = mirrors.unchecked
         # In the primary, and only until it next fails: its files are then opened anew.
         self._verified: dict[Extent, int] = {}
         self._vouching: dict[Extent, Copy] = {}  # for each extent that is never read whole, a sound copy
@@ -23,7 +24,7 @@ class MirroredReads:
     def read(self, extent: Extent, buffer: Bytes) -> None:
         if extent.checksum:
             self._read_record(extent, buffer)
-        elif self._checksummed:
+        elif self._checksummed and extent.path not in self._unchecked:
             self._read_part(extent, buffer)
         else:
             self._read_from(self.failover.copies, extent, buffer)

@@ -114,6 +114,7 @@ class Mirrors:
     progress: Progress = field(default_factory=Progress)
     checksummed: bool = True  # whether the model's records have checksums
     share: float = 0.0  # of the experts, that some mirror holds
+    unchecked: frozenset[Path] = frozenset()  # files without checksums, in a model whose others have them
 
     @property
     def combined_speed(self) -> float | None:

@@ -33,8 +33,10 @@ def open_mirrors(
             f"--disk-weights needs {1 + len(folders)} number{'s' * bool(folders)}, not {len(weights)}. "
             "Give one for the model's own drive, and then one for each folder in --mirror."
         )
-    mirrors = Mirrors(Copy(store.folder), progress=progress, checksummed=isinstance(store, Container))
-    for number, folder in enumerate(_distinct(store.folder, folders), 1):
+    mirrors = Mirrors(Copy(store.expert_files[0].parent), progress=progress, checksummed=False)
+    if isinstance(store, Container):
+        mirrors.checksummed, mirrors.unchecked = True, frozenset(store.unchecked_files)
+    for number, folder in enumerate(_distinct(store, folders), 1):
         try:
             if mirror := _open(store, folder, progress):
                 mirror.weight = weights[number] if weights else 1
@@ -55,10 +57,14 @@ def open_mirrors(
     return mirrors
 
 
-def _distinct(primary: Path, folders: Sequence[str | Path]) -> list[Path]:
+def own_folders(store: Store) -> set[Path]:
+    return {store.folder, store.expert_files[0].parent}
+
+
+def _distinct(store: Store, folders: Sequence[str | Path]) -> list[Path]:
     paths: list[Path] = []
     for path in (Path(folder).absolute() for folder in folders):
-        if same_folder(path, primary):
+        if any(same_folder(path, own) for own in own_folders(store)):
             raise ColiError(f"The mirror {path} is the model's own folder. Give a copy on another drive.")
         if any(same_folder(path, other) for other in paths):
             raise ColiError(f"The mirror {path} is given twice. Name each once.")
@@ -91,7 +97,8 @@ def open_plain(store: Store, folder: Path) -> PlainMirror | None:
     """None for a folder without weights, such as the mount point of a drive that is unplugged."""
 
     def stale(cause: str) -> ColiError:
-        return ColiError(f"The mirror {folder} is no copy of {store.folder}: {cause}. {PlainMirror.remedy}")
+        own = store.expert_files[0].parent
+        return ColiError(f"The mirror {folder} is no copy of {own}: {cause}. {PlainMirror.remedy}")
 
     stamps = {path: stamp_of(folder / path.name) for path in store.files if (folder / path.name).exists()}
     if not stamps:
@@ -105,7 +112,7 @@ def open_plain(store: Store, folder: Path) -> PlainMirror | None:
             raise stale(f"its {MANIFEST} can't be read") from error
         if theirs.revision != ours.revision:
             raise stale("it is another model or revision")
-        if any(theirs.checksums.get(path.name) != ours.checksums[path.name] for path in stamps):
+        if any(theirs.checksums.get(path.name) != ours.checksums.get(path.name) for path in stamps):
             raise stale("it has another precision, or other weights")
     for path, (size, _) in stamps.items():
         if size != (own := path.stat().st_size):
@@ -167,7 +174,9 @@ def _measure(store: Store, mirrors: Mirrors) -> None:
     size = min(_MEASURED_READ, max(record.size for layer in store.layout.experts for record in layer[:1]))
     crew, others = Crew(), list(mirrors.others)
     try:
-        own, *speeds = crew.run([partial(speed, copy) for copy in (store.files, *(m.files for m in others))])
+        own, *speeds = crew.run(
+            [partial(speed, copy) for copy in (store.expert_files, *(m.files for m in others))]
+        )
     finally:
         crew.dismiss()
     if isinstance(own, OSError):

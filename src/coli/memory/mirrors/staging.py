@@ -29,7 +29,7 @@ from coli.memory.mirrors.index import (
     record_file,
     size_of,
 )
-from coli.memory.mirrors.opening import open_plain, same_folder
+from coli.memory.mirrors.opening import open_plain, own_folders, same_folder
 from coli.progress import Progress
 from coli.units import format_size
 
@@ -57,7 +57,9 @@ def stage_mirror(
     store: Store, dest: Path, usage: Usage, size: int | None, progress: Progress, verify: bool = False
 ) -> Staged:
     """With `verify`, what is kept is read and mended too, and without a size the last one holds."""
-    if any(same_folder(folder, store.folder) for folder in (dest, *dest.resolve().parents)):
+    if any(
+        same_folder(folder, own) for folder in (dest, *dest.resolve().parents) for own in own_folders(store)
+    ):
         raise ColiError(f"{dest} is the model's own folder, or within it. Give a folder on another drive.")
     with writing(dest):
         if verify and not (dest / INDEX).exists():

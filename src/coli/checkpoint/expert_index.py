@@ -1,0 +1,101 @@
+"""Where a published checkpoint's 4-bit experts lie. It is kept, since finding out takes every header.
+
+The file is a checksum, a line of JSON, and a row of `PLACE` for each matrix of `Layout.elsewhere`.
+"""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from coli.checkpoint.files import FETCH_AGAIN, replace_privately, unreadable, writing
+from coli.checkpoint.layout import Layout
+from coli.checkpoint.published import Checkpoint
+from coli.checkpoint.shards import LocalShard
+from coli.errors import ColiError
+
+EXPERT_INDEX = "experts.index"
+PLACE = np.dtype(
+    [("code_file", "<u4"), ("codes", "<i8"), ("scale_file", "<u4"), ("scales", "<i8"), ("factor", "<f4")]
+)
+_CHECKSUM_BYTES = 16
+
+
+class Shard(NamedTuple):
+    """As it was when it was indexed."""
+
+    name: str
+    size: int
+    date: int
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class ExpertIndex:
+    folder: Path  # the checkpoint's
+    revision: str
+    shards: list[Shard]
+    places: NDArray[Any]
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, layout: Layout) -> "ExpertIndex":
+        """The checkpoint's shards must be here."""
+        tensors = [part.tensor for record in layout.elsewhere for part in record.parts]
+        places, numbers = np.empty(len(tensors), PLACE), dict[str, int]()
+        for row, tensor in enumerate(tensors):
+            codes, scales, factor = checkpoint.locate(tensor)
+            code_file, scale_file = (numbers.setdefault(span.file, len(numbers)) for span in (codes, scales))
+            places[row] = code_file, codes.start, scale_file, scales.start, factor
+        shards = []
+        for name in numbers:
+            (shard := checkpoint.local_shards[name]).require()
+            status = shard.path.stat()
+            shards.append(Shard(name, status.st_size, status.st_mtime_ns, shard.fingerprint))
+        return cls(checkpoint.folder, checkpoint.revision, shards, places)
+
+    @classmethod
+    def read(cls, container: Path, revision: str) -> "ExpertIndex | None":
+        """None if it is missing, damaged or outdated."""
+        try:
+            content = (container / EXPERT_INDEX).read_bytes()
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise unreadable(container / EXPERT_INDEX, error, "") from error
+        checksum, content = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
+        if checksum != xxhash.xxh3_64_hexdigest(content).encode():
+            return None
+        line, _, rows = content.partition(b"\n")
+        head = json.loads(line)
+        shards = [Shard(*shard) for shard in head["shards"]]
+        index = cls(Path(head["folder"]), head["revision"], shards, np.frombuffer(rows, PLACE))
+        return index if index.revision == revision else None
+
+    def write(self, container: Path) -> None:
+        head = {"folder": str(self.folder), "revision": self.revision, "shards": self.shards}
+        content = json.dumps(head).encode() + b"\n" + self.places.tobytes()
+        with writing(container):
+            replace_privately(container / EXPERT_INDEX, xxhash.xxh3_64_hexdigest(content).encode() + content)
+
+    @property
+    def paths(self) -> list[Path]:
+        return [self.folder / shard.name for shard in self.shards]
+
+    def require_unchanged(self) -> None:
+        for path, shard in zip(self.paths, self.shards, strict=True):
+            try:
+                status = path.stat()
+            except OSError as error:
+                remedy = (
+                    "Experts are read from there: put it back, or give the model's new folder or its hub id."
+                )
+                raise unreadable(path, error, remedy) from error
+            touched = (status.st_size, status.st_mtime_ns) != (shard.size, shard.date)
+            if touched and LocalShard(path).fingerprint != shard.fingerprint:
+                raise ColiError(
+                    f"{path} has changed since the rest of its model was converted. {FETCH_AGAIN}"
+                )
