@@ -7,17 +7,18 @@ from collections import Counter
 from functools import cache
 
 import fp4_releases
+import giants
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
 from fp4_releases import FAMILIES, SHARDS, UNUSED_SHARD
 from stand_in_hub import MODEL, serving
-from support import call_coli, contents, copy, random_tokens, same_bits
+from support import call_coli, contents, copy, error_in_range, random_tokens, same_bits
 
 import coli
 from coli import ColiError, stored
-from coli.checkpoint import published
+from coli.checkpoint import catalog, published
 from coli.checkpoint.expert_index import EXPERT_INDEX
 from coli.checkpoint.safetensors import read_header
 from coli.decoding.saved_key import state_key
@@ -105,6 +106,17 @@ def test_in_place_has_the_bits_of_the_container_and_copies_no_expert(release, fa
         assert abs(logits(source, float_inputs=True) - exact).max() < 2e-3 * np.ptp(exact)
 
 
+def test_mlx_reads_kimi_s_packed_experts_alike(release, tmp_path):
+    source = copy(release("kimi")[0], tmp_path)
+    for path in source.glob("*.safetensors"):  # or mlx would compute in 16 bits
+        tensors = safetensors.torch.load(path.read_bytes())
+        safetensors.torch.save_file(
+            {n: t.float() if t.is_floating_point() else t for n, t in tensors.items()}, path
+        )
+    ours = logits(coli.convert(source, tmp_path / "exact", dense="f32").folder, float_inputs=True)
+    assert error_in_range(ours, giants.reference_logits("kimi", source, TOKENS)) < 1e-4
+
+
 @pytest.mark.parametrize(("family", "reads"), [("kimi", 1), ("deepseek", 2), ("inkling", 4), ("glm", 2)])
 def test_a_miss_takes_few_reads_and_no_byte_twice(release, family, reads, monkeypatch):
     monkeypatch.setattr("coli.checkpoint.in_place.ALIGNMENT", 1)  # tiny tensors all lie within a block
@@ -125,7 +137,7 @@ def test_later_starts_read_no_header_and_mend_a_lost_index(release, own_home, mo
     source = release("kimi")[0]
     expected, folder = logits(source), runnable_folder(str(source), own_home, Progress())
     with monkeypatch.context() as patch:
-        patch.setattr(published, "LocalShard", lambda _path: pytest.fail("a header was read"))
+        patch.setattr(catalog, "LocalShard", lambda _path: pytest.fail("a header was read"))
         assert same_bits(logits(source), expected)
     (folder / EXPERT_INDEX).write_bytes((folder / EXPERT_INDEX).read_bytes()[:-1] + b"x")
     with pytest.raises(ColiError, match=f"index is missing or damaged. Run the model as {source}"):

@@ -1,25 +1,17 @@
-"""One tensor as a published checkpoint holds it. Its stored names and types tell what it is."""
+"""One tensor as a published checkpoint holds it."""
 
-import math
-from collections.abc import Callable, Collection
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from coli.checkpoint.companions import CONFIG
-from coli.checkpoint.floats import FLOATS, INTEGERS, scale_blocks, widen, widen_fp4
+from coli.checkpoint.floats import scale_blocks, widen, widen_fp4
 from coli.checkpoint.precision import KEPT
 from coli.checkpoint.safetensors import ITEM_BYTES
 from coli.checkpoint.shards import Span
-from coli.checkpoint.spellings import SPELLINGS, Spelling, spelled
-from coli.checkpoint.table import FP8, Maker, Role, Tensor
-from coli.errors import ColiError
+from coli.checkpoint.spellings import Spelling, spelled
+from coli.checkpoint.table import Tensor
 from coli.kernels.jit import Bytes, Rows
-
-SAME_MODEL = f"Check that the weights and {CONFIG} are whole and come from the same model."
-_OTHER_RELEASE = "Use the model's original release, in MXFP4, NVFP4, FP8 with block scales, BF16, F16 or F32."
 
 
 class Place(NamedTuple):
@@ -90,59 +82,3 @@ class Held(NamedTuple):
         scales = widen(contents[1], self.scales.dtype, self.scales.shape[-1])
         scale_blocks(values, covering(rows).start, scales, self.block)
         return np.ascontiguousarray(own_rows(values, rows))
-
-
-@cache
-def _possible(dtype: str, under_own_name: bool, maker: Maker) -> list[Spelling]:
-    fitting = (s for s in SPELLINGS if s.code_type == dtype and (s.codes == "{0}") == under_own_name)
-    return sorted(fitting, key=lambda spelling: spelling.maker is not maker)
-
-
-def identify(
-    tensor: Tensor, find: Callable[[str], Place | None], source: str, block: tuple[int, int], maker: Maker
-) -> Held:
-    """`block` is FP8's, and `source` is the checkpoint's name. The `maker`'s names are tried first."""
-    name, shape = tensor.name, tensor.shape
-
-    def checked(place: Place, dtypes: Collection[str], *shapes: tuple[int, ...]) -> Place:
-        where = f"{place.name} in {source}/{place.file}"
-        if place.dtype not in dtypes:
-            raise ColiError(
-                f"{where} is stored as {place.dtype}, which coli doesn't decode for this tensor. "
-                f"{_OTHER_RELEASE}"
-            )
-        if place.shape not in shapes:
-            raise ColiError(f"{where} has shape {list(place.shape)}, not {list(shapes[0])}. {SAME_MODEL}")
-        return place
-
-    def lacking(codes: Place, pattern: str) -> ColiError:
-        return ColiError(
-            f"{codes.name} in {source}/{codes.file} is stored as {codes.dtype}, but its scales, "
-            f"{spelled(pattern, name)}, are missing. {_OTHER_RELEASE}"
-        )
-
-    codes = find(name) or find(f"{name}_packed")
-    if not codes:
-        raise ColiError(f"{source} lacks the tensor {name}. {SAME_MODEL}")
-    possible = _possible(codes.dtype, codes.name == name, maker)
-    if not possible or tensor.role is Role.VECTOR or (len(shape) > 2 and tensor.role is not Role.EXPERT):
-        plain = INTEGERS | FLOATS if tensor.published in INTEGERS else FLOATS
-        return Held(tensor, checked(codes, plain if codes.name == name else (), shape))
-    for spelling in possible:
-        if scales := find(spelled(spelling.scales, name)):
-            break
-    else:
-        raise lacking(codes, possible[0].scales)
-    *stack, columns = shape
-    if spelling.kind == FP8:
-        checked(codes, [FP8] if len(shape) == 2 else (), shape)
-        checked(scales, spelling.scale_types, (-(-stack[0] // block[0]), -(-columns // block[1])))
-        return Held(tensor, codes, spelling, scales, None, block)
-    group, factor = KEPT[spelling.kind].group, None
-    checked(codes, [codes.dtype], (*stack, -(-columns // 2)))
-    checked(scales, spelling.scale_types, (*stack, -(-columns // group)))
-    if spelling.factor:
-        if not (factor := find(spelled(spelling.factor, name))):
-            raise lacking(codes, spelling.factor)
-        checked(factor, ["F32"], shape[:-2], (math.prod(shape[:-2]),))
-    return Held(tensor, codes, spelling, scales, factor, (1, group))

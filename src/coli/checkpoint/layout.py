@@ -76,7 +76,7 @@ class Layout:
         With `in_place`, experts in MXFP4 or NVFP4 get no file: they are `elsewhere`, in the source's shards.
         """
         self.elsewhere: list[Record] = []
-        self._in_place = in_place
+        self._in_place, self._sizes = in_place, dict[tuple[int, tuple[int, ...]], int]()
         self.table, self.precision, self.stored_experts = table, precision, stored_experts
         self.files: dict[str, list[Record]] = {}
         self.outer = self._add("outer", "outer", table.outer)
@@ -109,18 +109,28 @@ class Layout:
         return earlier[len(earlier) - len(experts) :]
 
     def _add(self, stem: str, name: str, tensors: Mapping[str, Tensor]) -> Record:
-        parts: list[Part] = []
+        parts, end = list[Part](), 0
         # Vectors go last, where their odd lengths can't misalign a matrix.
         for key, tensor in sorted(tensors.items(), key=lambda item: (item[1].role is Role.VECTOR, item[0])):
-            parts.append(Part(key, tensor, self.precision.of(tensor), parts[-1].stop if parts else 0))
+            parts.append(part := Part(key, tensor, self.precision.of(tensor), end))
+            end += self._size(part)
         if self._in_place and parts[0].encoding.byte_scales:
-            self.elsewhere.append(Record(name, "", 0, aligned(parts[-1].stop), tuple(parts)))
+            self.elsewhere.append(Record(name, "", 0, aligned(end), tuple(parts)))
             return self.elsewhere[-1]
         file = f"{stem}.safetensors"
         records = self.files.setdefault(file, [])
         start = records[-1].start + records[-1].size if records else 0
-        records.append(Record(name, file, start, aligned(parts[-1].stop), tuple(parts)))
+        records.append(Record(name, file, start, aligned(end), tuple(parts)))
         return records[-1]
+
+    def _size(self, part: Part) -> int:
+        """Remembered for an expert's, of which there may be a quarter of a million."""
+        tensor = part.tensor
+        if tensor.role is not Role.EXPERT or tensor.part:
+            return part.stop - part.start
+        if (kind := (id(part.encoding), tensor.shape)) not in self._sizes:
+            self._sizes[kind] = part.stop - part.start
+        return self._sizes[kind]
 
     def experts_in_use(self, drafts: bool) -> list[list[Record]]:
         """By layer. With `drafts`, the draft layer follows the others."""

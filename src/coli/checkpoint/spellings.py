@@ -59,6 +59,13 @@ def spelled(pattern: str, name: str) -> str:
 
 
 @cache
+def spellings_for(code_type: str, under_own_name: bool, maker: Maker) -> list[Spelling]:
+    """Those that such codes could be in, the maker's first."""
+    fitting = (s for s in SPELLINGS if s.code_type == code_type and (s.codes == "{0}") == under_own_name)
+    return sorted(fitting, key=lambda spelling: spelling.maker is not maker)
+
+
+@cache
 def spelling_of(kind: str, maker: Maker) -> Spelling:
     """The maker's own, if it has one."""
     return min((s for s in SPELLINGS if s.kind == kind), key=lambda s: s.maker is not maker)
