@@ -55,7 +55,9 @@ def fit(weights: np.ndarray, levels: tuple[int, ...]) -> tuple[int, ...]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkpoint", type=Path)
-    parser.add_argument("encoding", choices=[name for name, encoding in ENCODINGS.items() if encoding.levels])
+    parser.add_argument(
+        "encoding", choices=[n for n, e in ENCODINGS.items() if e.levels and not e.only_published]
+    )
     folder, encoding = vars(parser.parse_args()).values()
     own, held_out = ENCODINGS[encoding].levels, sample(folder, 1)
     even = tuple(range(-64, 64, 128 // len(own)))

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from fp4_releases import FAMILIES, SHARDS, UNUSED_SHARD
+from fp4_releases import FAMILIES, QUANTIZATION, SHARDS, UNUSED_SHARD
 from stand_in_hub import MODEL, serving
-from support import call_coli, contents, copy, error_in_range, random_tokens, same_bits
+from support import call_coli, contents, copy, edit_json, error_in_range, random_tokens, same_bits
 
 import coli
 from coli import ColiError, stored
@@ -262,6 +262,9 @@ def test_from_the_hub_whole_shards_are_fetched_once_there_is_room(release, tmp_p
         assert same_bits(logits(MODEL), expected)
         assert {transfer.file for transfer in hub.transfers} == set(SHARDS)
 
+        unconverted = Subject.find(MODEL, tmp_path / "another home", Progress())
+        assert unconverted.present_bytes == shard_bytes(source)
+
         hub.requests.clear()
         (lost := opened(MODEL).store.expert_files[0]).resolve().unlink()
         assert not hub.requests
@@ -282,6 +285,35 @@ def test_converting_from_the_hub_fetches_interleaved_experts_once(release, tmp_p
     entry = header.entries[f"{INKLING_EXPERTS}.w13_weight"]
     starts = range(header.size + entry.start, header.size + entry.stop)
     assert sum(t.size for t in hub.transfers if t.file == SHARDS[2] and t.start in starts) == len(starts)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "experts", "types"),
+    [
+        ("qwen", {}, "q4", {"BF16"}),
+        ("qwen", {"quantization_config": {"quant_method": "fp8"}}, "q4", {"BF16", "F8_E4M3", "F32"}),
+        ("glm", {"quantization_config": QUANTIZATION["glm"], "num_nextn_predict_layers": 1}, "nvfp4", None),
+        ("dspark", {"quantization_config": QUANTIZATION["deepseek"], "expert_dtype": "fp4"}, "mxfp4", None),
+        ("deepseek", {"quantization_config": QUANTIZATION["deepseek"], "expert_dtype": "fp8"}, "q4", None),
+    ],
+    ids=["qwen", "qwen-fp8", "glm-nvfp4", "dspark", "deepseek-base"],
+)
+def test_the_other_releases_draft_and_answer_as_their_containers_do(
+    family, changes, experts, types, tmp_path
+):
+    edit_json(giants.save(family, tmp_path / "original") / "config.json", **changes)
+    source = coli.synth(tmp_path / "original", tmp_path / "published", layout="published").folder
+    assert not types or {dtype for _, dtype, _ in described_tensors(source)} == types
+    answers = []
+    for model in (source, coli.convert(source, tmp_path / "whole").folder):
+        with coli.load(model, ctx=64, draft=2, expert_cache=0) as engine:
+            assert engine.precision.experts.name == experts and engine.plan.needs.drafts == (family != "qwen")
+            *_, done = engine.generate(TOKENS, max_tokens=6, temperature=0)
+            answers.append((done.tokens, engine.logits(TOKENS).tobytes()))
+            drafters = {
+                part.encoding.name for expert in engine.store.layout.draft_experts for part in expert.parts
+            }
+    assert answers[0] == answers[1] and drafters == {"qwen": set(), "glm": {"q8"}}.get(family, {experts})
 
 
 def described_tensors(folder):

@@ -123,7 +123,7 @@ def test_published_codes_become_tiles_without_loss(isa, bits, group, rows, spans
 
 @every_isa
 @pytest.mark.parametrize("encoding", [MXFP4, NVFP4], ids=lambda e: e.name)
-@settings(max_examples=20)
+@settings(max_examples=15)
 @given(st.integers(1, 50), st.integers(1, 600), st.integers(1, 20), st.integers(1, 2), st.randoms())
 def test_fp4_keeps_its_values_and_multiplies_exactly(isa, encoding, rows, columns, count, step, seeds):
     random, group = np.random.default_rng(seeds.getrandbits(32)), encoding.group

@@ -51,9 +51,10 @@ class Subject:
         if has_files and is_colibri(folder):
             store = Colibri(ColibriFiles(folder, table), table, name, None, None)
             return cls(family, store.layout, store)
-        if Path(name).is_dir():
+        if not Path(name).is_file():
             with suppress(ColiError):  # a download may be under way, and then the config must do
-                checkpoint = Checkpoint(Path(name), name, "any", unused=table.unused)
+                source = Path(name) if Path(name).is_dir() else folder
+                checkpoint = Checkpoint(source, name, "any", unused=table.unused)
                 layout = checkpoint.layout(table, experts, dense, in_place=as_it_runs)
                 shards = [shard.path for shard in checkpoint.local_shards.values()]
                 return cls(
