@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import mean
 
 import numpy as np
+import psutil
 from common import machine, output_of
 
 from coli.checkpoint.table import Role
@@ -60,9 +61,15 @@ def against_the_bound(
     targets, before = {}, probe()
     with engine.runner.sequence() as sequence:
         feed(engine, sequence, 3, 1)
+        while engine.runner.cache.traffic.misses < 1.5 * sum(
+            engine.plan.quotas
+        ):  # until the cache has filled
+            feed(engine, sequence, 1, 1)
     for name, steps, rows, least in runs:
         with engine.runner.sequence() as sequence:
+            psutil.cpu_times_percent()
             seconds, missed, hit_rate = feed(engine, sequence, steps, rows)
+            stolen = psutil.cpu_times_percent().steal
         after = probe()
         speed, before = {key: mean((before[key], after[key])) for key in after}, after
         integers, floats = operations(engine, rows)
@@ -74,7 +81,8 @@ def against_the_bound(
         }
         share = max(times.values()) / seconds
         print(f"{name}: {rows / seconds:.3f} tok/s, {seconds:.2f} s a pass, hit rate {hit_rate:.1%}")
-        print("  least seconds:", {key: round(value, 2) for key, value in times.items()})
+        print(f"  the host took {stolen:.0f}% of the CPUs' time")
+        print("  least seconds:", {key: round(float(value), 2) for key, value in times.items()})
         print(
             "  billions a second:", {key: round(value / 1e9, 1) for key, value in speed.items()}, flush=True
         )

@@ -39,7 +39,7 @@ def records(tmp_path_factory):
 quotas = st.tuples(st.integers(0, EXPERTS), st.integers(0, EXPERTS), st.just(0))
 layers = st.integers(0, 1)
 steps = st.one_of(
-    st.tuples(st.sampled_from(["fetch", "fetch", "guess", "abandon"]), layers, passes),
+    st.tuples(st.sampled_from(["fetch", "fetch", "guess", "foresee", "foresee", "abandon"]), layers, passes),
     st.tuples(st.sampled_from(["resize", "warm", "rest"]), layers, quotas),
 )
 
@@ -75,6 +75,10 @@ def test_each_expert_arrives_once_and_whole(records, most, staging, script):
             assert fetched(cache, layer, argument) == sorted(argument)
         elif step == "guess":
             cache.guess(layer, argument)
+        elif step == "foresee":
+            cache.guess(layer, argument)
+            time.sleep(0.001)
+            assert fetched(cache, layer, argument) == sorted(argument)
         elif step == "abandon":
             next(cache.fetch(layer, argument))
             cache.recover()
@@ -108,6 +112,39 @@ def test_a_guess_is_read_once_and_is_no_hit(records):
     assert cache.traffic == Traffic(0, 2, 2 * PAGE, 2, 1, prefetched_bytes=PAGE, wasted_bytes=2 * PAGE)
     assert fetched(cache, 0, [1, 4]) == [1, 4] and cache.traffic.hits == 2  # the wrong ones took no slot
     assert reads.reader.bytes_read == 4 * PAGE
+    reads.close()
+
+
+def test_right_guesses_stay_where_they_were_read_until_the_cache_shrinks(records):
+    cache = ExpertCache(records, (0, 4, 0), 2, reads := ReadQueue(Reader("")))
+    for n, experts in enumerate([[0, 1], [2, 3]], 1):
+        cache.guess(1, experts)
+        while reads.reader.bytes_read < 4 * PAGE * n:
+            time.sleep(0.001)
+        fetched(cache, 1, experts)
+    assert dict(zip(*list(cache.fetch(1, [0, 1])).pop(), strict=True)) == {0: 2 * PAGE, 1: 0}
+    for quota in (3, 2, 1):
+        cache.resize((0, quota, 0))
+        assert not cache.memory[(2 + quota) * 2 * PAGE :].any()
+        hits = cache.traffic.hits
+        fetched(cache, 1, [expert for expert in range(4) if expert in cache.policies[1]])
+        assert cache.traffic.hits == hits + quota
+    reads.close()
+
+
+def test_guesses_of_a_rank_that_is_mostly_wrong_stop_being_read(records):
+    cache = ExpertCache(records, (0, 0, 0), 4, reads := ReadQueue(Reader("")))
+    for _ in range(60):
+        cache.guess(0, [1, 2])
+        fetched(cache, 0, [1, 3])
+    for certain, waste in [(False, 0), (True, PAGE)]:
+        cache.recover()
+        read, wasted = reads.reader.bytes_read, cache.traffic.wasted_bytes
+        cache.guess(0, [1, 2], certain)
+        while reads.reader.bytes_read < read + PAGE + waste:
+            time.sleep(0.001)
+        fetched(cache, 0, [1, 3])
+        assert cache.traffic.wasted_bytes == wasted + waste
     reads.close()
 
 

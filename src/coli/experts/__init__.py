@@ -17,5 +17,5 @@ class Experts(Protocol):
     def wants_guess(self, layer: int) -> bool:
         """Whether it is worth guessing this layer's experts, if there is such a layer."""
 
-    def expect(self, layer: int, chosen: IntRows) -> None:
+    def expect(self, layer: int, chosen: IntRows, certain: bool = False) -> None:
         """The next `start` will probably be given these [rows, k], each row's likeliest first."""

@@ -31,8 +31,8 @@ class CpuExperts:
     def wants_guess(self, layer: int) -> bool:
         return self._memory.guessing and layer in self._layers
 
-    def expect(self, layer: int, chosen: IntRows) -> None:
-        self._cache.guess(layer, list(dict.fromkeys(chosen.T.ravel().tolist())))
+    def expect(self, layer: int, chosen: IntRows, certain: bool = False) -> None:
+        self._cache.guess(layer, list(dict.fromkeys(chosen.T.ravel().tolist())), certain)
 
 
 def _describe(records: list[Record], activation: Any) -> ExpertLayout:

@@ -6,10 +6,10 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from coli.checkpoint.store import Stored
-from coli.memory.arena import allocate, release
-from coli.memory.plan import dealt
+from coli.memory.lookahead import Trust
 from coli.memory.policy import LayerPolicy
 from coli.memory.reads import Read, ReadQueue, Urgency
+from coli.memory.slots import Slots
 from coli.memory.traffic import Traffic
 
 Wave = tuple[list[int], list[int]]  # experts that are in memory, and their offsets there
@@ -18,7 +18,8 @@ Wave = tuple[list[int], list[int]]  # experts that are in memory, and their offs
 class _Arrival(NamedTuple):
     expert: int
     offset: int
-    home: int | None = None  # where it is to be kept, if a guess has put it in staging
+    staged: bool = False
+    home: int | None = None  # where it is to be copied to, if a guess has put it in staging
 
 
 class _Fetch:
@@ -31,12 +32,13 @@ class _Fetch:
 
 
 class _Guess:
-    __slots__ = ("experts", "layer", "reads", "waiting")
+    __slots__ = ("absent", "experts", "layer", "reads", "waiting")
 
-    def __init__(self, layer: int, experts: list[int], absent: list[int]) -> None:
-        self.layer, self.experts = layer, experts
+    def __init__(self, layer: int, experts: list[int], absent: dict[int, float], wanted: list[int]) -> None:
+        """`absent` are those that test the trust in guesses, each with its rank from 0 to 1."""
+        self.layer, self.experts, self.absent = layer, experts, absent
         self.reads: dict[Read, _Arrival] = {}
-        self.waiting = deque(absent)
+        self.waiting = deque(wanted)
 
 
 class ExpertCache:
@@ -52,13 +54,10 @@ class ExpertCache:
     ) -> None:
         """`records` are by layer and expert. `staging` counts slots, and `quotas` the most of each layer."""
         self._records, self._reads, self._new_policy = records, reads, new_policy
-        self._sizes = [max((record.size for record in layer), default=0) for layer in records]
-        end = self._first_slot = staging * max(self._sizes)
-        self._offsets: list[list[int]] = [[] for _ in records]  # by layer and slot
-        for layer in dealt(tuple(quotas)):
-            self._offsets[layer].append(end)
-            end += self._sizes[layer]
-        self.memory = allocate(end)
+        self._slots = Slots(
+            [max((each.size for each in layer), default=0) for layer in records], quotas, staging
+        )
+        self.memory, self._trust = self._slots.memory, Trust()
         self.policies = [new_policy(layer, quota) for layer, quota in enumerate(quotas)]
         self.traffic = Traffic()
         self._warming: list[dict[int, tuple[int, Read]]] = [{} for _ in records]  # by layer and slot
@@ -67,7 +66,7 @@ class ExpertCache:
         self._clear_staging()
 
     def _clear_staging(self) -> None:
-        self._free_staging = list(range(0, self._first_slot, max(self._sizes)))
+        self._free_staging = self._slots.staging()
         self._spoiled: dict[Read, int] = {}  # wrong guesses that are still under way, and their offsets
         self._fetch: _Fetch | None = None
         self._guess: _Guess | None = None
@@ -87,7 +86,7 @@ class ExpertCache:
             self._meet_warming(fetch, hits, misses)
         if self._guess:
             self._meet_guess(fetch, self._guess, experts, misses)
-        offsets = self._offsets[layer]
+        offsets = self._slots.offsets[layer]
         self.traffic.hits += len(hits)
         if len(hits) < len(experts):
             missed = [self._records[layer][expert].disk_bytes for expert in experts if expert not in hits]
@@ -101,11 +100,13 @@ class ExpertCache:
             self._stage()
         return self._waves(fetch, (list(hits), [offsets[slot] for slot in hits.values()]))
 
-    def guess(self, layer: int, experts: list[int]) -> None:
+    def guess(self, layer: int, experts: list[int], certain: bool = False) -> None:
         """The next fetch will probably be of these, the likeliest first. An idle disk may begin on them."""
         if not self._guess:
             policy = self.policies[layer]
-            self._guess = _Guess(layer, experts, [expert for expert in experts if expert not in policy])
+            absent = {expert: n / len(experts) for n, expert in enumerate(experts) if expert not in policy}
+            wanted = [expert for expert, rank in absent.items() if certain or self._trust.suffices(rank)]
+            self._guess = _Guess(layer, experts, {} if certain else absent, wanted)
             self._stage()
 
     def _meet_warming(self, fetch: _Fetch, hits: dict[int, int], misses: dict[int, int | None]) -> None:
@@ -118,7 +119,7 @@ class ExpertCache:
                 if self._reads.cancel(read) or read.error:
                     misses[expert] = slot
                 else:
-                    fetch.reads[read] = _Arrival(expert, self._offsets[fetch.layer][slot])
+                    fetch.reads[read] = _Arrival(expert, self._slots.offsets[fetch.layer][slot])
 
     def _meet_guess(
         self, fetch: _Fetch, guess: _Guess, experts: list[int], misses: dict[int, int | None]
@@ -128,22 +129,32 @@ class ExpertCache:
         if same_layer := guess.layer == fetch.layer:
             traffic.foreseeable += len(experts)
             traffic.foreseen += len(set(guess.experts).intersection(experts))
-        for read, (expert, offset, _) in guess.reads.items():
+            for expert, rank in guess.absent.items():
+                self._trust.record(rank, expert in misses)
+        for read, (expert, offset, *_) in guess.reads.items():
             size = self._records[guess.layer][expert].disk_bytes
             if self._reads.cancel(read) or read.error:
                 self._free_staging.append(offset)
             elif same_layer and expert in misses:
-                slot = misses.pop(expert)
-                home = None if slot is None else self._offsets[fetch.layer][slot]
-                fetch.reads[read] = _Arrival(expert, offset, home)
+                fetch.reads[read] = self._admit(fetch.layer, expert, offset, misses.pop(expert))
                 traffic.prefetched_bytes += size
             else:
                 self._spoiled[read] = offset
                 traffic.wasted_bytes += size
 
-    def _read(self, job: _Fetch | _Guess, expert: int, offset: int, urgency: Urgency) -> None:
+    def _admit(self, layer: int, expert: int, staged_at: int, slot: int | None) -> _Arrival:
+        offsets = self._slots.offsets[layer]
+        if slot is None or not self._slots.trades(layer):
+            return _Arrival(expert, staged_at, True, None if slot is None else offsets[slot])
+        self._free_staging.append(offsets[slot])
+        offsets[slot] = staged_at
+        return _Arrival(expert, staged_at)
+
+    def _read(
+        self, job: _Fetch | _Guess, expert: int, offset: int, urgency: Urgency, staged: bool = False
+    ) -> None:
         read = self._reads.submit(self._records[job.layer][expert], self.memory[offset:], urgency)
-        job.reads[read] = _Arrival(expert, offset)
+        job.reads[read] = _Arrival(expert, offset, staged)
 
     def _stage(self) -> None:
         """Give the free staging slots to misses, and what they leave to guesses."""
@@ -151,7 +162,7 @@ class ExpertCache:
             self._free_staging.append(self._spoiled.pop(read))
         for job, urgency in ((self._fetch, Urgency.NEEDED), (self._guess, Urgency.GUESSED)):
             while job and job.waiting and self._free_staging:
-                self._read(job, job.waiting.popleft(), self._free_staging.pop(), urgency)
+                self._read(job, job.waiting.popleft(), self._free_staging.pop(), urgency, staged=True)
 
     def _waves(self, fetch: _Fetch, wave: Wave) -> Iterator[Wave]:
         arrivals: list[_Arrival] = []
@@ -176,15 +187,11 @@ class ExpertCache:
         raise RuntimeError("another fetch began before this one ended")
 
     def _vacate_staging(self, layer: int, arrivals: list[_Arrival]) -> None:
-        for _, offset, home in arrivals:
+        for _, offset, staged, home in arrivals:
             if home is not None:
-                self._move(layer, offset, home)
-            if offset < self._first_slot:
+                self._slots.copy(layer, offset, home)
+            if staged:
                 self._free_staging.append(offset)
-
-    def _move(self, layer: int, source: int, target: int) -> None:
-        size = self._sizes[layer]
-        self.memory[target : target + size] = self.memory[source : source + size]
 
     def warm(self) -> None:
         """Fill the free slots whenever the disk is idle, each layer's best first."""
@@ -195,7 +202,10 @@ class ExpertCache:
             for layer, choice in enumerate(turn):
                 if choice:
                     expert, slot = choice
-                    record, buffer = self._records[layer][expert], self.memory[self._offsets[layer][slot] :]
+                    record, buffer = (
+                        self._records[layer][expert],
+                        self.memory[self._slots.offsets[layer][slot] :],
+                    )
                     self._warming[layer][slot] = expert, self._reads.submit(record, buffer, Urgency.WARMING)
         self._torn -= layers
 
@@ -205,15 +215,18 @@ class ExpertCache:
 
     def resize(self, quotas: Sequence[int]) -> None:
         """Memory beyond the new quotas goes back to the system. The least valuable experts leave."""
-        changed = {layer for layer, quota in enumerate(quotas) if quota != self.policies[layer].quota}
-        self._torn |= changed
-        self._stop_warming(changed)
-        for layer in changed:
-            for _, old, new in self.policies[layer].resize(quotas[layer]):
-                self._move(layer, self._offsets[layer][old], self._offsets[layer][new])
-        self._torn -= changed
-        ends = [self._offsets[n][quota - 1] + self._sizes[n] for n, quota in enumerate(quotas) if quota]
-        release(self.memory[max(ends, default=self._first_slot) :])
+        if self._torn:
+            self.recover()
+        layers = set(range(len(self.policies)))
+        self._torn |= layers
+        self._reads.abandon([*self._spoiled, *(self._guess.reads if self._guess else ())])
+        self._stop_warming(layers)
+        for layer, (policy, offsets) in enumerate(zip(self.policies, self._slots.offsets, strict=True)):
+            for _, old, new in policy.resize(quotas[layer]) if quotas[layer] != policy.quota else ():
+                self._slots.copy(layer, offsets[old], offsets[new])
+        self._slots.fit(quotas)
+        self._clear_staging()
+        self._torn = set()
 
     def _stop_warming(self, layers: set[int]) -> None:
         self._reads.abandon([read for layer in layers for _, read in self._warming[layer].values()])

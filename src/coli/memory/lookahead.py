@@ -14,6 +14,7 @@ _TRIAL_COST = 0.004  # the share of all time that trials may lose, once the gain
 _LEAST_GAP, _MOST_GAP = 2, 128  # in passes
 _REMEMBERED_TRIALS = 8
 _OUTLIER = 0.3  # more than guessing can do to a pass: something else has happened
+_RANKS, _REMEMBERED_GUESSES, _LEAST_RIGHT = 8, 64, 2 / 3
 
 
 class Timing(NamedTuple):
@@ -21,6 +22,20 @@ class Timing(NamedTuple):
     seconds: float
     waited: float  # for the disk
     missed_bytes: int
+
+
+class Trust:
+    """How often a guess at an absent expert comes true, by its rank. A wrong read holds right ones up."""
+
+    def __init__(self) -> None:
+        self._right = [1.0] * _RANKS
+
+    def suffices(self, rank: float) -> bool:
+        return self._right[int(rank * _RANKS)] >= _LEAST_RIGHT
+
+    def record(self, rank: float, right: bool) -> None:
+        place = int(rank * _RANKS)
+        self._right[place] += (right - self._right[place]) / _REMEMBERED_GUESSES
 
 
 class Lookahead:

@@ -296,7 +296,7 @@ class DeepSeek(Model[DeepSeekConfig]):
     def expect_hashed(self, layer: int, batch: Batch) -> bool:
         """These are no guesses, so they are always worth reading early."""
         if (chosen := self.hashed(layer, batch)) is not None:
-            self.experts.expect(layer, chosen)
+            self.experts.expect(layer, chosen, certain=True)
         return chosen is not None
 
     def choose(self, w: SimpleNamespace, h: Rows, chosen: IntRows | None = None) -> tuple[IntRows, Rows]:

@@ -1,0 +1,51 @@
+"""Where the expert cache's slots lie in its buffer.
+
+Staging comes first, and then the slots in the order in which they would be added, so that a smaller cache
+leaves the buffer's end free. Slots of the staging's size may trade places with it, which spares a copy.
+"""
+
+from collections.abc import Sequence
+
+from coli.memory.arena import allocate, release
+from coli.memory.plan import dealt
+
+
+class Slots:
+    def __init__(self, sizes: list[int], quotas: Sequence[int], staging: int) -> None:
+        self.sizes, self._largest = sizes, max(sizes)
+        self._staging_bytes = end = staging * self._largest
+        self._homes: list[list[int]] = [[] for _ in sizes]
+        for layer in dealt(tuple(quotas)):
+            self._homes[layer].append(end)
+            end += sizes[layer]
+        self.memory = allocate(end)
+        self.offsets = [list(homes) for homes in self._homes]  # by layer and slot
+
+    def trades(self, layer: int) -> bool:
+        return self.sizes[layer] == self._largest
+
+    def staging(self) -> list[int]:
+        """The offsets that no slot has."""
+        places = self._places([len(homes) for homes in self._homes])
+        return sorted(places.difference(*self.offsets))
+
+    def _places(self, quotas: Sequence[int]) -> set[int]:
+        homes = (homes[: quotas[layer]] for layer, homes in enumerate(self._homes) if self.trades(layer))
+        return set(range(0, self._staging_bytes, self._largest)).union(*homes)
+
+    def copy(self, layer: int, source: int, target: int) -> None:
+        size = self.sizes[layer]
+        self.memory[target : target + size] = self.memory[source : source + size]
+
+    def fit(self, quotas: Sequence[int]) -> None:
+        """Gather so many slots of each layer, and give the rest back. No read may be under way."""
+        places, kept = self._places(quotas), [own[:n] for own, n in zip(self.offsets, quotas, strict=True)]
+        vacant = sorted(places.difference(*kept))
+        for layer in filter(self.trades, range(len(kept))):
+            for slot, offset in enumerate(kept[layer]):
+                if offset not in places:
+                    kept[layer][slot] = vacant.pop()
+                    self.copy(layer, offset, kept[layer][slot])
+        self.offsets = [own + homes[len(own) :] for own, homes in zip(kept, self._homes, strict=True)]
+        ends = [self._homes[n][quota - 1] + self.sizes[n] for n, quota in enumerate(quotas) if quota]
+        release(self.memory[max(ends, default=self._staging_bytes) :])
