@@ -81,26 +81,3 @@ def _pool(vectors: Vectors, logits: Vectors, out: Rows) -> None:
                 total += weight
                 mean += weight * load(vectors[row, i], column)
             store(out[row], column, mean / total)
-
-
-def balance(squares: Vectors, rounds: int, eps: float) -> None:
-    """Sinkhorn's method, in place, on matrices whose rows sum to one: columns and rows are scaled in turn."""
-    if squares.shape[1] != squares.shape[2]:
-        raise ValueError(f"{squares.shape} are no squares")
-    _balance.run(squares, rounds, eps)
-
-
-@kernel
-def _balance(squares: Vectors, rounds: int, eps: Float32) -> None:
-    size = squares.shape[1]
-    for row in range(len(squares)):
-        for turn in range(2 * rounds - 1):
-            for line in range(size):
-                total = np.float32(0)
-                for i in range(size):
-                    total += squares[row, line, i] if turn % 2 else squares[row, i, line]
-                for i in range(size):
-                    if turn % 2:
-                        squares[row, line, i] /= total + eps
-                    else:
-                        squares[row, i, line] /= total + eps

@@ -11,6 +11,7 @@ from coli.kernels.attention import Attention, PageTable, Relative
 from coli.kernels.latent import Window, window_attention
 from coli.kernels.recurrence import DeltaRule
 from coli.kernels.selfcheck import _expect, _random, _softmax
+from coli.kernels.streams import read_streams, write_streams
 
 
 def _check_activation(activation: Any, reference: Callable[[Any, Any], Any], size: float) -> None:
@@ -46,12 +47,23 @@ def check_blends() -> None:
     _expect("alignments", blends.alignments(vectors, 4, direction, 0.5), aligned[:, :4])
     pooled = np.einsum("nci,nic->nc", _softmax(logits.swapaxes(1, 2)), vectors)
     _expect("pooling", blends.pool(vectors, logits), pooled)
-    expected = squares = _softmax(_random(3, 4, 4))
-    for axis in (1, 2, 1):
-        expected = expected / (expected.sum(axis, keepdims=True) + 0.5)
-    blends.balance(squares, 2, 0.5)
-    _expect("Sinkhorn's method", squares, expected)
     _expect("softplus", gates.root_softplus(3 * logits[0]), np.logaddexp(0, 3 * logits[0]) ** 0.5)
+
+
+@cache
+def check_streams() -> None:
+    x, y, logits = _random(2, 3, 40), _random(2, 40), _random(2, 15)
+    _expect(
+        "reading streams",
+        read_streams(x, logits, 0.5),
+        np.einsum("ni,nic->nc", _chance(logits[:, :3]) + 0.5, x),
+    )
+    square = _softmax(logits[:, 6:].reshape(2, 3, 3)) + 0.5
+    for axis in (1, 2, 1):
+        square = square / (square.sum(axis, keepdims=True) + 0.5)
+    expected = np.einsum("nij,nic->njc", square, x) + 2 * _chance(logits[:, 3:6, None]) * y[:, None]
+    write_streams(x, y, logits, 2, 0.5)
+    _expect("writing streams", x, expected)
 
 
 @cache

@@ -17,12 +17,13 @@ from coli.errors import ColiError
 from coli.kernels import selfcheck, selfcheck_families
 from coli.kernels.activations import clamped_swiglu
 from coli.kernels.attention import Places
-from coli.kernels.blends import Vectors, balance, blend, pool
-from coli.kernels.gates import root_softplus, share_out, sigmoid
+from coli.kernels.blends import Vectors, blend, pool
+from coli.kernels.gates import root_softplus, share_out
 from coli.kernels.indexer import select_keys
 from coli.kernels.jit import IntRows, Ints, Rows
 from coli.kernels.latent import MAX_WIDTH, Selection, TokenRows, Window, latent_attention, window_attention
-from coli.kernels.rowwise import rms_norm, softmax, top_k
+from coli.kernels.rowwise import rms_norm, top_k
+from coli.kernels.streams import MAX_STREAMS, read_streams, write_streams
 from coli.models.base import Drafting, Model, Routed, by_depth
 from coli.models.batch import Batch
 from coli.models.blocks import Rope, Yarn, mlp, norm_heads, stage_of, turn_pairs, turn_pairs_back
@@ -114,6 +115,8 @@ class DeepSeekConfig(Config):
             raise bad_config(
                 f"has keys of more than {MAX_WIDTH} values, or a compress_rope_theta of 1 or less"
             )
+        if self.hc_mult > MAX_STREAMS:
+            raise bad_config(f"has {self.hc_mult} streams, and the limit is {MAX_STREAMS}")
         if self.num_attention_heads % self.o_groups:
             raise bad_config("has a num_attention_heads that is no multiple of o_groups")
         noise = self.dspark_noise_token_id if self.dspark_block_size else 0
@@ -153,6 +156,10 @@ class DeepSeek(Model[DeepSeekConfig]):
         )
         self.rope = Rope(config.qk_rope_head_dim, config.rope_theta)
         far = Rope(config.qk_rope_head_dim, config.compress_rope_theta, yarn)
+        self._ones = np.ones(max(config.hc_mult * config.hidden_size, config.head_dim), np.float32)
+        self._scale_of = np.arange(3).repeat(
+            [config.hc_mult, config.hc_mult, config.hc_mult**2]
+        )  # each logit
         self.stages: list[Stage] = []
         self._page_bytes = 0
         for index, ratio in enumerate(config.compress_ratios[: config.num_hidden_layers]):
@@ -191,7 +198,7 @@ class DeepSeek(Model[DeepSeekConfig]):
         for state in (state for stage in self.stages for state in (stage.entries, stage.index_keys) if state):
             overlap = 2 if state.tokens == FINE else 1
             total += 4 * (overlap * state.tokens + spare) * 2 * overlap * state.width
-        return total + self.drafts * 4 * (1 + spare) * config.hc_mult * config.hidden_size
+        return total + (self.drafts and not self.dspark) * 4 * spare * config.hc_mult * config.hidden_size
 
     @property
     def extra_piece_bytes(self) -> int:
@@ -212,7 +219,7 @@ class DeepSeek(Model[DeepSeekConfig]):
     def kernel_checks(self) -> list[selfcheck.Check]:
         return [
             *(selfcheck.check_rowwise, selfcheck.check_gates, selfcheck.check_mixture),
-            selfcheck_families.check_blends,
+            *(selfcheck_families.check_blends, selfcheck_families.check_streams),
             partial(selfcheck_families.check_clamped_swiglu, self.config.swiglu_limit),
             partial(selfcheck.check_latent_attention, self.state_bytes),
             partial(selfcheck_families.check_window_attention, self.state_bytes),
@@ -269,19 +276,14 @@ class DeepSeek(Model[DeepSeekConfig]):
     def read(self, x: Vectors, w: SimpleNamespace, point: str) -> tuple[Rows, Rows]:
         """A sublayer's input, a blend of the streams, and the logits that say how to write its output."""
         mix, scales, bias, norm = _named(w, point, "mix", "scales", "biases", "norm")
-        eps, streams = self.config.rms_norm_eps, x.shape[1]
-        flat = rms_norm(x.reshape(len(x), -1), np.ones(x[0].size, np.float32), eps)
-        logits = mix(flat) * scales.repeat([streams, streams, streams**2][: len(scales)]) + bias
-        weights = sigmoid(logits[:, :streams].copy()) + np.float32(self.config.hc_eps)
-        return rms_norm(blend(x, weights[:, None])[:, 0], norm, eps), logits[:, streams:]
+        eps, flat = self.config.rms_norm_eps, x.reshape(len(x), -1)
+        logits = (
+            mix(rms_norm(flat, self._ones[: flat.shape[1]], eps)) * scales[self._scale_of[: len(bias)]] + bias
+        )
+        return rms_norm(read_streams(x, logits, self.config.hc_eps), norm, eps), logits
 
     def write(self, x: Vectors, y: Rows, logits: Rows) -> None:
-        """The streams mix, by a matrix whose rows and columns sum to one, and each gains its share of y."""
-        config, streams = self.config, x.shape[1]
-        mixing = softmax(logits[:, streams:].copy().reshape(-1, streams)) + np.float32(config.hc_eps)
-        balance(mixing := mixing.reshape(-1, streams, streams), config.hc_sinkhorn_iters, config.hc_eps)
-        shares = 2 * sigmoid(logits[:, :streams].copy())
-        np.add(blend(x, mixing.swapaxes(1, 2)), shares[:, :, None] * y[:, None], out=x)
+        write_streams(x, y, logits, self.config.hc_sinkhorn_iters, self.config.hc_eps)
 
     def hashed(self, layer: int, batch: Batch) -> IntRows | None:
         if (table := getattr(self.weights.outer, f"hash_{layer}", None)) is None:
@@ -314,9 +316,7 @@ class DeepSeek(Model[DeepSeekConfig]):
         config, turns = self.config, stage.rope.turns(batch)[piece.rows]
         dim, eps = config.head_dim, config.rms_norm_eps
         q_latent = rms_norm(w.q_a(h), w.q_norm, eps)
-        q = _turned(
-            norm_heads(w.q_b(q_latent), np.ones(dim, np.float32), eps).reshape(len(h), -1, dim), turns
-        )
+        q = _turned(norm_heads(w.q_b(q_latent), self._ones[:dim], eps).reshape(len(h), -1, dim), turns)
         window = self.remember(stage, w, h, turns, piece)
         if stage.entries:
             places = batch.places(piece.rows)
