@@ -1,5 +1,6 @@
 """DeepSeek V4, Kimi K3 and Inkling, tiny, against transformers and mlx-lm; and their drafters."""
 
+import json
 from dataclasses import replace
 
 import giants
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from support import edit_json, error_in_range, random_tokens
+from support import call_coli, edit_json, error_in_range, random_tokens
 
 import coli
 from coli.decoding.runner import Pass
@@ -246,3 +247,28 @@ def test_carried_state_stays_within_the_plan_and_the_least_of_it_serves_everyone
     with coli.load(tmp_path / "exact") as engine:
         assert {n: done.tokens for n, done in engine.batch(requests)} == expected
         assert engine.batcher.slots == 1
+
+
+@pytest.mark.parametrize("family", ["deepseek", "inkling"])
+def test_saved_state_is_not_shared_by_runs_that_carry_other_drafters(family, tmp_path):
+    folder, reused = coli.convert(giants.save(family, tmp_path / "source"), tmp_path / "q4").folder, []
+    for draft in (0, 1, 0, 1):
+        with coli.load(folder, home=tmp_path, save_state=True, draft=draft) as engine:
+            reused.append(list(engine.generate(TOKENS[:70], max_tokens=3))[-1].stats.cached_tokens)
+    assert reused == [0, 0, 69, 69]
+
+
+@pytest.mark.parametrize("family", giants.CONFIGS)
+def test_a_synthetic_slice_goes_through_the_commands(family, tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(giants.CONFIGS[family]))
+    call_coli(capsys, "synth", tmp_path / "config.json", model := tmp_path / "model", "--layers", 3)
+    options = "-m", model, "--draft", 2, "--json"
+    run = json.loads(
+        call_coli(
+            capsys, "run", "Hello", "--max-tokens", 9, "--seed", 1, "--trace", tmp_path / "trace", *options
+        ).out
+    )
+    assert len(set(run["tokens"])) > 3 and "Belady" in call_coli(capsys, "replay", tmp_path / "trace").out
+    assert json.loads(call_coli(capsys, "bench", "-p", 70, "-n", 4, *options).out)["decode_tok_s"] > 0
+    assert coli.synth(tmp_path / "config.json", tmp_path / "bare", draft_layer=False).files_written
+    assert not list((tmp_path / "bare").glob("draft*"))

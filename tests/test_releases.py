@@ -36,6 +36,11 @@ def test_the_tables_sum_to_the_releases(name, unused, published):
     assert tuple(map(sum, zip(stored(getattr(releases, name)), unused, strict=True))) == published
 
 
+def test_inklings_nvfp4_release_has_four_companions_for_each_quantised_tensor():
+    excluded = {"quant_algo": "NVFP4", "exclude_modules": ["model.llm.layers.2.mlp.experts"]}
+    assert stored(releases.INKLING | {"quantization": excluded})[0] + 10 == 2056
+
+
 def test_an_expert_is_as_large_as_published():
     table = Family.of(releases.DEEPSEEK_V4_FLASH, "DeepSeek").table
     expert = table.layers[0].experts[0]

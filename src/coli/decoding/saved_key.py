@@ -24,7 +24,14 @@ def state_key(store: Store, model: Model[Any]) -> str:
     layout = store.layout
     precision = replace(layout.precision, exceptions=dict(sorted(layout.precision.exceptions.items())))
     weights = store.revision, _contents(store), precision, layout.table.omitted, layout.stored_experts
-    family = type(model).__qualname__, model.config, model.state_bytes, model.page_bytes, PAGE_TOKENS
+    family: tuple[object, ...] = (
+        type(model).__qualname__,
+        model.config,
+        model.state_bytes,
+        model.page_bytes,
+        PAGE_TOKENS,
+    )
+    family += (model.carried_bytes,)  # a drafter may add to that alone
     digest = hashlib.sha256(repr((weights, family, REVISION, numba.__version__, np.__version__)).encode())
     for path in _forward_sources(model):
         digest.update(path.read_bytes())
