@@ -1,6 +1,8 @@
 """DeepSeek V4, Kimi K3 and Inkling, tiny, against transformers and mlx-lm; and their drafters."""
 
+import base64
 import json
+import threading
 from dataclasses import replace
 
 import giants
@@ -15,6 +17,7 @@ from coli.decoding.runner import Pass
 from coli.memory.plan import LEAST_STATES, make_plan
 from coli.models.base import Drafting
 from coli.models.batch import Sequence
+from coli.server.gauges import Gauges
 
 TOKENS = random_tokens(270)  # every window wraps, and the coarsest compressor fires twice
 LENGTHS = [1, 2, 5, 63, 135]  # of the sequences that ask for drafts together
@@ -259,7 +262,8 @@ def test_saved_state_is_not_shared_by_runs_that_carry_other_drafters(family, tmp
 
 
 @pytest.mark.parametrize("family", giants.CONFIGS)
-def test_a_synthetic_slice_goes_through_the_commands(family, tmp_path, capsys):
+def test_a_synthetic_slice_goes_through_the_commands(family, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("coli.cli.run.read_beside_prompt", str)
     (tmp_path / "config.json").write_text(json.dumps(giants.CONFIGS[family]))
     call_coli(capsys, "synth", tmp_path / "config.json", model := tmp_path / "model", "--layers", 3)
     options = "-m", model, "--draft", 2, "--json"
@@ -272,3 +276,18 @@ def test_a_synthetic_slice_goes_through_the_commands(family, tmp_path, capsys):
     assert json.loads(call_coli(capsys, "bench", "-p", 70, "-n", 4, *options).out)["decode_tok_s"] > 0
     assert coli.synth(tmp_path / "config.json", tmp_path / "bare", draft_layer=False).files_written
     assert not list((tmp_path / "bare").glob("draft*"))
+
+
+def test_a_long_prompt_leaves_only_its_last_snapshots_on_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr("coli.decoding.batcher.SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr("coli.engine.make_plan", lambda *given: replace(make_plan(*given), block_rows=48))
+    with exact(giants.save("kimi", tmp_path / "source"), tmp_path, home=tmp_path, save_state=True) as engine:
+        list(engine.generate(TOKENS, max_tokens=3))
+        page = engine.plan.needs.page
+    assert sum(path.stat().st_size > page + 1000 for path in tmp_path.glob("state-v1/pages/*/*")) == 2
+
+
+def test_the_map_gives_each_of_dsparks_layers_a_row(tmp_path):
+    with exact(giants.save("dspark", tmp_path / "source"), tmp_path, draft=2) as engine:
+        shown = Gauges(engine, int, threading.Event(), print)._map()
+    assert (shown["layers"], shown["experts"], len(base64.b64decode(shown["cells"]))) == ([*range(7)], 7, 49)

@@ -177,7 +177,7 @@ def test_recall_is_that_of_the_next_router_on_the_unfinished_residual(folder, mo
             real = getattr(cache, name)
             monkeypatch.setattr(cache, name, lambda *a, real=real: (calls.append(a), real(*a))[1])
         stats = list(engine.generate([7], max_tokens=30, temperature=1, seed=0))[-1].stats
-    pairs = [(a[1], b[1]) for a, b in pairwise(calls) if len(a) == 2 and a[0] == b[0]]
+    pairs = [(a[1], b[1]) for a, b in pairwise(calls) if a[2] is False and a[0] == b[0]]
     recall = np.mean([len({*guessed} & {*chosen}) / 3 for guessed, chosen in pairs])
     assert len(pairs) == 5 * (stats.generated_tokens + (stats.generated_tokens < 30))
     assert stats.prefetch_recall == pytest.approx(recall) and recall > 0.55  # chance is 3 of 7

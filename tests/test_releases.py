@@ -41,6 +41,11 @@ def test_inklings_nvfp4_release_has_four_companions_for_each_quantised_tensor():
     assert stored(releases.INKLING | {"quantization": excluded})[0] + 10 == 2056
 
 
+def test_inklings_draft_layers_are_global_unless_listed():
+    content = giants.CONFIGS["inkling"] | {"mtp_config": {"num_nextn_predict_layers": 1}}
+    assert Family.of(content, "Inkling").table.draft.dense["0.profiles"].shape == (5, 90)
+
+
 def test_an_expert_is_as_large_as_published():
     table = Family.of(releases.DEEPSEEK_V4_FLASH, "DeepSeek").table
     expert = table.layers[0].experts[0]

@@ -132,3 +132,28 @@ def test_carried_state_gets_a_snapshot_where_requests_have_forked():
         world.finish(512)
         costs.append(world.computed - before)
     assert costs == [210, 210, 10]
+
+
+@pytest.mark.parametrize("most_states", [6, 7])
+def test_a_full_house_keeps_the_snapshot_that_all_begin_with(most_states):
+    world = World(pages=40, slots=8, most_states=most_states)
+    for n in range(9):
+        world.scheduler.add(Request([7] * 200 + [n] * 10, 215 + n))
+    world.finish(512)
+    assert world.computed < 2 * 200
+
+
+def test_a_request_that_comes_during_a_block_waits_for_a_later_snapshot():
+    world, first, second = (
+        World(pages=20, slots=2, most_states=8),
+        Request([7] * 300, 300),
+        Request([7] * 290, 290),
+    )
+    world.scheduler.add(first)
+    world.scheduler.admit()
+    first.busy = bool(world.scheduler.block(100))
+    world.scheduler.add(second)
+    world.scheduler.admit()
+    first.busy = False
+    world.finish(100)
+    assert world.computed == 301

@@ -44,7 +44,7 @@ class Batcher:
         self._prefixes = Prefixes(runner.pool, most_idle, saved, runner.memory.make_room_for_pages, snapshots)
         self.slots = max(1, min(slots or DEFAULT_SLOTS, plan.block_rows // 2))
         if plan.states:
-            self.slots = min(self.slots, plan.states // RUNNING_STATES)
+            self.slots = min(self.slots, (plan.states - 1) // RUNNING_STATES)
         self._scheduler = Scheduler[Job[Any]](runner.pool, self._prefixes, self.slots)
         self._arrived = deque[Job[Any]]()
         self._changed, self._driven = threading.Condition(), False
@@ -207,7 +207,7 @@ class Batcher:
             for job in block.jobs:
                 self._prefixes.publish(job.sequence)
                 if saves and job.lasting:
-                    self._prefixes.save(job.sequence)
+                    self._prefixes.save(job.sequence, interim=True)
 
 
 @contextmanager

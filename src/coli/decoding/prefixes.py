@@ -4,6 +4,7 @@ from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from coli.decoding.saved import SavedPrefixes
 from coli.decoding.snapshots import Snapshots
@@ -70,6 +71,7 @@ class Prefixes:
             int, _Node
         ]()  # by page; the least recently used first, children before parents
         self.snapshots = Snapshots(pool, most_snapshots) if pool.most_states else None
+        self._interim = WeakKeyDictionary[Sequence, int]()
         pool.reclaim = self._evict
 
     def match(self, tokens: list[int]) -> Match:
@@ -123,11 +125,16 @@ class Prefixes:
             if fork >= len(sequence.tokens) + WORTH_A_SNAPSHOT:
                 self.snapshots.mark(sequence, fork)
 
-    def save(self, sequence: Sequence) -> None:
+    def save(self, sequence: Sequence, interim: bool = False) -> None:
+        """An `interim` snapshot only guards against a kill, and gives way to the sequence's next."""
         if self._saved:
+            self._saved.save(sequence.tokens, self._contents(sequence), sequence.carried)
+            if 0 < (earlier := self._interim.pop(sequence, 0)) < len(sequence.tokens):
+                self._saved.forget_snapshot(sequence.tokens[:earlier])
+            if interim and sequence.carried:
+                self._interim[sequence] = len(sequence.tokens)
             for length, carried in self.snapshots.within(sequence.tokens[:-1]) if self.snapshots else ():
                 self._saved.save(sequence.tokens[:length], self._contents(sequence), carried)
-            self._saved.save(sequence.tokens, self._contents(sequence), sequence.carried)
 
     def _contents(self, sequence: Sequence) -> list[Bytes]:
         return list(map(self._pool.content, sequence.pages))

@@ -130,6 +130,11 @@ class SavedPrefixes:
                 index.commit()
                 raise
 
+    def forget_snapshot(self, tokens: Sequence[int]) -> None:
+        with self._forgiving(), locked(self._folder), open_index(self._folder) as index:
+            if index:
+                index.remove(_snapshot(_chain(self._carrying_root, tokens)[-1]))
+
     def _limit(self, index: Index) -> int:
         disk = shutil.disk_usage(self._folder)
         return max(0, min(self._cap, index.total() + disk.free - min(RESERVE, disk.total // 10)))

@@ -23,6 +23,7 @@ class Request:
         self.patient = False  # nobody watches its tokens come, so only the total speed matters
         self.lasting = False  # its state is worth keeping on disk
         self.busy = False  # in a pass that has begun
+        self.reach = 0  # its sequence's length after its latest pass
         self.arrival = 0
 
     @property
@@ -60,7 +61,7 @@ class Scheduler(Generic[R]):
         request.arrival = next(self._arrivals)
         self.waiting.append(request)
 
-    def remove(self, request: R, resumes: bool = False) -> None:
+    def remove(self, request: R) -> None:
         if request not in self.running:
             self.waiting.remove(request)
             return
@@ -69,7 +70,7 @@ class Scheduler(Generic[R]):
             if request.lasting:
                 self._prefixes.save(request.sequence)
         finally:
-            self._prefixes.release(request.sequence, resumes or request.lasting)
+            self._prefixes.release(request.sequence, request.lasting)
 
     def admit(self) -> None:
         for request in [request for request in self.waiting if not request.stalled]:
@@ -117,9 +118,8 @@ class Scheduler(Generic[R]):
         if not (snapshots := self._prefixes.snapshots):
             return len(other.sequence.tokens) < least
         shared = shared_length(other.tokens, tokens)
-        if not other.busy and not any(
-            shared - WORTH_WAITING_FOR < mark <= shared for mark in other.sequence.marks
-        ):
+        in_time = not other.busy or shared > other.reach
+        if in_time and not any(shared - WORTH_WAITING_FOR < mark <= shared for mark in other.sequence.marks):
             snapshots.mark(other.sequence, shared)
         return any(least <= mark <= shared for mark in other.sequence.marks)
 
@@ -127,7 +127,9 @@ class Scheduler(Generic[R]):
         """The last of them that can be."""
         for request in reversed(candidates):
             if not request.busy:
-                self.remove(request, resumes=True)
+                # A snapshot is of no use without its last page, which will soon go: the disk keeps both.
+                request.lasting |= bool(self._prefixes.snapshots)
+                self.remove(request)
                 insort(self.waiting, request, key=attrgetter("arrival"))
                 return True
         return False
@@ -179,6 +181,7 @@ class Scheduler(Generic[R]):
                     break
                 shares = {other: shares[other] for other in self.running if other in shares}
             if fits:
+                request.reach = length
                 chosen.append((request, shares[request]))
         return chosen
 

@@ -21,7 +21,8 @@ class Snapshots:
 
     @property
     def room_for_sequence(self) -> bool:
-        return self._promised + RUNNING_STATES <= self._pool.most_states
+        """One copy is left over, for a beginning that all may share."""
+        return self._promised + RUNNING_STATES < self._pool.most_states
 
     def within(self, tokens: list[int]) -> list[Snapshot]:
         """Those of a beginning of the tokens, the shortest first."""

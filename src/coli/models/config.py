@@ -54,7 +54,7 @@ class Config:
             key = cls.spelled.get(field.name, field.name)
             if field.name in content:
                 _check_value(key, content[field.name], field.type)
-            elif field.default is MISSING:
+            elif field.default is field.default_factory is MISSING:
                 raise bad_config(f"lacks {key}")
         config = cls(**{field.name: content[field.name] for field in fields(cls) if field.name in content})
         config.check()

@@ -71,7 +71,7 @@ class InklingConfig(Config):
     @classmethod
     def normalise(cls, content: dict[str, Any]) -> dict[str, Any]:
         text, drafter = dict(nested(content, "text_config")), dict(nested(content, "mtp_config"))
-        drafter["mtp_local_layer_ids"] = drafter.pop("local_layer_ids", None)
+        drafter["mtp_local_layer_ids"] = drafter.pop("local_layer_ids", text.get("mtp_local_layer_ids"))
         if "dense_intermediate_size" not in text and "moe_intermediate_size" in text:  # saved by transformers
             layers, mlps = (
                 text[key] if type(text.get(key)) is list else list[str]()

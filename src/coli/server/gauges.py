@@ -115,12 +115,12 @@ class Gauges:
         }
 
     def _map(self) -> Fields:
-        cache, counts = (
-            self._runner.cache,
-            [len(self._runner.memory.experts[layer]) for layer in self._layers],
-        )
-        cells = np.zeros((len(counts), max(counts)), np.uint8)
-        for row, layer, count in zip(cells, self._layers, counts, strict=True):
+        """A drafter with several layers' worth of experts gets a row for each."""
+        cache, layers = self._runner.cache, list[int]()
+        counts = [len(self._runner.memory.experts[layer]) for layer in self._layers]
+        rows = [np.zeros(count + -count % counts[0], np.uint8) for count in counts]
+        for row, layer, count in zip(rows, self._layers, counts, strict=True):
+            layers += range(layer, layer + len(row) // counts[0])
             policy = cache.policies[layer]
             share = policy.heat[:count] * count  # 1 is an even share
             row[:count] = share / (share + 1.5) * (HOTTEST + 0.99)
@@ -131,7 +131,7 @@ class Gauges:
             row[pinned] ^= IN_RAM | PINNED
             row[cache.latest.pop(layer, [])] |= LIT
         return {
-            "layers": self._layers,
-            "experts": max(counts),
-            "cells": base64.b64encode(cells.tobytes()).decode(),
+            "layers": layers,
+            "experts": counts[0],
+            "cells": base64.b64encode(b"".join(row.tobytes() for row in rows)).decode(),
         }
