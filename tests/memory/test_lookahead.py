@@ -43,6 +43,13 @@ def test_it_turns_off_and_on_again():
         assert run(lookahead, 200, factor, dice) < most
 
 
+def test_passes_that_speed_up_by_themselves_at_the_start_are_no_verdict():
+    lookahead = Lookahead(None, LARGE)
+    for seconds in (8.5, 7.3, 4.1, 2.3, 2.1):
+        lookahead.record(Timing(1, seconds, seconds / 4, 1000))
+    assert lookahead.gain > 0
+
+
 def test_it_rests_while_nothing_is_missed_and_in_prompts():
     lookahead = Lookahead(None, LARGE)
     assert lookahead.wanted(1) and not lookahead.wanted(MOST_ROWS + 1)

@@ -14,6 +14,7 @@ _TRIAL_COST = 0.004  # the share of all time that trials may lose, once the gain
 _LEAST_GAP, _MOST_GAP = 2, 128  # in passes
 _REMEMBERED_TRIALS = 8
 _OUTLIER = 0.3  # more than guessing can do to a pass: something else has happened
+_UNSETTLED = 0.5  # between a trial's neighbours, as while a new cache first touches its memory
 _RANKS, _REMEMBERED_GUESSES, _LEAST_RIGHT = 8, 64, 2 / 3
 
 
@@ -73,6 +74,8 @@ class Lookahead:
             self._before, self._trial, self._until_trial = timing, None, self._until_trial - 1
 
     def _judge(self, before: Timing, trial: Timing, after: Timing) -> None:
+        if abs(math.log(before.seconds / after.seconds)) > _UNSETTLED:
+            return
         waited, missed = before.waited + after.waited, before.missed_bytes + after.missed_bytes
         usual = (before.seconds + after.seconds - waited) / 2 + waited * trial.missed_bytes / missed
         loss = max(-_OUTLIER, min(_OUTLIER, math.log(trial.seconds / usual)))
