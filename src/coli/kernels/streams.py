@@ -60,11 +60,11 @@ def _balance(logits: Floats, size: int, rounds: int, eps: float, square: Floats)
     for turn in range(2 * rounds - 1):
         across, along = (size, 1) if turn % 2 else (1, size)
         for number in range(size):
-            total = np.float32(0)
+            weight = np.float32(0)
             for i in range(size):
-                total += square[number * across + i * along]
+                weight += square[number * across + i * along]
             for i in range(size):
-                square[number * across + i * along] /= total + eps
+                square[number * across + i * along] /= weight + eps
 
 
 @task
