@@ -13,6 +13,10 @@ def _negated(value: str) -> str:
     return opposites.get(value.strip().lower(), value)
 
 
+def _device(value: str) -> str:
+    return {"0": "cuda", "1": "cpu"}.get(_negated(value), value)
+
+
 class Alias(NamedTuple):
     variable: str
     setting: str
@@ -33,8 +37,8 @@ VARIABLES = (
     Alias("PIN", "pin"),
     Alias("PIN_GB", "pin_budget"),
     Alias("COLI_MODEL_MIRROR", "mirror"),
-    Alias("COLI_CUDA", "cuda"),
-    Alias("CUDA_EXPERT_GB", "cuda_cache"),
+    Alias("COLI_CUDA", "device", _device),
+    Alias("CUDA_EXPERT_GB", "vram"),
 )
 FLAGS = {"--ngen": "max_tokens"}
 # In colibri these drop experts, so taking them for the flags that they resemble would mislead.
@@ -42,15 +46,11 @@ FALSE_FRIENDS = {"--topp": "--top-p", "--topk": "--top-k"}
 
 
 def aliased(
-    environment: Mapping[str, str], settings: Collection[str], decided: Collection[str], notice: Notice
+    environment: Mapping[str, str], decided: Collection[str], notice: Notice
 ) -> Iterator[tuple[Alias, str]]:
-    """The aliases that are set, and their values, for the `settings` that aren't `decided` already."""
-    present = [alias for alias in VARIABLES if environment.get(alias.variable)]
-    if lacking := [alias.variable for alias in present if alias.setting not in settings]:
-        notice(f"Ignoring colibri's {', '.join(lacking)}: coli has no such setting.")
-    for alias in present:
-        value = environment[alias.variable]
-        if alias.setting not in settings or alias.setting in decided:
+    """The aliases that are set, and their values, for the settings that aren't `decided` already."""
+    for alias in VARIABLES:
+        if not (value := environment.get(alias.variable)) or alias.setting in decided:
             continue
         if alias.variable != "SNAP" or _holds_model(value):
             yield alias, alias.translate(value)

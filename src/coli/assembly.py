@@ -15,11 +15,19 @@ from coli.memory.numa import Numa
 from coli.memory.plan import Plan
 from coli.memory.reader import Reader
 from coli.memory.reads import READ_THREADS, ReadQueue
+from coli.memory.vram.plan import VramPlan
 from coli.progress import Progress
 from coli.settings import Settings
 
 
-def assemble(store: Store, plan: Plan, settings: Settings, numa: Numa, progress: Progress) -> Hierarchy:
+def assemble(
+    store: Store,
+    plan: Plan,
+    settings: Settings,
+    numa: Numa,
+    progress: Progress,
+    cards: VramPlan | None = None,
+) -> Hierarchy:
     experts, pin = (
         [len(layer) for layer in store.layout.experts],
         Path(settings.pin) if settings.pin else None,
@@ -33,7 +41,7 @@ def assemble(store: Store, plan: Plan, settings: Settings, numa: Numa, progress:
     traced = draft if plan.needs.drafts else 0
     trace = TraceWriter(Path(settings.trace), experts, progress, traced) if settings.trace else None
     learning = Learning(history, settings.pin_budget, settings.prefetch, trace)
-    memory = Hierarchy(store, plan, ReadQueue(reader, settings.read_threads or READ_THREADS), learning)
+    memory = Hierarchy(store, plan, ReadQueue(reader, settings.read_threads or READ_THREADS), learning, cards)
     for buffer in (memory.weights.memory, memory.weights.ring, memory.cache.memory, memory.pool.memory):
         numa.interleave(buffer)
     return memory

@@ -38,11 +38,12 @@ from coli.grammar.definition import Grammar
 from coli.kernels.isa import NATIVE
 from coli.kernels.jit import Rows
 from coli.kernels.team import team
-from coli.library import open_model, plan_model
+from coli.library import find_gpus, open_model, plan_model
 from coli.memory import machine
 from coli.memory.needs import LOGIT_ROWS, Needs
 from coli.memory.numa import Numa
 from coli.memory.plan import Plan, make_plan
+from coli.memory.vram.plan import plan_vram
 from coli.profiles import tuned
 from coli.progress import Advance, Progress, StderrProgress
 from coli.settings import Settings
@@ -126,16 +127,21 @@ class Engine:
         self._read_text_settings(opened.template)
         self._progress, self._noticed = progress, set[str]()
 
-        # A tokenizer takes tens of megabytes, and so does a first start's compiling: both are measured.
+        gpus = find_gpus(opened.model, store.layout, settings, budget, progress)
+
+        # A tokenizer takes tens of megabytes, as do drivers and a first start's compiling: all are measured.
         machine.return_free_memory()
-        grown = max(0, machine.rss_bytes() - rss_before)
-        model, self.plan = plan_model(
+        grown = max(0, machine.rss_bytes() - rss_before) + gpus.driver_bytes
+        model, alone = plan_model(
             opened.model, store.layout, store, settings, lambda n: plan_for(n, budget, settings, grown)
         )
+        self.vram = plan_vram(alone, store.layout, config.num_experts_per_tok, gpus.cards, progress.notice)
+        self.plan = self.vram.ram
         if announce:
             announce(self)
-        memory = assemble(store, self.plan, settings, self.numa, progress)
+        memory = assemble(store, self.plan, settings, self.numa, progress, self.vram)
         runner = Runner(model, memory, self.threads, progress)
+        self.vram, self.plan = memory.vram.plan, memory.plan  # without any card that has failed meanwhile
         self._batcher: Batcher | None = batcher_for(runner, store, settings, progress)
 
     def _read_text_settings(self, template: Path | None) -> None:
@@ -175,10 +181,11 @@ class Engine:
 
     @property
     def summary(self) -> str:
-        """The model, its precision and its plan, in two lines."""
+        """The model, its precision and its plan, in two lines, and one more for each GPU."""
         threads = f"{self.threads} thread{'s' * (self.threads > 1)}"
         name, numa = labelled(self.name, self.synthetic), f", {self.numa}" if self.numa else ""
-        return f"{name}: {self.precision}; {threads}, {NATIVE.name}{numa}\nmemory {self.plan}"
+        cards = "".join(f"\ngpu {share}" for share in self.vram.shares)
+        return f"{name}: {self.precision}; {threads}, {NATIVE.name}{numa}\nmemory {self.plan}{cards}"
 
     @property
     def bytes_read(self) -> int:

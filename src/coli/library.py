@@ -13,6 +13,9 @@ from coli.checkpoint.layout import Layout
 from coli.checkpoint.published import CONFIG
 from coli.checkpoint.store import Store
 from coli.checkpoint.table import INDEXER, Role
+from coli.devices import Device
+from coli.devices.cards import Search
+from coli.devices.selftest import check_device
 from coli.foreign import open_colibri
 from coli.kernels.selfcheck import check_demand, check_kernels
 from coli.memory.needs import Needs
@@ -109,6 +112,21 @@ def open_model(settings: Settings, progress: Progress, affordable: Callable[[Nee
     model = sized_model(family, store.layout, settings, progress)
     check_kernels(store.layout.precision.encodings, [*model.kernel_checks(), check_demand], progress)
     return Opened(store, model, template)
+
+
+def find_gpus(model: Model[Any], layout: Layout, settings: Settings, ram: int, progress: Progress) -> Search:
+    """Those that compute this model just as the CPU does."""
+    records = [record for layer in layout.experts_in_use(drafts=True) for record in layer]
+    precision, size = layout.precision, needs_of(model, layout, 0).dense + sum(each.size for each in records)
+
+    def check(device: Device) -> None:
+        of_experts = {part.encoding for record in records for part in record.parts}
+        check_device(device, precision.encodings, of_experts, model.activation(), progress)
+
+    home = settings.home_folder
+    search = Search(settings.device, settings.vram, ram, size, precision.experts, check, home, progress)
+    search.run()
+    return search
 
 
 def sized_model(family: Family, layout: Layout, settings: Settings, progress: Progress) -> Model[Any]:

@@ -70,6 +70,10 @@ def _folders(name: str, value: Any) -> tuple[str, ...]:
     return tuple(_name(name, item) for item in ([value] if has_comma_in_name else _items(value)))
 
 
+def _sizes(name: str, value: Any) -> tuple[int, ...]:
+    return tuple(_size(name, item) for item in _items(value))
+
+
 def _ratios(name: str, value: Any) -> tuple[float, ...]:
     with suppress(TypeError, ValueError):
         ratios = tuple(map(float, _items(value)))
@@ -163,6 +167,19 @@ class Settings:
         _count(2**31), "N", "Keys that sparse attention keeps; changes the output. Default: the model's."
     )
 
+    device: str = _setting(
+        _choice("auto", "cpu", "cuda", "wgpu"),
+        "auto|cpu|cuda|wgpu",
+        "The kind of GPU to use. Default: auto, which takes one that is faster than the CPU.",
+        default="auto",
+    )
+    vram: tuple[int, ...] = _setting(
+        _sizes,
+        "SIZE,...",
+        "Memory to use on every GPU, or on each. Default: nearly all that is free.",
+        default=(),
+    )
+
     @classmethod
     def resolve(
         cls, given: Mapping[str, Any], environment: Mapping[str, str], notice: Notice = lambda _message: None
@@ -178,7 +195,7 @@ class Settings:
             elif environment.get(variable):
                 values[setting.name] = parse(variable, environment[variable])
         parsers = {setting.name: setting.metadata["parse"] for setting in fields(cls)}
-        for alias, value in aliased(environment, parsers, set(values), notice):
+        for alias, value in aliased(environment, set(values), notice):
             values[alias.setting] = parsers[alias.setting](alias.variable, value)
             theirs = f"{alias.variable}={environment[alias.variable]}"
             notice(f"Taking colibri's {theirs} as {variable_name(alias.setting)}={value}.")

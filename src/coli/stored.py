@@ -21,6 +21,7 @@ from coli.checkpoint.expert_index import EXPERT_INDEX
 from coli.checkpoint.published import COMPANIONS, CONFIG
 from coli.decoding import saved_index
 from coli.decoding.saved_files import PAGES
+from coli.devices.discovery import KERNELS_FOLDER
 from coli.errors import ColiError
 from coli.memory.learning import history
 from coli.progress import Progress
@@ -186,6 +187,11 @@ def _supplements(place: Path) -> Iterator[Item]:
     return _files(supplement.SOURCE, paths, "", lock, tidy)
 
 
+def _kernels(folder: Path) -> Iterator[Item]:
+    compiled = _named(folder / "__pycache__", r"coli_kernel_[0-9a-f]{16}\.[\w.-]+\.nb[ic]")
+    return _files("CUDA", [*compiled, *_named(folder, r"coli_kernel_[0-9a-f]{16}\.py")])
+
+
 def _typed(path: Path) -> Iterator[Item]:
     return _files("lines typed in chat", [path] if path.is_file() else [])
 
@@ -197,6 +203,7 @@ _KINDS: dict[str, tuple[str, Callable[[Path], Iterator[Item]]]] = {
     "history": (f"history-v{history.FORMAT_VERSION}", _history),
     "profiles": ("profiles", _profiles),
     "supplements": (supplement.supplement_folder(Path()).parent.name, _supplements),
+    "kernels": (KERNELS_FOLDER, _kernels),
     "typed": (conversations.TYPED_LINES, _typed),
 }
 KINDS = tuple(_KINDS)

@@ -98,7 +98,7 @@ def _changes(settings: Settings, engine: Engine) -> Iterator[Values]:
         with_siblings = cores if here.cpu_quota else len(here.cpus)
         counts = {cores // 2, cores * 3 // 4, cores - 1, with_siblings} - {0, cores}
         yield from ({"threads": count} for count in sorted(counts, reverse=True))
-    if sum(engine.plan.quotas) < engine.plan.experts or engine.plan.streamed_bytes:
+    if engine.plan.held_experts < engine.plan.experts or engine.plan.streamed_bytes:
         if settings.read_threads is None:
             yield from ({"read_threads": count} for count in (MOST_STAGING, READ_THREADS // 2))
         if settings.direct is None:

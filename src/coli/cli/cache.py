@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from coli.stored import Item
 
 _KINDS_HELP = (
-    "models, state, conversations, history, profiles, supplements or typed. "
+    "models, state, conversations, history, profiles, supplements, kernels or typed. "
     "Default: list all kinds, but clear only state."
 )
 

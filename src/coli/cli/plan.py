@@ -1,5 +1,6 @@
 """`coli plan`: what goes where, and how fast it will be."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 _REMEDIES = {
     "disk": "more --ram, a faster drive or a --mirror would help",
-    "memory": "only faster memory or more cores would help",
+    "memory": "only faster memory, more cores or a GPU would help",
 }
 
 
@@ -50,7 +51,10 @@ def plan(
     if as_json:
         print_json(result.figures())
     else:
-        print(printable("\n".join([*_memory_lines(result), "", *_speed_lines(result)])), flush=True)
+        print(
+            printable("\n".join([*_memory_lines(result), "", *_gpu_lines(result), *_speed_lines(result)])),
+            flush=True,
+        )
 
 
 def _row(label: str, figure: str, remark: str = "") -> str:
@@ -83,6 +87,23 @@ def _memory_lines(result: "Outlook") -> list[str]:
             f"  The weights borrow {format_size(plan.lent_bytes)} of context and work while it is unused."
         )
     return lines
+
+
+def _gpu_lines(result: "Outlook") -> Iterator[str]:
+    for share in result.gpus:
+        device, budget = share.card.device, share.card.budget
+        limit = f", of a budget of {format_size(budget)}" if budget else ""
+        shared = "; it lies in RAM, and counts as runtime above" * device.unified
+        work = share.total_bytes - share.dense_bytes - share.expert_bytes
+        yield f"GPU: {format_size(share.total_bytes)} on {device}{limit}{shared}"
+        yield _row("dense weights", format_size(share.dense_bytes))
+        yield _row(
+            "experts", format_size(share.expert_bytes), f"{sum(share.quotas):,} of {result.plan.experts:,}"
+        )
+        yield _row(
+            "work", format_size(work), "a long prompt's experts pass through" * bool(share.passing_slots)
+        )
+        yield ""
 
 
 def _speed_lines(result: "Outlook") -> list[str]:

@@ -53,6 +53,9 @@ class Stats:
         if self.acceptance is not None:
             drafts = f"drafts {self.acceptance:.0%} accepted, {self.tokens_per_forward:.2f} tokens a pass"
             figures.insert(-3, drafts)
+        for tier, count in self.experts_by_tier.items():
+            if count and tier != "cpu":
+                figures.insert(-1, f"{count / sum(self.experts_by_tier.values()):.0%} of experts on {tier}")
         if self.prefetch_recall is not None:
             wasted = format_size(self.wasted_bytes)
             figures.insert(-1, f"lookahead recall {self.prefetch_recall:.0%}, wasted {wasted}")

@@ -34,7 +34,7 @@ class Meter:
     """
 
     def __init__(self, runner: Runner, synthetic: bool = False) -> None:
-        self._synthetic = synthetic
+        self._synthetic, self._vram = synthetic, runner.memory.vram
         self._traffic, self._reader = runner.cache.traffic, runner.reader
         self._before, self._bytes_before = replace(self._traffic), self._reader.bytes_read
         self._drives_before = self._reader.bytes_by_drive
@@ -64,8 +64,8 @@ class Meter:
             hit_rate=hits / max(1, hits + misses),
             bytes_read=self._reader.bytes_read - self._bytes_before,
             decode_bytes_per_token=self.decode.missed_bytes / max(1, self.decode.tokens),
-            peak_rss_bytes=peak_rss_bytes(),
-            experts_by_tier={"cpu": hits + misses, "cuda": 0, "wgpu": 0, "cluster": 0},
+            peak_rss_bytes=peak_rss_bytes() + self._vram.driver_bytes,
+            experts_by_tier=traffic.by_tier,
             synthetic=self._synthetic,
             prefetch_recall=traffic.foreseen / traffic.foreseeable if traffic.foreseeable else None,
             prefetched_bytes=traffic.prefetched_bytes,

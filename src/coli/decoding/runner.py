@@ -4,19 +4,25 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
+from coli.devices import DeviceFailure
 from coli.errors import ColiError, EngineFailure
+from coli.experts.cards import CardExperts
 from coli.experts.cpu import CpuExperts
 from coli.kernels.jit import Floats, Rows
 from coli.kernels.team import team
 from coli.memory.hierarchy import Hierarchy
+from coli.memory.plan import Plan
 from coli.models.base import Model
 from coli.models.batch import Batch, Sequence
 from coli.progress import Advance, Progress
+
+R = TypeVar("R")
 
 
 class Cancelled(Exception):
@@ -34,29 +40,35 @@ class Pass:
         self.rows = sum(len(tokens) for _, tokens in parts)
         self.done = 0.0  # the share of its layers
         self._layers: Generator[None, None, Rows] | None = None
+        self._weights = runner.memory.weights
 
     def run(self, goes_on: Callable[[], bool], timed: bool = False) -> Rows | None:
         """The hidden rows, or None if `goes_on` said no after a layer. An error abandons the pass."""
+        return self._runner.despite_failures(partial(self._run, goes_on, timed))
+
+    def _run(self, goes_on: Callable[[], bool], timed: bool) -> Rows | None:
         runner, step = self._runner, 1 / self._runner.model.config.num_hidden_layers
-        with runner.turn():
-            try:
-                self._layers = self._layers or runner.model.forward(Batch(self._parts, self._guesses))
-                with runner.memory.serving(self.rows, timed):
-                    while True:
-                        try:
-                            next(self._layers)
-                        except StopIteration as end:
-                            hidden: Rows = end.value
-                            return hidden
-                        self.done += step
-                        if not goes_on():
-                            return None
-            except BaseException:
-                self.abandon()
-                raise
+        if self._weights is not runner.memory.weights:  # they have moved while it paused, as a GPU was lost
+            self._weights = runner.memory.weights
+            self.abandon()
+        try:
+            self._layers = self._layers or runner.model.forward(Batch(self._parts, self._guesses))
+            with runner.memory.serving(self.rows, timed):
+                while True:
+                    try:
+                        next(self._layers)
+                    except StopIteration as end:
+                        hidden: Rows = end.value
+                        return hidden
+                    self.done += step
+                    if not goes_on():
+                        return None
+        except BaseException:
+            self.abandon()
+            raise
 
     def abandon(self) -> None:
-        self._layers = None  # and with them the state that they have made
+        self._layers, self.done = None, 0.0  # and with them the state that they have made
         for (sequence, _), snapshot in zip(self._parts, self._snapshots, strict=True):
             sequence.restore(snapshot)
 
@@ -65,18 +77,33 @@ class Runner:
     def __init__(self, model: Model[Any], memory: Hierarchy, threads: int, progress: Progress) -> None:
         """It takes the memory over, and closes it."""
         self.model, self.memory, self.threads, self.progress = model, memory, threads, progress
-        self.plan, self.cache, self.pool = memory.plan, memory.cache, memory.pool
+        self.cache, self.pool = memory.cache, memory.pool
         self.reader = memory.reads.reader
         self._close_memory = weakref.finalize(self, memory.close)
         try:
-            model.attach(memory.weights, CpuExperts(memory, model.activation()))
             memory.load(progress)
+            experts = CardExperts if memory.vram.holders else CpuExperts
+            model.attach(memory.weights, experts(memory, model.activation()))
         except BaseException:
             self._close_memory()
             raise
         self._lock = threading.RLock()
         self._closed = False
         self.choosing_seconds = 0.0  # in the head, masks and sampling
+
+    @property
+    def plan(self) -> Plan:
+        """It changes if a GPU is lost."""
+        return self.memory.plan
+
+    def despite_failures(self, work: Callable[[], R]) -> R:
+        """Run the model, in a turn. If a GPU fails meanwhile, the work begins again without it."""
+        with self.turn():
+            while True:
+                if self.memory.mend(self.progress):
+                    self.model.attach(self.memory.weights, self.model.experts)
+                with suppress(DeviceFailure):
+                    return work()
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -131,8 +158,7 @@ class Runner:
         return hidden
 
     def logits(self, hidden: Rows) -> Rows:
-        with self.turn():
-            logits = self.model.logits(hidden)
+        logits = self.despite_failures(partial(self.model.logits, hidden))
         check_finite(logits)
         return logits
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from coli.doctor import contents, cpu, memory, storage
+from coli.doctor import contents, cpu, gpu, memory, storage
 from coli.doctor.exam import Exam
 from coli.doctor.findings import Finding, Level, failure_from
 
@@ -20,6 +20,7 @@ CHECKS: dict[str, Check] = {
     "kernels": cpu.kernels,
     "threads": cpu.threads,
     "numa": cpu.numa,
+    "gpu": gpu.cards,
     "memory": memory.available,
     "budget": memory.budget,
     "swap": memory.swap,

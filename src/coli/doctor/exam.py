@@ -1,15 +1,23 @@
 """What the checks share."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 from coli.chat.tokenizer import Tokenizer
+from coli.checkpoint.layout import Layout
+from coli.devices.cards import Search
+from coli.doctor.findings import Notices
 from coli.doctor.survey import Survey, survey
 from coli.engine import plan_for
-from coli.library import plan_model, sized_model
+from coli.errors import ColiError
+from coli.library import find_gpus, plan_model, sized_model
 from coli.memory.machine import Machine, return_free_memory, rss_bytes
 from coli.memory.plan import Plan
 from coli.memory.reads import READ_THREADS
+from coli.memory.vram.plan import VramPlan, plan_vram
+from coli.models.base import Model
 from coli.progress import Progress
 from coli.settings import Settings
 
@@ -21,6 +29,7 @@ class Exam:
     deep: bool = False
     machine: Machine = field(default_factory=Machine.probe)
     tokenizer: Tokenizer | None = field(default=None, init=False)  # kept, so that its memory is counted
+    gpu_notices: Notices = field(default_factory=Notices, init=False)
     _rss_before: int = field(default_factory=rss_bytes, init=False)
 
     @cached_property
@@ -36,18 +45,37 @@ class Exam:
         return self.settings.read_threads or READ_THREADS
 
     @cached_property
-    def plan(self) -> Plan | None:
-        """The one that a run would make, if the model is known. It raises what a run would."""
-        family, layout, store, settings = (
-            self.model.family,
-            self.model.layout,
-            self.model.store,
-            self.settings,
-        )
-        if not (family and layout):
+    def _sized(self) -> tuple[Model[Any], Layout] | None:
+        if not ((family := self.model.family) and (layout := self.model.layout)):
             return None
-        model = sized_model(family, layout, settings, Progress())
+        layout = layout.with_float_inputs() if self.settings.float_inputs else layout
+        return sized_model(family, layout, self.settings, Progress()), layout
+
+    @cached_property
+    def _budget(self) -> int:
+        return self.machine.budget(self.settings.ram, Progress())
+
+    @cached_property
+    def gpus(self) -> Search | None:
+        """If the model is known."""
+        return self._sized and find_gpus(*self._sized, self.settings, self._budget, self.gpu_notices)
+
+    @cached_property
+    def vram(self) -> VramPlan | None:
+        """The plan that a run would make, if the model is known. It raises what a run would."""
+        if not self._sized:
+            return None
+        (model, layout), settings, gpus = self._sized, self.settings, None
+        with suppress(ColiError):  # which the check of GPUs tells
+            gpus = self.gpus
         return_free_memory()
-        grown = max(0, rss_bytes() - self._rss_before)
-        budget = self.machine.budget(settings.ram, Progress())
-        return plan_model(model, layout, store, settings, lambda n: plan_for(n, budget, settings, grown))[1]
+        grown = max(0, rss_bytes() - self._rss_before) + (gpus.driver_bytes if gpus else 0)
+        plan = partial(plan_for, budget=self._budget, settings=settings, grown=grown)
+        _, alone = plan_model(model, layout, self.model.store, settings, plan)
+        chosen, cards = model.config.num_experts_per_tok, gpus.cards if gpus else []
+        return plan_vram(alone, layout, chosen, cards, self.gpu_notices.notice)
+
+    @property
+    def plan(self) -> Plan | None:
+        """Its part for RAM."""
+        return self.vram.ram if self.vram else None

@@ -102,5 +102,5 @@ def _files_of_experts(exam: Exam) -> list[Path]:
 
 def _streams(exam: Exam) -> bool:
     with suppress(ColiError):  # the check of the budget reports it
-        return not (exam.plan and sum(exam.plan.quotas) == exam.plan.experts)
+        return not (exam.plan and exam.plan.held_experts == exam.plan.experts)
     return True

@@ -8,6 +8,7 @@ import numpy as np
 
 from coli.checkpoint.layout import Record
 from coli.checkpoint.table import Expert
+from coli.experts import Pending
 from coli.kernels.jit import IntRows, Rows
 from coli.kernels.mixture import ExpertLayout, Mixture
 from coli.memory.cache import ExpertCache, Wave
@@ -21,12 +22,16 @@ class CpuExperts:
             index: _describe(records, activation) for index, records in enumerate(memory.experts) if records
         }
 
-    def start(self, layer: int, x: Rows, chosen: IntRows, gates: Rows) -> "_Pending":
+    def start(self, layer: int, x: Rows, chosen: IntRows, gates: Rows) -> Pending:
+        mixture, waves = self._fetch(layer, x, chosen, gates)
+        return _Pending(mixture, self._cache, waves)
+
+    def _fetch(self, layer: int, x: Rows, chosen: IntRows, gates: Rows) -> tuple[Mixture, Iterator[Wave]]:
         mixture = Mixture(self._layers[layer], x, chosen, gates)
         rows = np.bincount(chosen.ravel())[mixture.experts].tolist() if len(x) > 1 else None
         if self._memory.trace:
             self._memory.trace.add(layer, mixture.experts, rows)
-        return _Pending(mixture, self._cache, self._cache.fetch(layer, mixture.experts, rows))
+        return mixture, self._cache.fetch(layer, mixture.experts, rows)
 
     def wants_guess(self, layer: int) -> bool:
         return self._memory.guessing and layer in self._layers

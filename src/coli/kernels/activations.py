@@ -1,6 +1,7 @@
 """What an expert does between its projections. Each is a C function, so one kernel serves every family."""
 
-from typing import Any
+from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -9,45 +10,53 @@ from coli.kernels.jit import c_function, helper
 from coli.kernels.native import view
 from coli.kernels.vector import Vector, absolute, exp, load, maximum, minimum, store, where
 
-
-def _swiglu(gate_address: int, up_address: int, count: int) -> None:
-    gates, ups = view(gate_address, count, np.float32), view(up_address, count, np.float32)
-    for i in range(0, count, LANES):
-        gate = load(gates, i)
-        store(gates, i, gate / (1 + exp(0 - gate)) * load(ups, i))
+_SWIGLU, _CLAMPED, _SITU = range(3)
 
 
-def swiglu() -> Any:
+@dataclass(frozen=True)
+class Activation:
+    kind: int
+    limits: tuple[float, float] = (0.0, 0.0)  # of gate and up
+
+    @property
+    def address(self) -> int:
+        """Of a function (gates, ups, count) that leaves its results in the gates."""
+        return _compiled(self.kind, *self.limits)
+
+
+def swiglu() -> Activation:
     """gate = silu(gate) * up."""
-    return c_function(_swiglu, "swiglu")
+    return Activation(_SWIGLU)
 
 
-def clamped_swiglu(limit: float) -> Any:
+def clamped_swiglu(limit: float) -> Activation:
     """The same, with gate and up no more than `limit`, and up no less than its negative."""
-
-    def activate(gate_address: int, up_address: int, count: int) -> None:
-        gates, ups = view(gate_address, count, np.float32), view(up_address, count, np.float32)
-        for i in range(0, count, LANES):
-            gate, up = minimum(load(gates, i), limit), maximum(minimum(load(ups, i), limit), -limit)
-            store(gates, i, gate / (1 + exp(0 - gate)) * up)
-
-    return c_function(activate, _name("clamped_swiglu", limit))
+    return Activation(_CLAMPED, (limit, limit))
 
 
-def situ(gate_limit: float, up_limit: float) -> Any:
+def situ(gate_limit: float, up_limit: float) -> Activation:
     """Like SwiGLU, but gate and up bend towards their limits."""
+    return Activation(_SITU, (gate_limit, up_limit))
 
+
+@helper
+def formula(kind: int, gate: Vector, up: Vector, gate_limit: float, up_limit: float) -> Vector:
+    if kind == _SITU:
+        return _bend(gate, gate_limit) / (1 + exp(0 - gate)) * _bend(up, up_limit)
+    if kind == _CLAMPED:
+        gate, up = minimum(gate, gate_limit), maximum(minimum(up, up_limit), -up_limit)
+    return gate / (1 + exp(0 - gate)) * up
+
+
+@cache
+def _compiled(kind: int, gate_limit: float, up_limit: float) -> int:
     def activate(gate_address: int, up_address: int, count: int) -> None:
         gates, ups = view(gate_address, count, np.float32), view(up_address, count, np.float32)
         for i in range(0, count, LANES):
-            gate = load(gates, i)
-            store(gates, i, _bend(gate, gate_limit) / (1 + exp(0 - gate)) * _bend(load(ups, i), up_limit))
+            store(gates, i, formula(kind, load(gates, i), load(ups, i), gate_limit, up_limit))
 
-    return c_function(activate, _name("situ", gate_limit, up_limit))
-
-
-def _name(kind: str, *constants: float) -> str:
-    return f"{kind}_{np.array(constants, np.float64).tobytes().hex()}"
+    limits = np.array([gate_limit, up_limit], np.float64).tobytes().hex()
+    return c_function(activate, f"activation_{kind}_{limits}").address
 
 
 @helper

@@ -33,7 +33,7 @@ CACHE_LINE = 64
 READ_AHEAD = 3072  # bytes: enough to hide the latency of memory from a lone row
 _SCALE_BYTES = ir.VectorType(i8, LANES)
 # What the sums of a matrix with byte scales are off by: levels count halves, and E4M3 is read as a float16.
-_UNITS = {E8M0: 0.5, E4M3: 0.5 * 256}
+UNITS = {E8M0: 0.5, E4M3: 0.5 * 256}
 
 _Quad = tuple[ir.Value, list[ir.Value]]
 
@@ -131,7 +131,7 @@ class _TileProduct:
         """With what applies to the whole matrix. Any factor lies at that address."""
         if not self.encoding.byte_scales:
             return total
-        total = self.b.fmul(total, filled(FLOATS, _UNITS[self.encoding.byte_scales]))
+        total = self.b.fmul(total, filled(FLOATS, UNITS[self.encoding.byte_scales]))
         return self.b.fmul(total, self.isa.load(factor, FLOATS)) if self.encoding.factor_bytes else total
 
     def _add_dots(self, sums: list[list[ir.Value]], x: list[ir.Value], quads: list[_Quad]) -> None:

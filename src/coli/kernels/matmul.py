@@ -93,6 +93,21 @@ class Matrix:
         return values * self.factor if len(self.factor) else values
 
 
+class Preparer:
+    """Makes rows of floats into the inputs of a matrix that lies elsewhere: [rows, bytes]."""
+
+    def __init__(self, encoding: Encoding, columns: int, heads: int = 1) -> None:
+        self._fields, self._heads = np.array(describe(encoding, TILE, columns, 0)), heads
+        self._columns, self._bytes = heads * columns, heads * encoding.prepared_bytes(columns)
+
+    def __call__(self, x: Rows) -> Bytes:
+        if x.shape[1] != self._columns:
+            raise ValueError(f"rows of {x.shape[1]} values don't fit {self._columns} columns")
+        out = np.empty(len(x) * self._bytes, np.uint8)
+        _prepare_all.run(team.board(), self._fields, self._heads, x, out)
+        return out.reshape(len(x), self._bytes)
+
+
 @helper
 def prepare(matrix: Ints, x: Floats, out: int) -> None:
     """Write floats at `out` as the matrix's routine reads them: padded, and for integer weights as int8."""
@@ -146,6 +161,11 @@ def _prepare_some(index: int, size: int, matrix: Ints, heads: int, x: Rows, out:
 def prepare_rows(board: Ints, matrix: Ints, heads: int, x: Rows, out: Bytes) -> None:
     size = task_size(board, len(x), 8)
     spread(board, ceil_div(len(x), size), _prepare_some(size, matrix, heads, x, address_of(out)))
+
+
+@kernel
+def _prepare_all(board: Ints, matrix: Ints, heads: int, x: Rows, out: Bytes) -> None:
+    prepare_rows(board, matrix, heads, x, out)
 
 
 @task

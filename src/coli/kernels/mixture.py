@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from coli.kernels.activations import Activation
 from coli.kernels.encodings import TILE, Encoding
 from coli.kernels.isa import LANES
 from coli.kernels.jit import Bytes, IntRows, Ints, Rows, helper, kernel
@@ -38,7 +39,7 @@ Form = tuple[tuple[Encoding, int], ...]  # the encoding and start, in a record, 
 class ExpertLayout:
     """The shape of a layer's experts, and the form of each. All must take the same prepared inputs."""
 
-    def __init__(self, forms: list[Form], hidden: int, width: int, activation: Any) -> None:
+    def __init__(self, forms: list[Form], hidden: int, width: int, activation: Activation) -> None:
         shapes = (width, hidden), (width, hidden), (hidden, width)
         described = {
             form: [
@@ -50,7 +51,8 @@ class ExpertLayout:
         encodings = [encoding for form in described for encoding, _ in form]
         if len({(encoding.group, encoding.integer_inputs) for encoding in encodings}) > 1:
             raise ValueError(f"{set(encodings)} can't share their inputs")
-        self.experts, self.hidden, self.width, self.activation = len(forms), hidden, width, activation.address
+        self.forms, self.experts, self.hidden, self.width = forms, len(forms), hidden, width
+        self.activation, self.activate = activation, activation.address
         self.fields = np.array([matrix for form in forms for matrix in described[form]])  # three an expert
         self.size = max(
             start + encoding.size(*shape)
@@ -66,26 +68,42 @@ class Mixture:
     def __init__(self, layout: ExpertLayout, x: Rows, chosen: IntRows, gates: Rows) -> None:
         if x.shape != (len(chosen), layout.hidden) or chosen.shape != gates.shape:
             raise ValueError(f"rows {x.shape}, choices {chosen.shape} and gates {gates.shape} don't agree")
-        self._layout, self._gates, self._shape, experts = layout, gates, x.shape, layout.experts
+        self.layout, self._gates, self._shape, experts = layout, gates, x.shape, layout.experts
         self._inputs = np.empty(len(x) * layout.input_bytes, np.uint8)
         self._middles = np.empty(chosen.size * layout.middle_bytes, np.uint8)
         self._sums = np.empty((len(x), layout.hidden + 1), np.int64)  # the last column flags a NaN
-        self._bounds, self._pairs = np.empty(experts + 1, np.int64), np.empty(chosen.size, np.int64)
+        self.bounds, self.pairs = np.empty(experts + 1, np.int64), np.empty(chosen.size, np.int64)
         wanted = np.empty(experts, np.int64)
         board, fields = team.board(), layout.fields
         count = _begin.run(
-            board, fields, x, chosen, self._inputs, self._sums, self._bounds, self._pairs, wanted
+            board, fields, x, chosen, self._inputs, self._sums, self.bounds, self.pairs, wanted
         )
         if count < 0:
             raise ValueError(f"an expert outside 0 to {experts - 1} was chosen")
         self.experts: list[int] = wanted[:count].tolist()  # those that any row chose, the most chosen first
 
+    @property
+    def inputs(self) -> Bytes:
+        """The rows as the experts' matrices take them: [rows, bytes]."""
+        return self._inputs.reshape(self._shape[0], self.layout.input_bytes)
+
+    @property
+    def choices(self) -> int:
+        """Of each row."""
+        return int(self._gates.shape[1])
+
+    def add_outputs(self, pairs: Ints, outputs: Rows) -> None:
+        """What was computed elsewhere for some of the pairs: [pairs, hidden or more]. It is overwritten."""
+        known = len(pairs) == len(outputs) and outputs.shape[1] >= self.layout.hidden
+        if not (known and _add_outputs.run(team.board(), pairs, outputs, self._gates, self._sums)):
+            raise ValueError(f"outputs {outputs.shape} don't belong to the pairs {pairs}")
+
     def add(self, memory: Bytes, experts: list[int], offsets: list[int]) -> None:
         """Compute some of the experts, whose records lie at `offsets` in `memory`."""
-        layout, work = self._layout, np.array((experts, offsets), np.int64)
-        buffers = self._bounds, self._pairs, self._gates, self._inputs, self._middles, self._sums
+        layout, work = self.layout, np.array((experts, offsets), np.int64)
+        buffers = self.bounds, self.pairs, self._gates, self._inputs, self._middles, self._sums
         if not _add.run(
-            team.board(), layout.fields, layout.width, layout.activation, layout.size, memory, work, *buffers
+            team.board(), layout.fields, layout.width, layout.activate, layout.size, memory, work, *buffers
         ):
             raise ValueError(f"experts {experts} at {offsets} don't lie in {len(memory)} bytes")
 
@@ -252,6 +270,27 @@ def _add(
     size = task_size(board, down[TILES], 2)
     contract = _contract(size, fields, base, work, bounds, pairs, gates, middle, sums)
     spread(board, ceil_div(down[TILES], size), contract)
+    return True
+
+
+@task
+def _add_some_outputs(index: int, size: int, pairs: Ints, outputs: Rows, gates: Rows, sums: IntRows) -> None:
+    hidden = sums.shape[1] - 1
+    first, stop = index * size * _SLAB, min((index + 1) * size * _SLAB, hidden)
+    for i in range(len(pairs)):
+        row, rank = divmod(pairs[i], gates.shape[1])
+        if not _add_fixed(outputs[i][first:stop], gates[row, rank], sums[row][first:stop]):
+            sums[row, hidden] = 1
+
+
+@kernel
+def _add_outputs(board: Ints, pairs: Ints, outputs: Rows, gates: Rows, sums: IntRows) -> bool:
+    for pair in pairs:
+        if not 0 <= pair < gates.size:
+            return False
+    slabs = ceil_div(sums.shape[1] - 1, _SLAB)
+    size = task_size(board, slabs, 2)
+    spread(board, ceil_div(slabs, size), _add_some_outputs(size, pairs, outputs, gates, sums))
     return True
 
 

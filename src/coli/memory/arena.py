@@ -14,7 +14,7 @@ from coli.units import format_size
 HUGE_PAGE = 2 << 20
 
 
-def allocate(size: int) -> Bytes:
+def allocate(size: int, huge: bool = True) -> Bytes:
     # In whole huge pages: a direct read into scattered small ones is cut into many requests.
     mapped = size + -size % HUGE_PAGE + HUGE_PAGE
     try:
@@ -26,7 +26,7 @@ def allocate(size: int) -> Bytes:
         raise ColiError(
             f"The system refused {format_size(size)} of memory. Lower --ram, --expert-cache or --ctx."
         ) from error
-    if sys.platform == "linux":
+    if sys.platform == "linux" and huge:
         with suppress(OSError):  # a kernel without huge pages
             memory.madvise(mmap.MADV_HUGEPAGE)
     whole = np.frombuffer(memory, np.uint8)

@@ -51,11 +51,12 @@ class ExpertCache:
         staging: int,
         reads: ReadQueue,
         new_policy: Callable[[int, int], LayerPolicy] = lambda _layer, quota: LayerPolicy(quota),
+        most: Sequence[int] = (),
     ) -> None:
-        """`records` are by layer and expert. `staging` counts slots, and `quotas` the most of each layer."""
+        """`records` are by layer and expert. `staging` counts slots. Quotas never exceed these or `most`."""
         self._records, self._reads, self._new_policy = records, reads, new_policy
         self._slots = Slots(
-            [max((each.size for each in layer), default=0) for layer in records], quotas, staging
+            [max((each.size for each in layer), default=0) for layer in records], most or quotas, staging
         )
         self.memory, self._trust = self._slots.memory, Trust()
         self.policies = [new_policy(layer, quota) for layer, quota in enumerate(quotas)]
@@ -82,14 +83,15 @@ class ExpertCache:
         self.latest[layer] = experts
         self._fetch = fetch = _Fetch(layer)
         hits, misses = self.policies[layer].request(experts, rows)
+        requested = [*hits, *misses]  # without those on a GPU
         if self._warming[layer]:
             self._meet_warming(fetch, hits, misses)
         if self._guess:
             self._meet_guess(fetch, self._guess, experts, misses)
         offsets = self._slots.offsets[layer]
-        self.traffic.hits += len(hits)
-        if len(hits) < len(experts):
-            missed = [self._records[layer][expert].disk_bytes for expert in experts if expert not in hits]
+        self.traffic.hits += len(hits) + len(experts) - len(requested)
+        if len(hits) < len(requested):
+            missed = [self._records[layer][expert].disk_bytes for expert in requested if expert not in hits]
             self.traffic.misses += len(missed)
             self.traffic.missed_bytes += sum(missed)
             for expert, slot in misses.items():

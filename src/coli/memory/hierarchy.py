@@ -1,4 +1,4 @@
-"""Disk, dense weights, expert cache and attention state as one memory, rearranged between passes."""
+"""Disk, dense weights, expert cache, GPUs and attention state as one memory, rearranged between passes."""
 
 import time
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from coli.checkpoint.store import Store
+from coli.devices import DeviceFailure
 from coli.memory.cache import ExpertCache
 from coli.memory.learning.history import History
 from coli.memory.learning.traces import TraceWriter
@@ -15,6 +16,8 @@ from coli.memory.pages import PagePool
 from coli.memory.plan import LEAST_BLOCK, Placement, Plan, quotas_within
 from coli.memory.policy import LayerPolicy
 from coli.memory.reads import ReadQueue
+from coli.memory.vram.plan import VramPlan
+from coli.memory.vram.tier import Vram
 from coli.memory.weights import Weights
 from coli.progress import Progress
 
@@ -32,32 +35,83 @@ class Learning:
 
 
 class Hierarchy:
-    def __init__(self, store: Store, plan: Plan, reads: ReadQueue, learning: Learning) -> None:
-        """Nothing is read or touched until `load`."""
-        self.plan, self.reads, self.trace = plan, reads, learning.trace
+    def __init__(
+        self, store: Store, plan: Plan, reads: ReadQueue, learning: Learning, cards: VramPlan | None = None
+    ) -> None:
+        """Nothing is read or touched until `load`. With `cards`, the plan is theirs for RAM."""
+        self.plan, self.reads, self.trace, self._store = plan, reads, learning.trace, store
         self.experts = store.layout.experts_in_use(plan.needs.drafts)
         self._history, needs = learning.history, plan.needs
         self._placement: Placement | None = plan.at_start
         pinned = None if learning.pin_bytes is None else quotas_within(needs, learning.pin_bytes)
+        usage = [learning.history.usage[n] if count else [] for n, (count, _) in enumerate(needs.experts)]
+        self.vram = vram = Vram(cards or VramPlan(plan, store.layout), store, reads, usage)
 
         def new_policy(layer: int, quota: int) -> LayerPolicy:
-            usage = learning.history.usage[layer] if needs.experts[layer][0] else []
-            return LayerPolicy(quota, needs.experts[layer][0], usage, pinned[layer] if pinned else None)
+            count, own = needs.experts[layer][0], pinned[layer] if pinned else None
+            return LayerPolicy(quota, count, usage[layer], own, vram.pins[layer].slots)
 
         records = [[store.stored(record) for record in layer] for layer in self.experts]
-        self.cache = ExpertCache(records, plan.quotas, plan.staging_slots, reads, new_policy)
-        kept = needs.streaming_order[len(plan.at_start.streamed) :][::-1]
-        self.weights = Weights(store, reads, kept, self.cache.traffic, needs.drafts)
+        # Once a card is lost, the cache may have more or less.
+        most = quotas_within(vram.plan.alone.needs, plan.budget_bytes) if vram.holders else plan.quotas
+        most = tuple(map(max, most, plan.quotas))
+        self.cache = ExpertCache(records, plan.quotas, plan.staging_slots, reads, new_policy, most)
+        self.weights = self._new_weights()
         self.pool = PagePool(plan.pool_tokens, needs.page, plan.states)
         # Between its layers a pass keeps less than half of its memory, and another may use the rest.
         self.paused_rows = 0
         self.lookahead, self.guessing = Lookahead(learning.prefetch, needs.slot), False
         self._lends, self._demand = bool(plan.lent_bytes), (0, LEAST_BLOCK, 0)
         self._unfinished, self._learns, self._saved = False, True, time.monotonic()
+        self._loaded = False
+
+    def _new_weights(self) -> Weights:
+        needs = self.plan.needs
+        kept = needs.streaming_order[len(self.plan.at_start.streamed) :][::-1]
+        return Weights(self._store, self.reads, kept, self.cache.traffic, needs.drafts)
 
     def load(self, progress: Progress) -> None:
-        self.weights.load(progress)
+        while True:
+            try:
+                self.vram.load(progress)
+                break
+            except DeviceFailure:
+                self._drop_failed_cards(progress)
+        self._load_ram(progress)
+
+    def _load_ram(self, progress: Progress) -> None:
+        self.weights.load(progress, self.vram.dense)
         self.cache.warm()
+        self._loaded = True
+
+    def mend(self, progress: Progress) -> bool:
+        """Between passes: RAM takes back the weights of cards that have failed. If so, `weights` is new."""
+        if self._loaded and not self.vram.failed:
+            return False
+        self._loaded = False
+        self._drop_failed_cards(progress)
+        self._load_ram(progress)
+        return True
+
+    def _drop_failed_cards(self, progress: Progress) -> None:
+        self.cache.recover()
+        for device in self.vram.failed:
+            self.vram.drop(device)
+            progress.notice(
+                f"{device} failed: {device.failure}. The CPU takes over its work, with the same results."
+            )
+        self.weights.release()
+        self.plan = self.vram.plan.ram
+        self._lends, (pages, rows, states) = bool(self.plan.lent_bytes), self._demand
+        self._demand = (
+            max(pages, self.pool.extent),
+            max(rows, self.paused_rows),
+            max(states, self.pool.states),
+        )
+        self._placement = self.plan.placement(*self._demand) if self._lends else self.plan.at_start
+        self.cache.resize(self._placement.quotas)
+        self.weights = self._new_weights()
+        self.weights.stream(self._placement.streamed)
 
     @contextmanager
     def serving(self, rows: int, timed: bool = True) -> Iterator[None]:
@@ -133,6 +187,7 @@ class Hierarchy:
 
     def close(self) -> None:
         self.reads.close()
+        self.vram.close()
         self.pool.reclaim = None  # a cycle, which would keep the weights until the next collection
         self.save_history()
         if self.trace:

@@ -6,6 +6,7 @@ from statistics import median
 
 from coli.checkpoint.layout import Layout
 
+RING_SLOTS = 2  # of streamed dense layers: one in use and one on its way
 LOGIT_ROWS = 16  # rows that go through the head together
 _GOLDEN = (5**0.5 - 1) / 2  # any number of its multiples, modulo 1, are evenly spread
 
@@ -24,6 +25,7 @@ class Needs:
     drafts: bool = False  # `dense` and `experts` count the draft layer too, but it is never streamed
     scoring: int = 0  # the part of `runtime` that only the logits of many rows touch
     carried: int = 0  # a sequence's state outside its pages
+    on_cards: tuple[int, ...] = ()  # for each layer, its experts that lie on a GPU
 
     @classmethod
     def of(
@@ -74,8 +76,23 @@ class Needs:
     @cached_property
     def streaming_order(self) -> tuple[int, ...]:
         """Layers as they leave memory: spread out, to keep the disk evenly busy, and outsized ones last."""
-        outsized = 1.5 * median(self.layers or [0])
-        order = sorted(
-            range(len(self.layers)), key=lambda n: (self.layers[n] > outsized, (n + 1) * _GOLDEN % 1)
-        )
-        return tuple(order)
+        sizes = {layer: size for layer, size in enumerate(self.layers) if size}  # the others lie on a GPU
+        outsized = 1.5 * median(sizes.values() or [0])
+        return tuple(sorted(sizes, key=lambda n: (sizes[n] > outsized, (n + 1) * _GOLDEN % 1)))
+
+    @cached_property
+    def cacheable(self) -> list[int]:
+        """For each layer, how many of its experts RAM may have to hold."""
+        held = self.on_cards or [0] * len(self.experts)
+        return [count - own for (count, _), own in zip(self.experts, held, strict=True)]
+
+    def ring_bytes(self, streamed: tuple[int, ...]) -> int:
+        return RING_SLOTS * max((self.layers[layer] for layer in streamed), default=0)
+
+    def freed_by_streaming(self, streamed: tuple[int, ...]) -> int:
+        return sum(self.layers[layer] for layer in streamed) - self.ring_bytes(streamed)
+
+    @property
+    def yielding(self) -> int:
+        """The most that dense weights can give up."""
+        return max(0, self.freed_by_streaming(self.streaming_order))

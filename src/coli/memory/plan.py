@@ -11,15 +11,14 @@ from typing import NamedTuple
 
 from coli.errors import ColiError
 from coli.kernels.attention import PAGE_TOKENS
-from coli.memory.needs import Needs
+from coli.memory.needs import RING_SLOTS, Needs
 from coli.memory.pages import pages_for
 from coli.units import format_size
 
-__all__ = ["BudgetTooSmall", "Needs", "Placement", "Plan", "make_plan"]
+__all__ = ["RING_SLOTS", "BudgetTooSmall", "Needs", "Placement", "Plan", "make_plan"]
 
 DEFAULT_CTX, LEAST_CTX = 32_768, 256
 LEAST_STAGING, MOST_STAGING = 2, 8  # two slots let a read overlap the arithmetic
-RING_SLOTS = 2  # of streamed dense layers: one in use and one on its way
 # Rows in one pass. Each pass reads the missing experts again, so streaming wants many.
 LEAST_BLOCK, CACHED_BLOCK, STREAMED_BLOCK = 16, 512, 8192
 # Copies of carried state. A running sequence has the one from before a pass, and the one that it makes.
@@ -71,20 +70,30 @@ class Plan:
         needs, room = self.needs, self.budget_bytes - self._beside_weights(pages, rows, states)
         room -= needs.dense + _cache_bytes(needs, self.fixed_quotas or ())
         count, order = 0, needs.streaming_order
-        while count < len(order) and _freed_by_streaming(needs, order[:count]) < -room:
+        while count < len(order) and needs.freed_by_streaming(order[:count]) < -room:
             count += 1
         return Placement(order[:count], self.fixed_quotas or quotas_within(needs, room))
 
     def bytes_in_use(self, pages: int = 0, rows: int = 0) -> int:
         """By the whole process, once the cache has filled."""
         (streamed, quotas), needs = self.placement(pages, rows), self.needs
-        weights = needs.dense - _freed_by_streaming(needs, streamed) + _cache_bytes(needs, quotas)
+        weights = needs.dense - needs.freed_by_streaming(streamed) + _cache_bytes(needs, quotas)
         return self._beside_weights(pages, rows) + weights
 
     @property
     def usual_bytes(self) -> int:
         """For one answer with a short context."""
         return self.bytes_in_use() - self.needs.scoring
+
+    @property
+    def spare_bytes(self) -> int:
+        """With a full context, a whole block, and all dense weights streamed that can be."""
+        needs, fullest = (
+            self.needs,
+            self._beside_weights(pages_for(self.pool_tokens), self.block_rows, self.states),
+        )
+        weights = needs.dense - needs.yielding + _cache_bytes(needs, self.fixed_quotas or ())
+        return self.budget_bytes - fullest - weights
 
     def _beside_weights(self, pages: int, rows: int, states: int = 0) -> int:
         needs, least_pages = self.needs, pages_for(min(LEAST_CTX, self.ctx))
@@ -103,6 +112,11 @@ class Plan:
     @property
     def experts(self) -> int:
         return sum(count for count, _ in self.needs.experts)
+
+    @property
+    def held_experts(self) -> int:
+        """In RAM or on a GPU."""
+        return sum(self.quotas) + sum(self.needs.on_cards)
 
     @property
     def runtime_bytes(self) -> int:
@@ -125,7 +139,7 @@ class Plan:
     @property
     def work_bytes(self) -> int:
         """Staging slots, the ring for streamed layers, and the activations of a whole block."""
-        needs, ring = self.needs, _ring_bytes(self.needs, self.at_start.streamed)
+        needs, ring = self.needs, self.needs.ring_bytes(self.at_start.streamed)
         return self.staging_slots * needs.slot + ring + self.block_rows * needs.row
 
     @property
@@ -172,7 +186,7 @@ def make_plan(
     fixed_quotas = None if expert_cache is None else quotas_within(needs, expert_cache)
     cache = _cache_bytes(needs, fixed_quotas or ())
     everything = sum(count * size for count, size in needs.experts)
-    yielding = max(0, _freed_by_streaming(needs, needs.streaming_order))
+    yielding = needs.yielding
     staging, rows, pages = LEAST_STAGING, LEAST_BLOCK, pages_for(ctx or min(LEAST_CTX, needs.longest))
     states = LEAST_STATES if needs.carried else 0
 
@@ -215,7 +229,7 @@ def dealt(counts: list[int] | tuple[int, ...]) -> Iterator[int]:
 
 def quotas_within(needs: Needs, room: int) -> tuple[int, ...]:
     quotas = [0] * len(needs.experts)
-    for layer in dealt([count for count, _ in needs.experts]):
+    for layer in dealt(needs.cacheable):
         if (room := room - needs.experts[layer][1]) < 0:
             break
         quotas[layer] += 1
@@ -224,11 +238,3 @@ def quotas_within(needs: Needs, room: int) -> tuple[int, ...]:
 
 def _cache_bytes(needs: Needs, quotas: tuple[int, ...]) -> int:
     return sum(quota * size for quota, (_, size) in zip(quotas, needs.experts, strict=False))
-
-
-def _ring_bytes(needs: Needs, streamed: tuple[int, ...]) -> int:
-    return RING_SLOTS * max((needs.layers[layer] for layer in streamed), default=0)
-
-
-def _freed_by_streaming(needs: Needs, streamed: tuple[int, ...]) -> int:
-    return sum(needs.layers[layer] for layer in streamed) - _ring_bytes(needs, streamed)

@@ -3,7 +3,7 @@
 Each layer has its own quota: one cache for all, if smaller than a token's experts, would never hit.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from coli.kernels.jit import Floats
 from coli.memory.learning.demand import Demand
@@ -18,12 +18,19 @@ class LayerPolicy:
     """Keeps the experts that are likeliest to be chosen soon in slots 0 to quota - 1."""
 
     def __init__(
-        self, quota: int, experts: int = 0, history: Sequence[float] = (), pinned: int | None = None
+        self,
+        quota: int,
+        experts: int = 0,
+        history: Sequence[float] = (),
+        pinned: int | None = None,
+        above: Collection[int] = (),
     ) -> None:
         """`experts` is how many the layer has, or 0 if unknown; `history` is their past use, at any scale.
 
-        `pinned` slots are for the experts that are hottest in the long run.
+        `pinned` slots are for the experts that are hottest in the long run. Those `above` lie on a GPU: their
+        use is counted, but they are neither hits nor misses.
         """
+        self.above = above
         self.quota, self._experts, self._pinned_slots = quota, experts, pinned
         self._demand = Demand(experts, history)
         self._slots: dict[int, int] = {}  # by expert
@@ -32,7 +39,7 @@ class LayerPolicy:
         self._repin()
 
     def __contains__(self, expert: int) -> bool:
-        return expert in self._slots
+        return expert in self._slots or expert in self.above
 
     @property
     def cached(self) -> list[int]:
@@ -42,6 +49,10 @@ class LayerPolicy:
     def heat(self) -> Floats:
         """Each expert's recent share of the layer's choices."""
         return self._demand.lately()
+
+    @property
+    def lasting_heat(self) -> Floats:
+        return self._demand.lasting()
 
     def request(
         self, experts: list[int], rows: list[int] | None = None
@@ -56,6 +67,8 @@ class LayerPolicy:
         self._demand.add(experts, rows)
         self._passes_to_repin -= 1
         slots = self._slots
+        if self.above:
+            experts = [expert for expert in experts if expert not in self.above]
         hits = {expert: slots[expert] for expert in experts if expert in slots}
         if len(hits) == len(experts):
             return hits, {}
@@ -77,8 +90,9 @@ class LayerPolicy:
 
     def warm(self) -> dict[int, int]:
         """Give the free slots to the absent experts most worth having, best first."""
-        wanted = range(self._experts) if 0 < self._experts <= self.quota else self._demand.ever_used()
-        absent = [expert for expert in wanted if expert not in self._slots]
+        all_fit = 0 < self._experts <= self.quota + len(self.above)
+        wanted = range(self._experts) if all_fit else self._demand.ever_used()
+        absent = [expert for expert in wanted if expert not in self]
         absent.sort(key=self._worth(self._demand.lately()).__getitem__, reverse=True)
         placed = {expert: self._free.pop() for expert in absent[: len(self._free)]}
         self._slots |= placed
@@ -122,4 +136,5 @@ class LayerPolicy:
         heat = self._demand.lasting().tolist()
         for expert in self.pins:
             heat[expert] *= REPIN_MARGIN
-        self.pins = sorted(self._demand.ever_used(), key=heat.__getitem__, reverse=True)[:count]
+        used = (expert for expert in self._demand.ever_used() if expert not in self.above)
+        self.pins = sorted(used, key=heat.__getitem__, reverse=True)[:count]

@@ -1,6 +1,7 @@
 """What the memory hierarchy has done, in counters that only grow."""
 
-from dataclasses import dataclass, fields
+from collections import Counter
+from dataclasses import dataclass, field, fields
 
 
 @dataclass
@@ -15,6 +16,13 @@ class Traffic:
     prefetched_bytes: int = 0  # of right guesses that were on their way when they were needed
     wasted_bytes: int = 0  # of wrong guesses
     arithmetic_seconds: float = 0.0  # in experts
+    # Experts that the CPU didn't compute, by tier. It is replaced, never changed, so that copies stay true.
+    elsewhere: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def by_tier(self) -> dict[str, int]:
+        on_cpu = self.hits + self.misses - self.elsewhere.total()
+        return {"cpu": on_cpu, "cuda": 0, "wgpu": 0, "cluster": 0, **self.elsewhere}
 
     def __sub__(self, earlier: "Traffic") -> "Traffic":
         return Traffic(*(getattr(self, f.name) - getattr(earlier, f.name) for f in fields(self)))

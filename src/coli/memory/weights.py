@@ -1,7 +1,7 @@
 """The dense weights: in memory, or streamed just ahead of their use. Embedding rows are read on demand."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from types import SimpleNamespace
 
@@ -41,18 +41,26 @@ class Weights:
         self._loaded: dict[int, SimpleNamespace] = {}
         self._in_ring: dict[int, tuple[int, Read]] = {}  # by layer, its slot and its read
 
-    def load(self, progress: Progress) -> None:
-        store, reads, layout = self._store, self._reads, self._store.layout
-        sizes = {reads.submit(store.stored(layout.outer), self.memory): layout.outer.size}
+    def load(self, progress: Progress, on_cards: Mapping[str, SimpleNamespace] | None = None) -> None:
+        """`on_cards` are the tensors of records that lie there, by name. Their memory stays untouched."""
+        store, reads, layout, on_cards = self._store, self._reads, self._store.layout, on_cards or {}
+        placed = {n: on_cards[each.name] for n, each in enumerate(self._records) if each.name in on_cards}
+        self._streamed = [index for index in self._streamed if index not in placed]
+        own = [index for index in self._starts if index not in placed and index not in self._streamed]
+        sizes = {}
+        if layout.outer.name in on_cards:
+            self.outer = on_cards[layout.outer.name]
+        else:
+            sizes[reads.submit(store.stored(layout.outer), self.memory)] = layout.outer.size
         if layout.embedding and isinstance(embedding := store.stored(layout.embedding), Extent):
             sizes[reads.run(partial(reads.reader.verify, embedding))] = embedding.size
-        sizes |= {self._read(index, self._home(index)): self._records[index].size for index in self._starts}
+        sizes |= {self._read(index, self._home(index)): self._records[index].size for index in own}
         with progress.task("Loading dense weights", sum(sizes.values())) as advance:
             while sizes:
                 for read in reads.wait(sizes):
                     read.check()
                     advance(sizes.pop(read))
-        self._loaded = {index: _tensors(self._records[index], self._home(index)) for index in self._starts}
+        self._loaded = placed | {index: _tensors(self._records[index], self._home(index)) for index in own}
 
     def layer(self, index: int) -> SimpleNamespace:
         """A streamed layer's tensors last until another layer is asked for."""
@@ -98,6 +106,11 @@ class Weights:
         if starts := [self._starts[index] for index in layers if index in self._starts]:
             release(self.memory[min(starts) :])
 
+    def release(self) -> None:
+        """Give all memory back. Nothing can be used afterwards."""
+        self.stream([])
+        release(self.memory)
+
     def _home(self, index: int) -> Bytes:
         return self.memory[self._starts[index] :]
 
@@ -124,12 +137,14 @@ class Weights:
         return out
 
 
-def _tensors(record: Record, buffer: Bytes) -> SimpleNamespace:
-    def tensor(part: Part) -> Matrix | Floats:
-        data = buffer[part.start : part.stop]
-        if part.tiled:
-            heads, rows, columns = part.tensor.head_shape
-            return Matrix(data, part.encoding, rows, columns, heads=heads)
-        return data.view(np.float32).reshape(part.shape)
+def tensor_of(part: Part, data: Bytes) -> Matrix | Floats:
+    if part.tiled:
+        heads, rows, columns = part.tensor.head_shape
+        return Matrix(data, part.encoding, rows, columns, heads=heads)
+    return data.view(np.float32).reshape(part.shape)
 
-    return SimpleNamespace(**{part.key: tensor(part) for part in record.parts})
+
+def _tensors(record: Record, buffer: Bytes) -> SimpleNamespace:
+    return SimpleNamespace(
+        **{part.key: tensor_of(part, buffer[part.start : part.stop]) for part in record.parts}
+    )

@@ -1,6 +1,7 @@
 """`plan`: a model, the settings and this machine, to what goes where and how fast it will be."""
 
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,13 @@ from coli.engine import plan_for
 from coli.errors import ColiError
 from coli.kernels.selfcheck import check_kernels
 from coli.kernels.team import team
-from coli.library import plan_model, sized_model
+from coli.library import find_gpus, plan_model, sized_model
 from coli.memory import machine
 from coli.memory.drives import read_speed
 from coli.memory.mirrors.opening import open_mirrors
 from coli.memory.plan import Plan
 from coli.memory.reads import READ_THREADS
+from coli.memory.vram.plan import Share, plan_vram
 from coli.planning import speeds
 from coli.planning.forecast import LONG_PROMPT, Forecast, Speeds, forecast
 from coli.planning.subject import Subject
@@ -43,6 +45,7 @@ class Outlook:
     disk_speed: float
     prompt_tokens: int
     forecast: Forecast
+    gpus: Sequence[Share] = ()
 
     def figures(self) -> dict[str, Any]:
         sizes = "budget dense streamed expert_cache state work runtime lent total"
@@ -57,6 +60,7 @@ class Outlook:
             "cached_experts": sum(self.plan.quotas),
             "expert_count": self.plan.experts,
             "draft_layer": self.plan.needs.drafts,
+            "gpus": [share.figures() for share in self.gpus],
             "disk_bytes": self.disk_bytes,
             "free_disk_bytes": self.free_disk_bytes,
             "disk_speed": self.disk_speed,
@@ -79,13 +83,17 @@ def outlook(
     layout = subject.layout.with_float_inputs() if settings.float_inputs else subject.layout
     model = sized_model(subject.family, layout, settings, progress)
     budget, loaded = _budget(settings.ram, progress), _loaded_bytes(subject)
-    model, plan = plan_model(model, layout, store, settings, lambda n: plan_for(n, budget, settings, loaded))
-    needs, threads = plan.needs, settings.threads or machine.default_threads()
-
-    drive = subject.expert_files[0].parent if subject.expert_files else settings.home_folder
-    encodings = layout.precision.encodings
+    encodings, threads = layout.precision.encodings, settings.threads or machine.default_threads()
     team.use(threads)
     check_kernels(encodings, (), progress)
+    before = machine.rss_bytes()
+    gpus = find_gpus(model, layout, settings, budget, progress)
+    loaded += max(0, machine.rss_bytes() - before) + gpus.driver_bytes if gpus.cards else 0
+    model, alone = plan_model(model, layout, store, settings, lambda n: plan_for(n, budget, settings, loaded))
+    vram = plan_vram(alone, layout, model.config.num_experts_per_tok, gpus.cards, progress.notice)
+    plan, needs = vram.ram, alone.needs
+
+    drive = subject.expert_files[0].parent if subject.expert_files else settings.home_folder
     with progress.task("Measuring this machine", 1 + len(encodings)) as advance:
         disk_speed = disk_speed or _disk_speed(subject, drive, needs.slot, settings, progress)
         advance(1)
@@ -105,7 +113,8 @@ def outlook(
         free_disk_bytes=None if store else shutil.disk_usage(existing_parent(settings.home_folder)).free,
         disk_speed=disk_speed,
         prompt_tokens=prompt,
-        forecast=forecast(model, layout, plan, Speeds(disk_speed, token, block), prompt),
+        forecast=forecast(model, layout, plan, Speeds(disk_speed, token, block), prompt, vram.shares),
+        gpus=vram.shares,
     )
 
 

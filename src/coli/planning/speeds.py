@@ -1,15 +1,14 @@
 """How fast this machine reads and multiplies, from trials of a few tenths of a second."""
 
 import os
-import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 from coli.checkpoint.files import existing_parent
+from coli.devices.speeds import ORDINARY_BYTE, median_seconds
 from coli.kernels.encodings import TILE, Encoding
 from coli.kernels.matmul import Matrix
 from coli.memory.arena import allocate
@@ -22,18 +21,12 @@ _TRIAL_FILE_BYTES = 256 << 20
 
 
 def _rate(work: Callable[[], object], amount: float) -> float:
-    work()
-    times, began = list[float](), time.perf_counter()
-    while not times or time.perf_counter() - began < TRIAL_SECONDS:
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return amount / statistics.median(times)
+    return amount / median_seconds(work, TRIAL_SECONDS)
 
 
 def _matrix(encoding: Encoding, rows: int) -> Matrix:
     data = allocate(encoding.size(rows, _COLUMNS))
-    data[:] = 0x33  # as codes, scales or floats, an ordinary number
+    data[:] = ORDINARY_BYTE
     return Matrix(data, encoding, rows, _COLUMNS)
 
 

@@ -19,7 +19,7 @@ from coli.memory import machine
 from coli.server.wire import Figures
 
 # An expert is a byte of the map: its heat in the low five bits, then whether it has just run, then its tier.
-HOTTEST, LIT, IN_RAM, PINNED = 31, 1 << 5, 1 << 6, 2 << 6
+HOTTEST, LIT, IN_RAM, PINNED, ON_GPU = 31, 1 << 5, 1 << 6, 2 << 6, 3 << 6
 _SECONDS_WATCHED, _SECONDS_UNWATCHED = 0.25, 1.0
 _RECENT_STEPS = 24
 
@@ -91,12 +91,16 @@ class Gauges:
         cached = sum(
             len(policy.cached) * size for policy, size in zip(runner.cache.policies, sizes, strict=True)
         )
+        vram = runner.memory.vram
+        elsewhere = cached + sum(share.expert_bytes for share in vram.plan.shares)
         return {
             "clock": now,
             "tokens": self._tokens,
             "speed": sum(tokens for tokens, _ in recent) / (sum(seconds for _, seconds in recent) or 1),
             "hits": traffic.hits,
             "misses": traffic.misses,
+            "experts_by_tier": traffic.by_tier,
+            "gpus": [share.figures() for share in vram.plan.shares],
             "bytes_read": runner.reader.bytes_read,
             "running": running,
             "queued": waiting + self._queued(),
@@ -104,12 +108,12 @@ class Gauges:
             "seconds": parts | {"dense": max(0, busy - sum(parts.values()))},
             "memory": {
                 "budget": plan.budget_bytes,
-                "rss": machine.rss_bytes(),
+                "rss": machine.rss_bytes() + vram.driver_bytes,
                 "dense": plan.dense_bytes,
                 "experts": cached,
                 "context": pool.extent * pool.page_bytes,
                 "disk": sum(count * size for count, size in plan.needs.experts)
-                - cached
+                - elsewhere
                 + plan.streamed_bytes,
             },
         }
@@ -129,6 +133,7 @@ class Gauges:
                 [expert for expert in policy.pins if row[expert] & IN_RAM] if policy.quota < count else []
             )
             row[pinned] ^= IN_RAM | PINNED
+            row[list(policy.above)] |= ON_GPU
             row[cache.latest.pop(layer, [])] |= LIT
         return {
             "layers": layers,

@@ -65,7 +65,13 @@ class Metrics(Collector):
         yield CounterMetricFamily("coli_expert_hits", "Needed experts that were cached.", figures["hits"])
         yield CounterMetricFamily("coli_expert_misses", "Needed experts that were not.", figures["misses"])
         yield CounterMetricFamily("coli_read_bytes", "From the model's files.", figures["bytes_read"])
+        vram = GaugeMetricFamily("coli_vram_bytes", "By what it holds.", labels=["card", "kind"])
+        for number, gpu in enumerate(figures["gpus"]):
+            for kind in ("dense", "expert", "total"):
+                vram.add_metric([str(number), kind], gpu[f"{kind}_bytes"])
+        yield vram
         for key, family in (
+            ("experts_by_tier", CounterMetricFamily("coli_experts", "By where they ran.", labels=["kind"])),
             ("pages", GaugeMetricFamily("coli_pages", "Of attention state.", labels=["kind"])),
             ("memory", GaugeMetricFamily("coli_memory_bytes", "By what it holds.", labels=["kind"])),
             ("seconds", CounterMetricFamily("coli_busy_seconds", "By what they went into.", labels=["kind"])),

@@ -37,7 +37,7 @@ class Drafter:
         self._longest[LAYER] = min(self._longest[LAYER], runner.model.most_drafted)
         self._most_guesses = runner.model.most_guesses
         self.layer = DraftLayer(runner) if runner.model.drafts else None
-        missing = 1 - sum(runner.plan.quotas) / runner.plan.experts
+        missing = 1 - runner.plan.held_experts / runner.plan.experts
         prior = _EXPONENT_IN_MEMORY + (_EXPONENT_STREAMED - _EXPONENT_IN_MEMORY) * missing**0.5
         self._depths = defaultdict[int, Depth](lambda: Depth(prior))  # by the bit length of the batch's size
 

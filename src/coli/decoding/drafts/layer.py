@@ -1,5 +1,7 @@
 """Guesses from a model's own draft layer."""
 
+from functools import partial
+
 import numpy as np
 
 from coli.decoding.drafts.odds import Odds
@@ -31,11 +33,12 @@ class DraftLayer:
 
     def note(self, kept: list[tuple[Sequence, Rows, list[int]]]) -> None:
         """For each sequence, the hidden rows of its newest tokens, and the token that follows each."""
-        batch = Batch.at([(each, len(each.tokens) - len(rows), len(rows)) for each, rows, _ in kept])
+        spans = [(each, len(each.tokens) - len(rows), len(rows)) for each, rows, _ in kept]
         hidden = np.concatenate([rows for _, rows, _ in kept])
         following = np.array([token for _, _, tokens in kept for token in tokens], np.int64)
-        with self._runner.turn():
-            self._runner.model.note_for_drafts(batch, hidden, following)
+        self._runner.despite_failures(
+            lambda: self._runner.model.note_for_drafts(Batch.at(spans), hidden, following)
+        )
 
     def guess(self, depths: dict[Generation, int]) -> dict[Generation, list[int]]:
         """Each has a `last_row`, and pages for its guesses. They go through the layer together."""
@@ -46,9 +49,13 @@ class DraftLayer:
             if job.last_row
         }
         for first in range(0, len(drafts), LOGIT_ROWS):
-            some = list(drafts.values())[first : first + LOGIT_ROWS]
-            with runner.turn(), runner.memory.serving(sum(draft.depth for draft in some), timed=False):
-                for logits in runner.model.guess(some):
-                    for draft, token in zip(some, logits.argmax(axis=1).tolist(), strict=False):
-                        draft.tokens.append(token)
+            runner.despite_failures(partial(self._guess, list(drafts.values())[first : first + LOGIT_ROWS]))
         return {job: draft.tokens[1:] for job, draft in drafts.items()}
+
+    def _guess(self, drafts: list[Drafting]) -> None:
+        for draft in drafts:
+            del draft.tokens[1:]  # of an attempt that a GPU's failure has ended
+        with self._runner.memory.serving(sum(draft.depth for draft in drafts), timed=False):
+            for logits in self._runner.model.guess(drafts):
+                for draft, token in zip(drafts, logits.argmax(axis=1).tolist(), strict=False):
+                    draft.tokens.append(token)

@@ -7,6 +7,7 @@ const SECONDS_OF_WORK = 5;
 const SECONDS_OF_DISK = 2;
 const TIME = { disk: "Disk wait", experts: "Experts", dense: "Attention and dense", sampling: "Sampling" };
 const MEMORY = { dense: "Dense", experts: "Experts", context: "Context", other: "Other" };
+const VRAM = { dense: "Dense", gpu: "Experts", other: "Work" };
 
 const total = (parts) => Object.values(parts).reduce((sum, part) => sum + part, 0);
 let recent = [];
@@ -38,6 +39,16 @@ function bar(id, title, labels, values, whole, written) {
   );
 }
 
+function showGpus({ gpus, experts_by_tier: tiers }, before) {
+  byId("vram").hidden = byId("legend-gpu").hidden = !gpus.length;
+  const sum = (key) => total(gpus.map((gpu) => gpu[key] ?? gpu.total_bytes));
+  const [dense, gpu, used, budget] = ["dense", "expert", "total", "budget"].map((kind) => sum(`${kind}_bytes`));
+  const [all, onCpu] = [total(tiers) - total(before), tiers.cpu - before.cpu];
+  const names = gpus.map(({ name }) => name).join(", ");
+  const title = `${size(used)} on ${names}${all ? `, running ${percent(1 - onCpu / all)} of experts` : ""}`;
+  bar("vram", title, VRAM, { dense, gpu, other: used - dense - gpu }, budget || 1, size);
+}
+
 export function showGauges(now) {
   const busy = (sample) => total(sample.seconds);
   if (recent.length && busy(now) < busy(recent.at(-1))) [recent, working] = [[], []]; // a new engine
@@ -57,6 +68,8 @@ export function showGauges(now) {
   const memory = { ...held, other: Math.max(0, rss - total(held)) };
   const title = `${size(rss)} of ${size(budget)} in RAM, ${size(disk)} only on disk`;
   bar("memory", title, MEMORY, memory, Math.max(budget, total(memory)), size);
+
+  showGpus(now, before.experts_by_tier);
 
   const spent = Object.fromEntries(Object.keys(TIME).map((kind) => [kind, Math.max(0, now.seconds[kind] - before.seconds[kind])]));
   const whole = total(spent) || 1;

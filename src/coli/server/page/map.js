@@ -5,7 +5,7 @@ import { count, percent } from "./units.js";
 
 // A cell's byte, as gauges.py writes it.
 const [HOTTEST, LIT, TIER_SHIFT] = [31, 32, 6];
-const TIERS = [["disk", "on disk"], ["ram", "in RAM"], ["pinned", "pinned in RAM"]];
+const TIERS = [["disk", "on disk"], ["ram", "in RAM"], ["pinned", "pinned in RAM"], ["gpu", "on a GPU"]];
 const MOST_COLUMNS = 300; // a wider layer is folded, so that each expert has a pixel on a phone too
 const HINT = "A row is a layer. The stronger the colour, the more an expert is in demand.";
 
@@ -49,7 +49,7 @@ export function showMap({ layers, experts, cells }) {
     }
   });
   paint(base, colours);
-  if (/[\x20-\x3f\x60-\x7f\xa0-\xbf]/.test(shown.cells)) {
+  if (/[\x20-\x3f\x60-\x7f\xa0-\xbf\xe0-\xff]/.test(shown.cells)) {
     paint(glow, lights);
     if (matchMedia("(prefers-reduced-motion: reduce)").matches) glow.animate({ opacity: [0.5, 0.5] }, 1000);
     else glow.animate({ opacity: [0.95, 0] }, { duration: 900, easing: "ease-in" });

@@ -1,0 +1,92 @@
+"""How a device compares with the CPU, from trials of a few hundredths of a second each."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from coli.devices import Device
+from coli.devices.matrix import DeviceMatrix
+from coli.devices.shelf import Shelf
+from coli.kernels.encodings import TILE, Encoding
+from coli.kernels.jit import Rows
+from coli.kernels.matmul import Matrix
+
+TRIAL_BYTES = 128 << 20  # more than the caches of either hold
+ORDINARY_BYTE = 0x33  # as codes, scales or floats
+_SECONDS, _COLUMNS, _BLOCK_SHAPE, _WORK_BYTES = 0.04, 4096, (128, 4096), 8 << 20
+
+
+@dataclass(frozen=True)
+class Rates:
+    read: float  # bytes of weights a second, for one row
+    multiply: float  # the same times rows, for many
+
+
+@dataclass(frozen=True)
+class Speeds:
+    device: Rates
+    cpu: Rates
+    call_seconds: float  # there and back
+    upload: float  # bytes a second
+
+    @property
+    def faster(self) -> bool:
+        return self.device.read > self.cpu.read or self.device.multiply > self.cpu.multiply
+
+    def one_row(self, size: float) -> float:
+        """Its seconds on the device, through so many bytes of weights."""
+        return self.call_seconds + size / self.device.read
+
+    def gain(self, size: int) -> float:
+        """The share of the CPU's time that one row saves on so many bytes of weights."""
+        return 1 - self.one_row(size) * self.cpu.read / size
+
+    def passing_rows(self, size: int) -> float:
+        """With more rows than this, an expert of that size is worth sending to the device."""
+        saved = size / self.cpu.multiply - size / self.device.multiply
+        return (self.call_seconds + size / self.upload) / saved if saved > 0 else math.inf
+
+
+def median_seconds(work: Callable[[], object], for_seconds: float = _SECONDS) -> float:
+    work()
+    times, began = list[float](), time.perf_counter()
+    while not times or time.perf_counter() - began < for_seconds:
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+@cache
+def measure(device: Device, encoding: Encoding, trial_bytes: int = TRIAL_BYTES) -> Speeds:
+    rows = TILE * max(1, trial_bytes // encoding.size(TILE, _COLUMNS))
+    data = np.full(encoding.size(rows, _COLUMNS), ORDINARY_BYTE, np.uint8)
+    x, block = np.ones((_BLOCK_SHAPE[0], _COLUMNS), np.float32), min(rows, _BLOCK_SHAPE[1])
+    some, tile = data[: encoding.size(block, _COLUMNS)], data[: encoding.size(TILE, _COLUMNS)]
+
+    def rates(large: Callable[[Rows], Rows], small: Callable[[Rows], Rows], call: float = 0) -> Rates:
+        one, many = median_seconds(lambda: large(x[:1])), median_seconds(lambda: small(x))
+        return Rates(len(data) / max(one - call, one / 10), len(some) * len(x) / many)
+
+    with Shelf(device) as shelf:
+        queue = shelf.queue(_WORK_BYTES)
+        large, small, least = (
+            DeviceMatrix(shelf, queue, encoding, 1, n, _COLUMNS) for n in (rows, block, TILE)
+        )
+        shelf.allocate()
+        large.fill(data)
+        least.fill(tile)
+
+        def upload() -> None:
+            small.fill(some)
+            least(x[:1])  # which waits for it
+
+        call, sent = median_seconds(lambda: least(x[:1])), median_seconds(upload)
+        there = rates(large, small, call)
+    here = rates(Matrix(data, encoding, rows, _COLUMNS), Matrix(some, encoding, block, _COLUMNS))
+    return Speeds(there, here, call, len(some) / max(sent - call, sent / 10))

@@ -1,0 +1,34 @@
+"""The check of GPUs: which ones a run would use, what they would hold, and why others are left out."""
+
+from collections.abc import Iterator
+
+from coli.devices import discovery
+from coli.doctor.exam import Exam
+from coli.doctor.findings import Finding, Level, from_message, ok
+from coli.memory.plan import BudgetTooSmall
+from coli.units import format_size
+
+
+def cards(exam: Exam) -> Iterator[Finding]:
+    if (kind := exam.settings.device) == "cpu":
+        yield ok("None is used, as --device says.")
+        return
+    if kind != "auto":
+        discovery.openers(kind, exam.settings.home_folder)  # it raises what a run would
+    if not (search := exam.gpus):
+        return
+    try:
+        shares = exam.vram.shares if exam.vram else []
+    except BudgetTooSmall:  # which the check of the budget tells
+        shares = []
+    for card in search.cards:
+        speed = f" and reads {format_size(card.speeds.device.read)}/s" if card.speeds else ""
+        holding = next(
+            (f": {share.holding}" for share in shares if share.card is card), ", and holds nothing"
+        )
+        yield ok(f"{card.device} gives the CPU's bits{speed}{holding}.")
+    yield from exam.gpu_notices.warnings
+    if not search.cards:
+        yield from (from_message(Level.WARNING, why) for why in search.passed_over)
+    if not (search.cards or search.passed_over or exam.gpu_notices.warnings):
+        yield ok("None was found, so the CPU does all the work.")

@@ -1,0 +1,192 @@
+"""A GPU kernel in the making. Arithmetic on its values writes statements, and Python's own loops unroll.
+
+A kernel sees two arrays of 32-bit words, `weights` and `work`, and a few words as arguments.
+Every float operation is rounded by itself, as on the CPU.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from enum import Enum, auto
+from typing import ClassVar, TypeAlias
+
+import numpy as np
+
+MOST_ARGUMENTS = 7
+Operand: TypeAlias = "Value | float"
+
+
+class Kind(Enum):
+    WORD = auto()  # unsigned, and wraps around
+    FLOAT = auto()
+    FLAG = auto()
+
+
+def _binary(symbol: str, swapped: bool = False) -> Callable[["Value", Operand], "Value"]:
+    def apply(self: "Value", other: Operand) -> "Value":
+        result = Kind.FLAG if symbol in ("<", "==") else self.kind
+        operands = self, self.program.value(other, self.kind)
+        name = f"{self.kind.name.lower()} {symbol}"
+        return self.program.apply(name, result, *(operands[::-1] if swapped else operands))
+
+    return apply
+
+
+class Value:
+    def __init__(self, program: "Program", kind: Kind, code: str) -> None:
+        self.program, self.kind, self.code = program, kind, code
+
+    __add__, __sub__, __mul__, __truediv__ = _binary("+"), _binary("-"), _binary("*"), _binary("/")
+    __radd__, __rsub__ = _binary("+", swapped=True), _binary("-", swapped=True)
+    __rmul__, __rtruediv__ = _binary("*", swapped=True), _binary("/", swapped=True)
+    __floordiv__, __mod__, __lshift__, __rshift__ = _binary("//"), _binary("%"), _binary("<<"), _binary(">>")
+    __and__, __or__, __lt__, equals = _binary("&"), _binary("|"), _binary("<"), _binary("==")
+
+    def __bool__(self) -> bool:
+        raise TypeError("only the GPU knows this value: use `when` or `where`")
+
+    @property
+    def bits(self) -> "Value":
+        return self.program.apply("bits", Kind.WORD, self)
+
+    @property
+    def as_float(self) -> "Value":
+        """The float that has these bits."""
+        return self.program.apply("as float", Kind.FLOAT, self)
+
+    def converted(self) -> "Value":
+        """A signed word's nearest float, or a whole float's signed word."""
+        if self.kind is Kind.WORD:
+            return self.program.apply("to float", Kind.FLOAT, self)
+        return self.program.apply("to word", Kind.WORD, self)
+
+
+class Variable(Value):
+    def set(self, value: Value) -> None:
+        self.program.say("assign", self.code, value.code)
+
+
+class Array:
+    """Of words."""
+
+    def __init__(self, program: "Program", name: str) -> None:
+        self._program, self._name = program, name
+
+    def __getitem__(self, index: Operand) -> Value:
+        return self._program.let(Kind.WORD, self._item(index))
+
+    def __setitem__(self, index: Operand, word: Value) -> None:
+        self._program.say("assign", self._item(index), word.code)
+
+    def _item(self, index: Operand) -> str:
+        return f"{self._name}[{self._program.value(index, Kind.WORD).code}]"
+
+
+class Program(ABC):
+    """A language gives the templates of its statements and operations."""
+
+    statements: ClassVar[dict[str, str]]
+    operations: ClassVar[dict[str, str]]
+
+    def __init__(self, threads: int) -> None:
+        """They run as a block, which shares memory. Blocks form a grid of `column` by `job`."""
+        self.threads, self.lines, self.shared_words = threads, list[str](), dict[str, int]()
+        self._depth, self._names = 1, 0
+        self.weights, self.work = Array(self, "weights"), Array(self, "work")
+        self.thread, self.column, self.job = (self.apply(n, Kind.WORD) for n in ("thread", "column", "job"))
+
+    @abstractmethod
+    def source(self) -> str: ...
+
+    @abstractmethod
+    def levels(self, table: Sequence[int]) -> Callable[[Value], tuple[Value, Value]]:
+        """A function from eight codes of 4 bits to their entries, as bytes: the low halves', then the high.
+
+        All threads must call this.
+        """
+
+    def arguments(self, count: int) -> list[Value]:
+        return [self.let(Kind.WORD, self.operations["argument"].format(n)) for n in range(count)]
+
+    def shared(self, words: int) -> Array:
+        self.shared_words[name := self._name()] = words
+        return Array(self, name)
+
+    def value(self, operand: Operand, kind: Kind) -> Value:
+        if isinstance(operand, Value):
+            if operand.kind is not kind:
+                raise TypeError(f"{operand.code} is a {operand.kind.name}, not a {kind.name}")
+            return operand
+        if kind is Kind.WORD:
+            return Value(self, kind, self.operations["word"].format(int(operand) & 0xFFFFFFFF))
+        return self.value(int(np.float32(operand).view(np.uint32)), Kind.WORD).as_float
+
+    def variable(self, first: Operand, kind: Kind = Kind.WORD) -> Variable:
+        self.say("variable", name := self._name(), self.value(first, kind).code)
+        return Variable(self, kind, name)
+
+    def apply(self, operation: str, result: Kind, *operands: Value) -> Value:
+        return self.let(result, self.operations[operation].format(*(each.code for each in operands)))
+
+    def let(self, kind: Kind, code: str) -> Value:
+        self.say("let", name := self._name(), code)
+        return Value(self, kind, name)
+
+    def say(self, statement: str, *parts: str) -> None:
+        if template := self.statements[statement]:
+            self.lines.append("    " * self._depth + template.format(*parts))
+
+    def barrier(self) -> None:
+        self.say("barrier")
+
+    def when(self, flag: Value) -> AbstractContextManager[None]:
+        return self._block("if", flag.code)
+
+    @contextmanager
+    def loop(self, stop: Operand, step: int = 1) -> Iterator[Value]:
+        counter = self.variable(0)
+        with self._block("while", counter.code, self.value(stop, Kind.WORD).code):
+            yield counter
+            counter.set(counter + step)
+
+    @contextmanager
+    def _block(self, statement: str, *parts: str) -> Iterator[None]:
+        self.say(statement, *parts)
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self.say("end")
+
+    def _name(self) -> str:
+        self._names += 1
+        return f"v{self._names}"
+
+
+def where(flag: Value, then: Operand, otherwise: Operand) -> Value:
+    """Between two numbers, it chooses words."""
+    kind = next((each.kind for each in (then, otherwise) if isinstance(each, Value)), Kind.WORD)
+    program = flag.program
+    return program.apply("where", kind, flag, program.value(then, kind), program.value(otherwise, kind))
+
+
+def minimum(a: Value, b: Operand) -> Value:
+    return where(a.program.value(b, a.kind) < a, b, a)
+
+
+def maximum(a: Value, b: Operand) -> Value:
+    return where(a < b, b, a)
+
+
+def absolute(x: Value) -> Value:
+    return (x.bits & 0x7FFFFFFF).as_float
+
+
+def dot(total: Value, a: Value, b: Value) -> Value:
+    """total + the products of the four signed bytes of two words."""
+    return total.program.apply("dot", Kind.WORD, a, b, total)
+
+
+def packed(levels: Sequence[int]) -> list[int]:
+    """Up to 16 signed bytes, as four words."""
+    words: list[int] = np.array([*levels, *[0] * 16][:16], np.int8).view("<u4").tolist()
+    return words
