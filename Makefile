@@ -1,9 +1,13 @@
 PYTHON := scripts/python test
 
-.PHONY: test lint format
+.PHONY: test gpu lint format
 
 test:
 	@$(PYTHON) -m pytest -n 2 --dist loadfile $(ARGS)
+
+gpu:
+	@$(PYTHON) -m pytest --cards -m gpu $(ARGS)
+	@$(PYTHON) benchmarks/gpu.py $(BENCH)
 
 lint:
 	@$(PYTHON) -m ruff check .

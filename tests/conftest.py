@@ -1,6 +1,7 @@
 import os
 import signal
 
+import gpus
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -25,7 +26,23 @@ def home(tmp_path_factory):
             patch.delenv(name)
         patch.setenv("COLI_HOME", str(folder := tmp_path_factory.mktemp("home")))
         patch.setenv("COLI_SAVE_STATE", "0")  # or one test's prompt would be the next one's prefix
+        patch.setenv("COLI_DEVICE", "cpu")  # whatever card this machine has
         yield folder
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cards", action="store_true", help="run the tests marked `gpu` on real cards")
+
+
+def pytest_configure(config):
+    if config.getoption("cards"):
+        gpus.real_kinds()
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes a `kind` of device runs on wgpu's best, which may be a software driver."""
+    if "kind" in metafunc.fixturenames and metafunc.definition.get_closest_marker("gpu"):
+        metafunc.parametrize("kind", gpus.real_kinds() if metafunc.config.getoption("cards") else ["wgpu"])
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 
+import gpus
 import huggingface_hub
 import pytest
 import tiny
@@ -63,6 +64,24 @@ def test_streamed_a_token_at_a_time_it_gives_the_same_bits(tokens):
     with coli.load(expert_cache="160MB", threads=1) as engine, engine.runner.sequence() as sequence:
         for token, row in zip(tokens, expected, strict=True):
             assert same_bits(engine.runner.next_logits(sequence, [token]), row)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_with_none_some_or_all_of_its_weights(kind, tokens):
+    def run(**settings):
+        with coli.load(draft=0, history="off", **settings) as engine:
+            logits = engine.logits(tokens[-5:])
+            *_, done = engine.generate(tokens[-5:], max_tokens=1, temperature=0, logprobs=3)
+            return (logits.tobytes(), done.logprobs), done.stats.experts_by_tier, engine.vram.shares
+
+    gpus.device(kind)
+    expected, counts, _ = run()
+    assert run(device=kind, vram=0) == (expected, counts, [])
+    found, tiers, (share,) = run(device=kind, vram=gpus.first_only(kind, "200MB"))
+    assert found == expected and 0 < tiers[kind] == counts["cpu"] - tiers["cpu"] < counts["cpu"]
+    assert 190e6 < share.total_bytes <= 200e6 and share.dense_bytes > 125e6
+    found, tiers, (share,) = run(device=kind, vram=gpus.first_only(kind, "1GB"))
+    assert found == expected and (tiers[kind], tiers["cpu"]) == (counts["cpu"], 0)
 
 
 def test_tokens_are_the_same_in_a_crowd_with_drafts_and_from_disk(tmp_path):

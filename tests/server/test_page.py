@@ -3,6 +3,7 @@
 import os
 import shutil
 
+import gpus
 import pytest
 from playwright.sync_api import expect, sync_playwright
 from serving import SECONDS, served, until
@@ -120,6 +121,23 @@ def test_settings_reach_the_request_and_a_refusal_is_shown(page):
         answer = send(page, "sky")
     assert sent.value.post_data_json["temperature"] == 0
     expect(answer.locator(".failure")).to_contain_text("the context holds 4,096")
+
+
+def test_a_gpu_has_its_colour_its_gauge_and_its_metrics(browser, container, page):
+    expect(page.locator("#memory")).to_contain_text("Dense")
+    expect(page.locator("#vram")).to_be_hidden()
+    name = gpus.device("wgpu").name
+    with served(container, device="wgpu") as site, browser.new_context() as context:
+        shown = context.new_page()
+        shown.goto(site.url)
+        expect(shown.locator("#legend-gpu")).to_be_visible()
+        site.post("/v1/completions", {"prompt": "sky", "max_tokens": 1})
+        expect(shown.locator("#vram h2")).to_contain_text(f"on {name}, running 100% of experts")
+        shown.locator("#map").press("ArrowRight")
+        expect(shown.locator("#readout")).to_contain_text("Layer 0, expert 0: on a GPU")
+        metrics = context.request.get(f"{site.url}/metrics").text()
+    assert 'coli_experts_total{kind="cpu"} 0.0' in metrics
+    assert 'coli_vram_bytes{card="0",kind="expert"} 458752.0' in metrics
 
 
 def test_on_a_phone_and_with_a_key_under_the_content_security_policy(browser, container):

@@ -1,0 +1,141 @@
+"""Each kind of real card: the one-row expert kernel beside a plain read, and a slice beside the CPU."""
+
+import argparse
+import json
+import statistics
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from common import conclude, machine, spread
+
+import coli
+from coli.benchmark import bench
+from coli.checkpoint.files import read_json
+from coli.devices import Launch, discovery
+from coli.devices.cards import UNKNOWN_VRAM
+from coli.devices.jobs import Jobs
+from coli.devices.selftest import random_tiles
+from coli.devices.shelf import Shelf
+from coli.devices.speeds import median_seconds
+from coli.kernels.encodings import Q4
+from coli.kernels.matmul import Preparer
+from coli.memory.machine import default_budget
+from coli.progress import Progress
+from coli.settings import Settings
+from coli.sources import config_path
+from coli.synthetic.command import synth
+from coli.units import parse_size
+
+SHAPE, LAYERS, BESIDE_EXPERTS = (2048, 6144), 4, 4 * 10**9  # GLM-5.2's gate; layers of experts; bytes
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--config", default="zai-org/GLM-5.2-FP8", help="a config.json or a hub id")
+parser.add_argument("--vram", type=parse_size, help="needed where the driver doesn't tell")
+parser.add_argument("--software", action="store_true", help="take a software device, to try this script")
+parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument("--prompt", type=int, default=512)
+parser.add_argument("--tokens", type=int, default=64)
+arguments = parser.parse_args()
+home = Settings().home_folder
+
+
+@dataclass(frozen=True)
+class Read:
+    threads: int = 256
+    words: int = 32  # of each
+
+    def write(self, p) -> None:
+        first = p.column * (self.threads * self.words) + p.thread
+        total = sum(p.weights[first + n * self.threads] for n in range(self.words))
+        with p.when(total.equals(1)):  # so that no compiler can drop the reads
+            p.work[0] = total
+
+
+def kernel_share(device) -> float:
+    """Both run over one buffer of matrices. The time of a call without them is taken off."""
+    random = np.random.default_rng(0)
+    matrix, x = random_tiles(Q4, *SHAPE, random), random.standard_normal((1, SHAPE[1]), np.float32)
+    count, launches = device.largest_buffer_bytes // len(matrix), 1 if device.software else 20
+    with Shelf(device) as shelf:
+        queue, places = shelf.queue(8 << 20), [shelf.reserve(len(matrix)) for _ in range(count)]
+        shelf.allocate()
+        for bank, word in places:
+            queue.write(bank.buffer, word, matrix)
+        jobs, given = Jobs(), [Preparer(Q4, SHAPE[1])(x).ravel().view(np.uint32)]
+        targets = queue.words - SHAPE[0] * np.arange(1, count + 1)[:, None]
+        jobs.add(Q4, SHAPE, bank, np.array([word for _, word in places]), 0 * targets, targets)
+        (product,), block = jobs.lay_out(given), Read.threads * Read.words
+        read = Launch(Read(), bank.buffer, bank.words // block, 1, ())
+
+        def speed(launch: Launch) -> float:
+            def call(some: list[Launch]) -> None:
+                queue.start(given, some, 1)
+                queue.finish()
+
+            idle = median_seconds(lambda: call([read._replace(columns=1)]))
+            return launches * 4 * bank.words / (median_seconds(lambda: call([launch] * launches), 0.3) - idle)
+
+        reads, products = np.array([(speed(read), speed(product)) for _ in range(arguments.rounds)]).T / 1e9
+    print(f"  GB/s: a plain read {spread(reads)}, one row through q4 {spread(products)}", flush=True)
+    return statistics.median(products / reads)
+
+
+def slice_ratios(device, folder: Path) -> tuple[float, float]:
+    """Its layers get as many experts as both the card and RAM hold."""
+    config = read_json(config_path(arguments.config, Progress()))
+    ram = default_budget() // (1 + device.unified)
+    vram = arguments.vram or (ram if device.unified else device.free_bytes() or UNKNOWN_VRAM)
+    expert = 3 * Q4.size(config["moe_intermediate_size"], config["hidden_size"])
+    experts = min(config["n_routed_experts"], (min(ram, vram) - BESIDE_EXPERTS) // (LAYERS * expert))
+    if experts < config["num_experts_per_tok"]:
+        sys.exit(f"The slice needs 5 GB on {device} and in RAM. If the card has that, pass --vram.")
+    (folder / "config.json").write_text(json.dumps(config | {"n_routed_experts": experts}))
+    layers = config["first_k_dense_replace"] + LAYERS
+    synth(str(folder / "config.json"), model := str(folder / "slice"), layers=layers, draft_layer=False)
+    alike = {"ram": ram, "ctx": 1024, "history": "off", "draft": 0}
+    only = [vram, *[0] * (len(discovery.openers(device.kind, home)) - 1)]
+    with (
+        coli.load(model, device=device.kind, vram=only, **alike) as there,
+        coli.load(model, device="cpu", **alike) as here,
+    ):
+        print(f"  a synthetic slice, {LAYERS} layers of {experts} experts: {there.vram.shares[0].holding}")
+        if there.logits([5, 17, 42]).tobytes() != here.logits([5, 17, 42]).tobytes():
+            sys.exit("The logits differ.")
+        here.runner.memory.finish_warming(Progress())
+        runs = [
+            [bench(engine, arguments.prompt, arguments.tokens, seed) for engine in (there, here)]
+            for seed in range(arguments.rounds)
+        ]
+    if any(card.experts_by_tier["cpu"] for card, _ in runs):
+        sys.exit("The slice was not held in VRAM.")
+    ratios = []
+    for name in ("decode_tok_s", "prefill_tok_s"):
+        card, cpu = np.array([[getattr(stats, name) for stats in run] for run in runs]).T
+        print(f"  {name}: card {spread(card, 2)}, CPU {spread(cpu, 2)}, ratio {spread(card / cpu, 2)}")
+        ratios.append(statistics.median(card / cpu))
+    return tuple(ratios)
+
+
+print(machine())
+targets = {}
+for kind in discovery.KINDS:
+    try:
+        device = discovery.openers(kind, home)[0]()
+    except coli.ColiError as error:
+        print(f"{kind}: {error}")
+        continue
+    if device.software and not arguments.software:
+        continue
+    print(f"{device}{', which is no hardware' * device.software}", flush=True)
+    share = kernel_share(device)
+    with tempfile.TemporaryDirectory(dir=Path.cwd(), prefix=".slice-") as folder:
+        decode, prompt = slice_ratios(device, Path(folder))
+    targets |= {
+        f"{kind}: the one-row kernel at 70% of memory's speed ({share:.0%})": share >= 0.7,
+        f"{kind}: decode 5 times as fast as the CPU ({decode:.2f})": decode >= 5,
+        f"{kind}: a prompt 10 times as fast ({prompt:.2f})": prompt >= 10,
+    }
+conclude(targets or {"a real card": False})

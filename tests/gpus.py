@@ -1,0 +1,106 @@
+"""Devices for tests, and comparisons of their kernels with the CPU's."""
+
+import os
+import tempfile
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import same_bits
+
+from coli.devices import Device, discovery
+from coli.devices.experts import DeviceExperts
+from coli.devices.matrix import DeviceMatrix
+from coli.devices.selftest import random_tiles
+from coli.devices.shelf import Shelf
+from coli.devices.speeds import Rates, Speeds
+from coli.errors import ColiError
+from coli.kernels.matmul import Matrix
+from coli.kernels.mixture import ExpertLayout, Mixture
+
+CPU = Rates(20e9, 500e9)
+FAST = Speeds(Rates(400e9, 20e12), CPU, 50e-6, 10e9)
+SLOW = Speeds(Rates(10e9, 100e9), CPU, 500e-6, 2e9)
+INSTANT = Speeds(Rates(1e15, 1e15), CPU, 1e-15, 1e15)  # for which even a tiny model's weights are worth it
+_HOME = tempfile.TemporaryDirectory()
+
+
+def openers(kind):
+    return discovery.openers(kind, Path(_HOME.name))
+
+
+def device(kind):
+    try:
+        return openers(kind)[0]()
+    except ColiError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))
+
+
+@cache
+def real_kinds():
+    kinds, causes = [], []
+    for kind in discovery.KINDS:
+        try:
+            kinds += [] if openers(kind)[0]().software else [kind]
+        except ColiError as error:
+            causes.append(str(error))
+    if not kinds:
+        raise pytest.UsageError(" ".join(["This machine has no real card that coli can use.", *causes]))
+    return kinds
+
+
+def first_only(kind, size):
+    """A --vram that leaves out any other cards."""
+    return [size, *[0] * (len(openers(kind)) - 1)]
+
+
+def lose(card, patch):
+    """Until the patch is undone. A real loss would cost the next test the time to try a new device."""
+    patch.setattr(card, "close", partial(Device.close, card))
+    patch.setattr(card, "failure", "it fell off the bus")
+
+
+def check_matrix(card, encoding, rows, columns, counts, heads=1, work=1 << 20):
+    random = np.random.default_rng(rows)
+    data = np.concatenate([random_tiles(encoding, rows, columns, random) for _ in range(heads)])
+    expected = Matrix(data, encoding, rows, columns, heads=heads)
+    with Shelf(card) as shelf:
+        matrix = DeviceMatrix(shelf, shelf.queue(work), encoding, heads, rows, columns)
+        shelf.allocate()
+        matrix.fill(data)
+        for count in counts:
+            x = random.standard_normal((count, heads * columns), np.float32) ** 3
+            assert same_bits(matrix(x), expected(x)), f"{count} rows"
+        some = random.integers(rows, size=3)
+        assert heads > 1 or same_bits(matrix.take(some), expected.take(some))
+
+
+def check_experts(card, encoding, activation, hidden, width, rows, experts=4, work=1 << 20):
+    """The CPU computes the first expert meanwhile. Rows are of very different sizes."""
+    random, shapes = np.random.default_rng(rows), [(width, hidden), (width, hidden), (hidden, width)]
+    records = np.stack(
+        [np.concatenate([random_tiles(encoding, *shape, random) for shape in shapes]) for _ in range(experts)]
+    )
+    form = tuple((encoding, n * encoding.size(width, hidden)) for n in range(3))
+    x = (random.standard_normal((rows, hidden)) * 10 ** random.uniform(-1, 2, (rows, 1))).astype(np.float32)
+    chosen = random.permuted(np.tile(np.arange(experts), (rows, 1)), axis=1)[:, :2].copy()
+    layout, gates = ExpertLayout([form] * experts, hidden, width, activation), random.random((rows, 2), "f4")
+    expected, found = (Mixture(layout, x, chosen, gates) for _ in range(2))
+    offsets = [expert * records.shape[1] for expert in expected.experts]
+    expected.add(records.ravel(), expected.experts, offsets)
+    with Shelf(card) as shelf:
+        queue, places = shelf.queue(work), [shelf.reserve(len(record)) for record in records]
+        shelf.allocate()
+        for record, (bank, word) in zip(records, places, strict=True):
+            queue.write(bank.buffer, word, record)
+        there = DeviceExperts(queue, found)
+        there.add((expert, places[expert]) for expert in found.experts[1:])
+        there.advance()
+        found.add(records.ravel(), found.experts[:1], offsets[:1])
+        while there.advance():
+            pass
+    assert np.isfinite(result := expected.result()).all() and result.any()
+    assert same_bits(found.result(), result)
