@@ -27,7 +27,8 @@ def install(purpose: str) -> None:
     if not usable and (output := attempt(sys.executable, "-m", "venv", "--clear", VENV)) is not None:
         fail(f"Python can't make an environment. On Debian or Ubuntu, install python3-venv.\n{output}")
     project = f"{ROOT}[test]" if purpose == "test" else ROOT
-    if (output := attempt(PYTHON, "-m", "pip", "install", "--quiet", "--editable", project)) is not None:
+    options = "--quiet", "--no-compile", "--editable"  # most of the installed files are never imported
+    if (output := attempt(PYTHON, "-m", "pip", "install", *options, project)) is not None:
         fail(f"pip failed. Check the connection and the free disk space, and run this again.\n{output}")
 
 

@@ -39,6 +39,12 @@ def pytest_configure(config):
         gpus.real_kinds()
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that the workers end together."""
+    longest = "test_granite", "test_install", "test_cuda", "test_other_cpus", "test_placement", "test_models"
+    items.sort(key=lambda item: (*longest, item.path.stem).index(item.path.stem))
+
+
 def pytest_generate_tests(metafunc):
     """A test that takes a `kind` of device runs on wgpu's best, which may be a software driver."""
     if "kind" in metafunc.fixturenames and metafunc.definition.get_closest_marker("gpu"):

@@ -54,7 +54,7 @@ def test_the_wheel_and_a_git_url_run_outside_the_checkout(clone, question, tmp_p
     for step in (["init"], ["add", "."], ["commit", "-m", "Test"]):
         call("git", *author, *step, cwd=clone)
     for origin in (wheel, f"git+{clone.as_uri()}"):
-        call(venv / "bin" / "pip", "install", origin)
+        call(venv / "bin" / "pip", "install", "--no-compile", origin)
         assert call(venv / "bin" / "coli", *question, cwd=tmp_path)[0] == run_coli(*question)[0]
         call(venv / "bin" / "pip", "uninstall", "--yes", "coli")
     shutil.rmtree(venv)
