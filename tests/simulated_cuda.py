@@ -4,15 +4,23 @@ import sys
 import warnings
 
 import gpus
-from numba import cuda
-from support import same_bits
+import simulated_ptx
+from stand_in_driver import Driver
+from support import Notices, same_bits
 
 import coli
+from coli import library
+from coli.devices import cards, cubins, cuda, discovery
 from coli.kernels.activations import clamped_swiglu, situ, swiglu
 from coli.kernels.encodings import ENCODINGS, Q4
 
 sys.setswitchinterval(1e-3)  # each of a kernel's threads is one of Python's, and a loop polls them
 warnings.simplefilter("ignore", RuntimeWarning)  # words wrap around on purpose
+sys.modules["coli.kernels.gpu.ptx"] = simulated_ptx
+cubins.cubin = lambda kernel, *_: cubins.source_of(kernel).encode() + b"\0"
+cuda.driver = driver = Driver([500_029_000, 500_012_000])  # of which 500 MB are left to the desktop
+cuda._PIECE, discovery.has_sign_of, cards.measure = 500, lambda _kind: True, lambda *_: None
+
 card = gpus.device("cuda")
 for name, encoding in ENCODINGS.items():
     gpus.check_matrix(card, encoding, 20, 17 * encoding.group if encoding is Q4 else 70, (1, 5))
@@ -21,13 +29,19 @@ for name, encoding in ENCODINGS.items():
 for activation in (clamped_swiglu(10.0), situ(4.0, 25.0)):
     gpus.check_experts(card, Q4, activation, 16, 16, 1)
 print("activations")
+assert not (driver.memory[0] or driver.pinned or driver.contexts) and card.allocate(1 << 30) is None
+print("memory")
 
-cuda.gpus = [*cuda.gpus] * 2
-tokens = [3, 1, 4]
+library.check_device = lambda *_: None  # as the lines above have
+tokens, notices = [3, 1, 4], Notices()
 with coli.load(sys.argv[1]) as engine:
     expected = engine.logits(tokens)
-with coli.load(sys.argv[1], device="cuda", vram="29kB,12kB", history="off") as engine:
+with coli.load(sys.argv[1], device="cuda", history="off", progress=notices) as engine:
     assert [share.quotas for share in engine.vram.shares] == [[4], [2]], engine.summary
+    assert same_bits(engine.logits(tokens), expected) and not notices.said
+    assert engine.runner.cache.traffic.by_tier["cuda"] > 4
+    print("cards")
+    driver.lost.add(0)
     assert same_bits(engine.logits(tokens), expected)
-    assert engine.runner.cache.traffic.by_tier["cuda"] and not engine.runner.memory.vram.failed
-print("cards")
+    assert "Simulator #0 (cuda) failed: CUDA_ERROR_LAUNCH_TIMEOUT" in notices
+    print("loss")

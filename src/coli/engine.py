@@ -38,12 +38,12 @@ from coli.grammar.definition import Grammar
 from coli.kernels.isa import NATIVE
 from coli.kernels.jit import Rows
 from coli.kernels.team import team
-from coli.library import find_gpus, open_model, plan_model
+from coli.library import find_gpus, open_model, plan_cards, plan_model
 from coli.memory import machine
 from coli.memory.needs import LOGIT_ROWS, Needs
 from coli.memory.numa import Numa
 from coli.memory.plan import Plan, make_plan
-from coli.memory.vram.plan import plan_vram
+from coli.memory.vram.plan import VramPlan
 from coli.profiles import tuned
 from coli.progress import Advance, Progress, StderrProgress
 from coli.settings import Settings
@@ -131,18 +131,17 @@ class Engine:
 
         # A tokenizer takes tens of megabytes, as do drivers and a first start's compiling: all are measured.
         machine.return_free_memory()
-        grown = max(0, machine.rss_bytes() - rss_before) + gpus.driver_bytes
+        grown = max(0, machine.rss_bytes() - rss_before)
         model, alone = plan_model(
             opened.model, store.layout, store, settings, lambda n: plan_for(n, budget, settings, grown)
         )
-        self.vram = plan_vram(alone, store.layout, config.num_experts_per_tok, gpus.cards, progress.notice)
-        self.plan = self.vram.ram
+        self._planned = plan_cards(model, store.layout, alone, gpus.cards, progress)
+        self._batcher: Batcher | None = None
         if announce:
             announce(self)
         memory = assemble(store, self.plan, settings, self.numa, progress, self.vram)
         runner = Runner(model, memory, self.threads, progress)
-        self.vram, self.plan = memory.vram.plan, memory.plan  # without any card that has failed meanwhile
-        self._batcher: Batcher | None = batcher_for(runner, store, settings, progress)
+        self._batcher = batcher_for(runner, store, settings, progress)
 
     def _read_text_settings(self, template: Path | None) -> None:
         folder = self.folder
@@ -159,6 +158,15 @@ class Engine:
         if self._batcher is None:
             raise ColiError("This engine is closed. Load the model again.")
         return self._batcher
+
+    @property
+    def vram(self) -> VramPlan:
+        """What the GPUs hold. One that is lost leaves it."""
+        return batcher.runner.memory.vram.plan if (batcher := self._batcher) else self._planned
+
+    @property
+    def plan(self) -> Plan:
+        return batcher.runner.plan if (batcher := self._batcher) else self._planned.ram
 
     @property
     def runner(self) -> Runner:

@@ -14,13 +14,15 @@ from coli.checkpoint.published import CONFIG
 from coli.checkpoint.store import Store
 from coli.checkpoint.table import INDEXER, Role
 from coli.devices import Device
-from coli.devices.cards import Search
+from coli.devices.cards import Card, Search
 from coli.devices.selftest import check_device
 from coli.foreign import open_colibri
 from coli.kernels.selfcheck import check_demand, check_kernels
 from coli.memory.needs import Needs
 from coli.memory.plan import BudgetTooSmall, Plan
 from coli.memory.reads import READ_THREADS
+from coli.memory.vram.packing import plan_vram
+from coli.memory.vram.plan import VramPlan
 from coli.models import Family
 from coli.models.base import Model
 from coli.progress import Progress
@@ -127,6 +129,18 @@ def find_gpus(model: Model[Any], layout: Layout, settings: Settings, ram: int, p
     search = Search(settings.device, settings.vram, ram, size, precision.experts, check, home, progress)
     search.run()
     return search
+
+
+def plan_cards(
+    model: Model[Any], layout: Layout, alone: Plan, cards: list[Card], progress: Progress
+) -> VramPlan:
+    """Those that get nothing are let go."""
+    plan = plan_vram(alone, layout, model.config.num_experts_per_tok, cards, progress.notice)
+    for share in plan.shares:
+        share.card.device.chosen = True
+    for card in cards:
+        card.device.let_go()
+    return plan
 
 
 def sized_model(family: Family, layout: Layout, settings: Settings, progress: Progress) -> Model[Any]:

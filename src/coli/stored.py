@@ -188,8 +188,7 @@ def _supplements(place: Path) -> Iterator[Item]:
 
 
 def _kernels(folder: Path) -> Iterator[Item]:
-    compiled = _named(folder / "__pycache__", r"coli_kernel_[0-9a-f]{16}\.[\w.-]+\.nb[ic]")
-    return _files("CUDA", [*compiled, *_named(folder, r"coli_kernel_[0-9a-f]{16}\.py")])
+    return _files("CUDA", _named(folder, r"[0-9a-f]{16}\.cubin"))
 
 
 def _typed(path: Path) -> Iterator[Item]:

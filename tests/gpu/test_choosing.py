@@ -121,10 +121,17 @@ def fresh(card, monkeypatch):
 
 
 @pytest.mark.usefixtures("fresh")
+def test_a_card_that_gets_nothing_costs_no_ram(container):
+    with coli.load(container, device="wgpu", vram="1kB", progress=Notices()) as engine:
+        (device,) = discovery._opened.values()
+        assert device.idle_bytes > 10**7 and not device.driver_bytes and engine.plan is engine.vram.alone
+
+
+@pytest.mark.usefixtures("fresh")
 def test_a_device_whose_bits_differ_is_left_out(container, expected, monkeypatch):
     monkeypatch.setitem(Wgsl.operations, "float /", "{} * (1.0000001 / {})")
     with coli.load(container, device="wgpu", progress=(notices := Notices())) as engine:
-        assert "experts in q4 differ from the CPU's" in notices and "It is left out" in notices
+        assert "experts in q4 differ from the CPU's" in notices and "A GPU is left out" in notices
         assert not engine.vram.shares and same_bits(engine.logits(TOKENS), expected)
 
 
@@ -188,7 +195,7 @@ def test_a_missing_extra_driver_or_card(container, doctor, monkeypatch):
 
     monkeypatch.setattr(discovery, "has_sign_of", lambda kind: kind == "cuda")
     with monkeypatch.context() as patch, pytest.raises(coli.ColiError, match=r"no card.*CUDA_VISIBLE"):
-        patch.setattr("numba.cuda.gpus", [])
+        patch.setattr("coli.devices.cuda.card_count", lambda: 0)
         coli.load(container, device="cuda")
     monkeypatch.setattr(discovery, "find_spec", lambda _module: None)
     for kind, package in (("cuda", "numba-cuda"), ("wgpu", "wgpu")):

@@ -4,17 +4,21 @@ import os
 import re
 import subprocess
 import sys
-from importlib.metadata import distribution
 
 import pytest
 import tiny
 from support import ROOT
 
 import coli
+from coli.devices import cubins
+from coli.devices.discovery import KERNELS_FOLDER
 from coli.kernels.activations import clamped_swiglu, situ, swiglu
 from coli.kernels.encodings import ENCODINGS, F32, MXFP4, NVFP4, Q4
 from coli.kernels.gpu.middles import Middle
 from coli.kernels.gpu.products import MANY_ROWS, Product
+from coli.kernels.gpu.program import MOST_ARGUMENTS
+from coli.progress import Progress
+from coli.stored import stored
 
 if not os.environ.get("CI"):
     pytest.importorskip("numba_cuda")
@@ -28,25 +32,32 @@ MIDDLES += [Middle(clamped_swiglu(10.0), MXFP4), Middle(situ(4.0, 25.0), MXFP4)]
 @pytest.mark.parametrize(
     "kernel", PRODUCTS + MIDDLES, ids=lambda each: f"{type(each).__name__}-{each.encoding.name}"
 )
-def test_kernels_compile_to_ptx_with_exact_arithmetic(kernel, tmp_path):
-    from numba.cuda import compiler
-
-    from coli.devices.cuda import SIGNATURE, function_of
-
-    # As `compile_ptx` does, but with one run of Numba's own slow part for all capabilities.
-    function, least = function_of(kernel, tmp_path)[0], CAPABILITIES[0]
-    library, _ = compiler._compile_pyfunc_with_fixup(function, SIGNATURE, device=False, cc=least, abi="numba")
+def test_kernels_compile_for_each_card_with_exact_arithmetic(kernel):
+    ptx = cubins.ptx_of(cubins.source_of(kernel))
+    assert ".target sm_75" in ptx and ".local" not in ptx
+    assert re.findall(rf"\.param \.(\w+) {cubins.ENTRY}_param", ptx) == ["u64"] * 2 + ["u32"] * MOST_ARGUMENTS
+    assert ("dp4a.s32.s32" in ptx) == (kernel in PRODUCTS and kernel.encoding.integer_inputs)
+    floats = set(re.findall(r"\b(?:add|sub|mul|div|fma|mad|rcp)\S*\.f(?:32|64)", ptx))
+    assert floats and floats <= {f"{name}.rn.f32" for name in ("add", "sub", "mul", "div")}
     for capability in CAPABILITIES:
-        (ptx,) = library.get_asm_strs(cc=capability)
-        assert ".target sm_{}{}".format(*capability) in ptx and ".entry" in ptx
-        assert ("dp4a.s32.s32" in ptx) == (kernel in PRODUCTS and kernel.encoding.integer_inputs)
-        floats = set(re.findall(r"\b(?:add|sub|mul|div|fma|mad|rcp)\S*\.f(?:32|64)", ptx))
-        assert floats and floats <= {f"{name}.rn.f32" for name in ("add", "sub", "mul", "div")}
-    (tmp_path / "kernel.ptx").write_text(ptx)
-    ptxas = distribution("nvidia-cuda-nvcc-cu12").locate_file("nvidia/cuda_nvcc/bin/ptxas")
-    command = ptxas, "--verbose", "-arch=sm_90", "kernel.ptx"
-    report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
-    assert " 0 bytes stack frame, 0 bytes spill stores" in report
+        code = cubins.assembled(ptx, capability)
+        assert code.startswith(b"\x7fELF") and f".text.{cubins.ENTRY}\0".encode() in code
+        assert 10 * capability[0] + capability[1] in code[48:50], "the ELF header's flags name the card"
+
+
+def test_compiled_kernels_are_kept_and_damage_costs_only_time(tmp_path, monkeypatch):
+    compiled, folder = [], tmp_path / KERNELS_FOLDER
+    ptx = cubins.ptx_of(cubins.source_of(MIDDLES[0]))
+    monkeypatch.setattr(cubins, "ptx_of", lambda source: compiled.append(source) or ptx)
+    code = cubins.cubin(MIDDLES[0], (8, 6), folder)
+    assert cubins.cubin(MIDDLES[0], (8, 6), folder) == code and len(compiled) == 1
+    (path,) = folder.iterdir()
+    path.write_bytes(path.read_bytes()[:-1])
+    assert cubins.cubin(MIDDLES[0], (8, 6), folder) == cubins.cubin(MIDDLES[0], (8, 6), path / "no") == code
+    assert cubins.cubin(MIDDLES[0], (9, 0), folder) != code and len(compiled) == 4
+    (item,) = stored(tmp_path, ["kernels"], Progress())
+    item.remove()
+    assert not list(folder.iterdir())
 
 
 def test_in_the_simulator(tmp_path):
@@ -61,4 +72,4 @@ def test_in_the_simulator(tmp_path):
         timeout=600,
     )
     assert result.returncode == 0, result.stderr
-    assert result.stdout.split() == [*ENCODINGS, "activations", "cards"]
+    assert result.stdout.split() == [*ENCODINGS, "activations", "memory", "cards", "loss"]

@@ -58,7 +58,8 @@ def load(folder, kind, vram="1GB", **settings):
     return coli.load(folder, device=kind, vram=gpus.first_only(kind, vram), history="off", **settings)
 
 
-def test_every_family_with_all_or_some_of_its_weights(kind, folder, expected):
+def test_every_family_with_all_or_some_of_its_weights(kind, folder, expected, monkeypatch):
+    monkeypatch.setattr("coli.devices.cards.measure", lambda *_: None)  # so matrices go first, however tiny
     with load(folder, kind, draft=2) as engine:
         found, stats = answer(engine)
         assert found == expected[0] and same_bits(engine.logits(TOKENS), expected[1])
@@ -70,7 +71,8 @@ def test_every_family_with_all_or_some_of_its_weights(kind, folder, expected):
         assert found == expected[0] and stats.experts_by_tier["cpu"] and stats.experts_by_tier[kind]
 
 
-def test_a_device_that_is_lost_at_any_moment_changes_no_token(kind, folder, expected, monkeypatch):
+def answer_with_a_loss(kind, folder, fatal, monkeypatch):
+    """At that call of the driver, or never. Also the number of calls."""
     card, calls, notices = gpus.device(kind), count(), Notices()
 
     def context(working=card._context):
@@ -79,16 +81,22 @@ def test_a_device_that_is_lost_at_any_moment_changes_no_token(kind, folder, expe
             raise OSError
         return working()
 
-    fatal = None
-    for attempt in range(3):  # the first only counts the calls
-        with monkeypatch.context() as patch, load(folder, kind, draft=2, progress=notices) as engine:
-            patch.setattr(card, "_context", context)
-            found, stats = answer(engine)
-            assert found == expected[0] and bool(stats.experts_by_tier["cpu"]) == bool(attempt)
-        if not attempt:
-            dice, third = random.Random(made := next(calls)), made // 3
-        calls, fatal = count(), attempt * third + dice.randrange(third)
-    assert "fell off the bus. The CPU takes over" in notices
+    with monkeypatch.context() as patch, load(folder, kind, draft=2, progress=notices) as engine:
+        patch.setattr(card, "_context", context)
+        found, lost = answer(engine)[0], fatal is not None
+        assert ("fell off the bus. The CPU takes over" in notices) == lost != bool(engine.vram.shares)
+        return found, next(calls)
+
+
+def test_a_device_that_is_lost_changes_no_token_of_any_family(kind, folder, expected, monkeypatch):
+    for fatal in random.Random(str(expected[0][0])).sample(range(80), 2):
+        assert answer_with_a_loss(kind, folder, fatal, monkeypatch)[0] == expected[0]
+
+
+def test_it_may_be_lost_at_each_step_of_a_pass(kind, container, monkeypatch):
+    expected, calls = answer_with_a_loss(kind, container, None, monkeypatch)
+    for fatal in range(calls // 3):  # of five tokens: the embedding, the layers and the head
+        assert answer_with_a_loss(kind, container, fatal, monkeypatch)[0] == expected
 
 
 def test_a_paused_pass_begins_again_after_a_loss(kind, container, monkeypatch):

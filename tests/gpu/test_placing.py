@@ -16,12 +16,13 @@ from coli.checkpoint.layout import Layout
 from coli.checkpoint.precision import Precision
 from coli.devices import discovery
 from coli.devices.cards import Card
+from coli.devices.speeds import Rates
 from coli.devices.wgpu import WgpuDevice
 from coli.kernels.encodings import F32, Q4, Q8
 from coli.library import needs_of
 from coli.memory.plan import make_plan
+from coli.memory.vram.packing import plan_vram
 from coli.memory.vram.pins import MOST_SAVED_SWAPS, PASSES_FOR_A_SWAP, Pins
-from coli.memory.vram.plan import plan_vram
 from coli.models import Family
 from coli.planning.forecast import Speeds, forecast
 
@@ -43,7 +44,12 @@ def qwen():
 
 
 def card(budget, speeds=gpus.FAST, unified=False, named=False):
-    return Card(SimpleNamespace(unified=unified, largest_buffer_bytes=1 << 27), budget, speeds, named)
+    return Card(
+        SimpleNamespace(unified=unified, idle_bytes=10**8, work_copies=5, largest_buffer_bytes=1 << 27),
+        budget,
+        speeds,
+        named,
+    )
 
 
 def test_two_unequal_cards_are_filled_with_dense_weights_first(qwen):
@@ -77,17 +83,29 @@ def test_experts_pass_through_only_where_that_is_faster_and_they_do_not_all_fit(
     assert not passes(card(4 * GB, replace(gpus.FAST, upload=1e6)))
 
 
+def test_a_card_that_reads_much_slower_than_the_cpu_pins_nothing_though_experts_stream(qwen):
+    (share,) = qwen.plan(8 * GB, card(8 * GB, replace(gpus.FAST, device=Rates(5e9, 5e12)))).shares
+    assert share.passing_slots and not share.expert_bytes + share.dense_bytes
+
+
+@pytest.mark.parametrize("ram", range(1100, 1500, 70))
+def test_no_card_counts_on_ram_that_another_has_freed(qwen, ram):
+    plan = qwen.plan(ram * 10**6, card(485 * 10**6), card(760 * 10**6))
+    assert all(plan.without(share.card.device).ram.spare_bytes >= 0 for share in plan.shares)
+
+
 CARDS = st.builds(
     card, st.integers(0, 20 * GB), st.sampled_from([gpus.FAST, gpus.SLOW, None]), st.booleans(), st.booleans()
 )
 
 
 @settings(max_examples=25)
-@given(ram=st.integers(GB * 3 // 2, 24 * GB), cards=st.lists(CARDS, max_size=3))
+@given(ram=st.integers(GB * 11 // 10, 24 * GB), cards=st.lists(CARDS, max_size=3))
 def test_every_budget_holds_and_nothing_lies_in_two_places(qwen, ram, cards):
     plan = qwen.plan(ram, *cards)
     assert all(share.total_bytes <= share.card.budget for share in plan.shares)
     assert plan.ram.total_bytes <= ram and plan.ram.held_experts <= plan.ram.experts
+    assert all(plan.without(share.card.device).ram.spare_bytes >= 0 for share in plan.shares)
     names = [name for share in plan.shares for name in share.matrices]
     assert len(names) == len(set(names))
 

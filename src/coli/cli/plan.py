@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _REMEDIES = {
     "disk": "more --ram, a faster drive or a --mirror would help",
-    "memory": "only faster memory, more cores or a GPU would help",
+    "memory": "only faster memory or more cores would help",
 }
 
 

@@ -110,8 +110,7 @@ class Round:
         """A guess is accepted if it is the token that would have been chosen without it."""
         wanted = self._rows_that_choose()
         while some := list(islice(wanted, LOGIT_ROWS)):
-            with self._runner.turn():
-                logits = self._runner.model.logits(hidden[[row for _, _, row in some]])
+            logits = self._runner.unchecked_logits(hidden[[row for _, _, row in some]])
             for (part, job, _), row in zip(some, logits, strict=True):
                 if part.choosing:
                     token, guesses = _chosen(job, row), part.guesses

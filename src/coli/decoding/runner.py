@@ -4,7 +4,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -100,10 +100,13 @@ class Runner:
         """Run the model, in a turn. If a GPU fails meanwhile, the work begins again without it."""
         with self.turn():
             while True:
-                if self.memory.mend(self.progress):
-                    self.model.attach(self.memory.weights, self.model.experts)
-                with suppress(DeviceFailure):
+                self.memory.mend(self.progress)
+                self.model.attach(self.memory.weights, self.model.experts)
+                try:
                     return work()
+                except DeviceFailure:
+                    if not self.memory.vram.failed:
+                        raise
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -157,8 +160,11 @@ class Runner:
         assert hidden is not None
         return hidden
 
+    def unchecked_logits(self, hidden: Rows) -> Rows:
+        return self.despite_failures(partial(self.model.logits, hidden))
+
     def logits(self, hidden: Rows) -> Rows:
-        logits = self.despite_failures(partial(self.model.logits, hidden))
+        logits = self.unchecked_logits(hidden)
         check_finite(logits)
         return logits
 

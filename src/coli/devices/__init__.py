@@ -49,6 +49,7 @@ class DeviceFailure(EngineFailure):
 
 class Device(ABC):
     kind: ClassVar[str]  # as --device names it
+    work_copies: ClassVar[int]  # of a queue's buffer, that RAM may hold while its data is on the way
     name: str
     software: bool  # it is the CPU in disguise
     unified: bool  # its memory is the machine's RAM
@@ -57,6 +58,7 @@ class Device(ABC):
     def __init__(self) -> None:
         self.failure: str | None = None
         self.chosen = False  # by some engine of this process
+        self.idle_bytes = 0  # `driver_bytes`, before it held any weights
         self._process = os.getpid()
         self._kernels: dict[Kernel, Any] = {}
 
@@ -73,6 +75,11 @@ class Device(ABC):
         """The RAM that it takes outside this process."""
         return 0
 
+    def let_go(self) -> None:
+        """So that its driver takes no RAM, unless some engine uses it."""
+        if not self.chosen:
+            self.close("it was not needed")
+
     def close(self, cause: str) -> None:
         self.failure = self.failure or cause
 
@@ -81,9 +88,13 @@ class Device(ABC):
         """Around all that calls the driver."""
         if self.failure or self.inherited:
             raise DeviceFailure(self, "it belongs to the process that this one was forked from")
+        with self.failing_on_errors(), self._context():
+            yield
+
+    @contextmanager
+    def failing_on_errors(self) -> Iterator[None]:
         try:
-            with self._context():
-                yield
+            yield
         except Exception as error:
             raise DeviceFailure(self, one_line(error)) from error
 
@@ -107,8 +118,7 @@ class Device(ABC):
         """None if there is no room."""
 
     @abstractmethod
-    def free(self, buffers: list[Buffer]) -> None:
-        """It empties the list, which must hold the last references."""
+    def free(self, buffers: list[Buffer]) -> None: ...
 
     @abstractmethod
     def queue(self, work: Buffer, words: int) -> "Queue": ...
@@ -138,8 +148,3 @@ class Queue(ABC):
 
 def one_line(error: Exception) -> str:
     return " ".join(str(error).split())[:200].rstrip(".") or repr(error)
-
-
-def host_bytes(work_bytes: int) -> int:
-    """The most RAM that a queue takes for data on its way."""
-    return 5 * work_bytes + 4 * COPY_BYTES

@@ -52,10 +52,6 @@ class Search:
                 self._try_kind(kind)
         self.cards.sort(key=lambda card: -card.speeds.device.read if card.speeds else 0)
 
-    @property
-    def driver_bytes(self) -> int:
-        return sum(card.device.driver_bytes for card in self.cards)
-
     def _try_kind(self, kind: str) -> None:
         try:
             openers = discovery.openers(kind, self.home)
@@ -75,23 +71,23 @@ class Search:
                 if vram != 0:
                     self._try(opener(), vram)
             except DeviceFailure as failure:
-                self.progress.notice(f"{failure}. It is left out.")
+                self.progress.notice(f"A GPU is left out: {failure}.")
 
     def _try(self, device: Device, vram: int | None) -> None:
         named = self.kind != "auto"
         if named or not device.software:
             self.check(device)
+            if not device.chosen:
+                device.idle_bytes = device.driver_bytes
             budget = self._budget(device, vram)
             room = min(TRIAL_BYTES, self.ram // 8, TRIAL_BYTES if budget is None else budget // 2)
             speeds = None if device.software else measure(device, self.encoding, room)
             if named or (speeds and speeds.faster):
-                device.chosen = True
                 self.cards.append(Card(device, budget, speeds, named))
                 return
         flaw = "runs on the CPU" if device.software else "is slower than the CPU"
         self.passed_over.append(f"{device} {flaw}. Pass --device {device.kind} to use it anyway.")
-        if not device.chosen:
-            device.close(f"it {flaw}")
+        device.let_go()
 
     def _budget(self, device: Device, vram: int | None) -> int | None:
         if device.unified:

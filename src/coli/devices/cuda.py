@@ -1,93 +1,102 @@
-"""NVIDIA's cards, through numba-cuda."""
+"""NVIDIA's cards, through the driver's own calls: Numba's wrappers of them take several times as long."""
 
-import math
-import sys
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, suppress
-from functools import lru_cache
+import ctypes
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
-from numba import cuda
-from numba.cuda.core import config
+from cuda.bindings import driver
 
-from coli.checkpoint.files import replace_privately
-from coli.devices import COPY_BYTES, Buffer, Device, Kernel, Launch, Queue, Words
-from coli.kernels.gpu import cuda as language
+from coli.devices import COPY_BYTES, Buffer, Device, Kernel, Launch, Queue, Words, cubins
 from coli.kernels.gpu.program import MOST_ARGUMENTS
 from coli.kernels.jit import Bytes
 
-SIGNATURE = f"void(uint32[::1], uint32[::1]{', uint32' * MOST_ARGUMENTS})"
-LEAST_CAPABILITY = (7, 5)
-SIMULATED = bool(config.ENABLE_CUDASIM)
-_OUT_OF_MEMORY = 2  # the driver's code
 _PIECE = COPY_BYTES // 4
 
-config.CUDA_LOW_OCCUPANCY_WARNINGS = False
+
+class DriverError(Exception):
+    """Its message is the driver's name for it."""
 
 
-def function_of(kernel: Kernel, folder: Path) -> tuple[Any, bool]:
-    """The kernel in Python, and whether it has a file in `folder`, without which Numba can't cache it."""
-    kernel.write(program := language.Cuda(kernel.threads))
-    source = program.source(language.SIMULATED if SIMULATED else language.COMPILED)
-    instructions = Path(language.__file__).with_name("ptx.py").read_bytes()
-    path = folder / f"coli_kernel_{xxhash.xxh3_64_hexdigest(source.encode() + instructions)}.py"
-    with suppress(OSError):  # that costs only time
-        if not path.exists():
-            folder.mkdir(exist_ok=True)
-            replace_privately(path, source.encode())
-    module = sys.modules[path.stem] = type(sys)(path.stem)
-    exec(compile(source, path, "exec"), vars(module))  # our own text, never the file's
-    return module.main, path.exists()
+def _checked(outcome: tuple[Any, ...]) -> Any:
+    """What a call of the driver returns after its status, if anything."""
+    if outcome[0]:
+        raise DriverError(outcome[0].name)
+    return outcome[1] if len(outcome) > 1 else None
+
+
+def card_count() -> int:
+    _checked(driver.cuInit(0))
+    return int(_checked(driver.cuDeviceGetCount()))
 
 
 class CudaDevice(Device):
-    kind, software, largest_buffer_bytes = "cuda", SIMULATED, 1 << 30
+    """A buffer is its address."""
 
-    def __init__(self, gpu: Any, folder: Path) -> None:
+    kind, software, largest_buffer_bytes, work_copies = "cuda", False, 1 << 30, 2
+
+    def __init__(self, number: int, folder: Path) -> None:
         """Compiled kernels are kept in `folder`."""
         super().__init__()
-        self._gpu, self._folder = gpu, folder
-        self.name = "Numba's simulator" if SIMULATED else f"{gpu.name} #{gpu.id}"
-        with self.in_use():
-            self.unified = SIMULATED or bool(gpu.INTEGRATED)
-            if not SIMULATED and tuple(gpu.compute_capability) < LEAST_CAPABILITY:
+        self.name, self._folder, self._queues = f"card {number}", folder, dict[Buffer, _Queue]()
+        self._primary = None
+        with self.failing_on_errors():
+            self._card = _checked(driver.cuDeviceGet(number))
+            name = _checked(driver.cuDeviceGetName(256, self._card)).partition(b"\0")[0]
+            self.name, self.unified = (
+                f"{name.decode(errors='replace')} #{number}",
+                bool(self._ask("INTEGRATED")),
+            )
+            self._capability = self._ask("COMPUTE_CAPABILITY_MAJOR"), self._ask("COMPUTE_CAPABILITY_MINOR")
+            if self._capability < cubins.LEAST_CAPABILITY:
                 raise ValueError("its compute capability is under 7.5. Try --device wgpu")
+            self._primary = _checked(driver.cuDevicePrimaryCtxRetain(self._card))
 
-    def _context(self) -> AbstractContextManager[object]:
-        context: AbstractContextManager[object] = self._gpu
-        return context
+    def _ask(self, attribute: str) -> int:
+        key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{attribute}")
+        return int(_checked(driver.cuDeviceGetAttribute(key, self._card)))
+
+    @contextmanager
+    def _context(self) -> Iterator[None]:
+        _checked(driver.cuCtxPushCurrent(self._primary))
+        try:
+            yield
+        finally:
+            driver.cuCtxPopCurrent()
+
+    def close(self, cause: str) -> None:
+        # Pinned memory would go with the context, and another thread's engine may be writing to it.
+        if self._primary is not None and not (self.failure or self.chosen or self.inherited):
+            driver.cuDevicePrimaryCtxRelease(self._card)
+        super().close(cause)
 
     def _compile(self, kernel: Kernel) -> Any:
-        function, has_file = function_of(kernel, self._folder)
-        return cuda.jit(SIGNATURE, cache=has_file)(function)
+        code = np.frombuffer(cubins.cubin(kernel, self._capability, self._folder), np.uint8)
+        module = _checked(driver.cuModuleLoadData(code.ctypes.data))
+        return _checked(driver.cuModuleGetFunction(module, cubins.ENTRY.encode()))
 
     def free_bytes(self) -> int | None:
         with self.in_use():
-            free = cuda.current_context().get_memory_info().free
-        return int(free) if math.isfinite(free) else None
+            return int(_checked(driver.cuMemGetInfo()))
 
     def allocate(self, size_bytes: int) -> Buffer | None:
         with self.in_use():
-            try:
-                return cuda.device_array(size_bytes // 4, np.uint32)
-            except Exception as error:
-                if getattr(error, "code", None) != _OUT_OF_MEMORY:
-                    raise
-        return None
+            outcome = driver.cuMemAlloc(size_bytes)
+            return None if outcome[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY else int(_checked(outcome))
 
     def free(self, buffers: list[Buffer]) -> None:
         with self.in_use():
-            cuda.synchronize()
-            buffers.clear()
-            if not SIMULATED:
-                cuda.current_context().deallocations.clear()
+            _checked(driver.cuCtxSynchronize())
+            for buffer in buffers:
+                with suppress(KeyError):
+                    self._queues.pop(buffer).close()
+                _checked(driver.cuMemFree(buffer))
 
     def queue(self, work: Buffer, words: int) -> Queue:
         with self.in_use():
-            return _Queue(self, work, words)
+            return self._queues.setdefault(work, _Queue(self, work, words))
 
 
 class _Queue(Queue):
@@ -95,10 +104,23 @@ class _Queue(Queue):
 
     def __init__(self, device: CudaDevice, work: Buffer, words: int) -> None:
         self.device, self.words, self._work = device, words, work
-        self._stream, self._copies = cuda.stream(), cuda.stream()
-        self._mirror = cuda.pinned_array(words, np.uint32)
-        self._pieces = [(cuda.pinned_array(_PIECE, np.uint32), cuda.event()) for _ in range(2)]
-        self._part = lru_cache(256)(lambda start, stop: work[start:stop])  # Numba's slicing is slow
+        apart, untimed = (
+            driver.CUstream_flags.CU_STREAM_NON_BLOCKING,
+            driver.CUevent_flags.CU_EVENT_DISABLE_TIMING,
+        )
+        self._stream, self._copies = (_checked(driver.cuStreamCreate(apart)) for _ in range(2))
+        self._pinned = int(_checked(driver.cuMemHostAlloc(4 * (words + 2 * _PIECE), 0)))
+        memory: Words = np.ctypeslib.as_array(
+            (ctypes.c_uint32 * (words + 2 * _PIECE)).from_address(self._pinned)
+        )
+        self._mirror = memory[:words]
+        self._pieces = [
+            (each, _checked(driver.cuEventCreate(untimed))) for each in np.split(memory[words:], 2)
+        ]
+        # A launch takes the addresses of its arguments, and reads a word from the low half of each.
+        self._arguments = np.array([0, work, *[0] * MOST_ARGUMENTS], "<u8")
+        self._table = self._arguments.ctypes.data + 8 * np.arange(len(self._arguments), dtype=np.uint64)
+        self._table_address = self._table.ctypes.data
         self._wanted, self._written, self._running = 0, False, False
 
     def write(self, buffer: Buffer, place: int, data: Bytes) -> None:
@@ -106,41 +128,46 @@ class _Queue(Queue):
             for first in range(0, len(words := data.view(np.uint32)), _PIECE):
                 self._pieces.reverse()
                 (pinned, sent), piece = self._pieces[0], words[first : first + _PIECE]
-                sent.synchronize()
-                pinned[: len(piece)] = piece
-                buffer[place + first : place + first + len(piece)].copy_to_device(
-                    pinned[: len(piece)], self._copies
-                )
-                sent.record(self._copies)
-                self._written = True
+                _checked(driver.cuEventSynchronize(sent))
+                pinned[: len(piece)], self._written = piece, True
+                target = buffer + 4 * (place + first)
+                _checked(driver.cuMemcpyHtoDAsync(target, pinned.ctypes.data, piece.nbytes, self._copies))
+                _checked(driver.cuEventRecord(sent, self._copies))
 
     def read(self, buffer: Buffer, place: int, words: int) -> Words:
+        found = np.empty(words, np.uint32)
         with self.device.in_use():
-            self._copies.synchronize()
-            found: Words = buffer[place : place + words].copy_to_host()
-            return found
+            _checked(driver.cuStreamSynchronize(self._copies))
+            _checked(driver.cuMemcpyDtoH(found.ctypes.data, buffer + 4 * place, 4 * words))
+        return found
 
     def start(self, given: Sequence[Words], launches: Sequence[Launch], wanted: int) -> None:
-        stream, size, first = self._stream, sum(map(len, given)), self.words - wanted
+        stream, size, tail = self._stream, sum(map(len, given)), 4 * (self.words - wanted)
         with self.device.in_use():
             if self._running:
-                stream.synchronize()
+                _checked(driver.cuStreamSynchronize(stream))
             if self._written:
-                self._pieces[0][1].wait(stream)
+                for _, sent in self._pieces:
+                    _checked(driver.cuStreamWaitEvent(stream, sent, 0))
             self._wanted, self._written, self._running = wanted, False, True
-            self._part(0, size).copy_to_device(np.concatenate(given, out=self._mirror[:size]), stream)
+            np.concatenate(given, out=self._mirror[:size])
+            _checked(driver.cuMemcpyHtoDAsync(self._work, self._pinned, 4 * size, stream))
             for kernel, weights, columns, jobs, arguments in launches:
-                launch = self.device.compiled(kernel)[(columns, jobs), kernel.threads, stream]
-                launch(weights, self._work, *_padded(arguments))
-            self._part(first, self.words).copy_to_host(self._mirror[first:], stream)
+                self._arguments[: 2 + len(arguments)] = weights, self._work, *arguments
+                function, shape = self.device.compiled(kernel), (columns, jobs, 1, kernel.threads, 1, 1)
+                _checked(driver.cuLaunchKernel(function, *shape, 0, stream, self._table_address, 0))
+            _checked(driver.cuMemcpyDtoHAsync(self._pinned + tail, self._work + tail, 4 * wanted, stream))
 
     def finish(self) -> Words:
         with self.device.in_use():
-            self._stream.synchronize()
+            _checked(driver.cuStreamSynchronize(self._stream))
         self._running = False
-        result: Words = self._mirror[self.words - self._wanted :]
-        return result
+        return self._mirror[self.words - self._wanted :]
 
-
-def _padded(arguments: tuple[int, ...]) -> list[np.uint32]:
-    return [np.uint32(each) for each in (*arguments, *[0] * (MOST_ARGUMENTS - len(arguments)))]
+    def close(self) -> None:
+        for _, sent in self._pieces:
+            _checked(driver.cuEventDestroy(sent))
+        for stream in (self._stream, self._copies):
+            _checked(driver.cuStreamDestroy(stream))
+        del self._mirror, self._pieces  # their memory goes
+        _checked(driver.cuMemFreeHost(self._pinned))

@@ -41,7 +41,7 @@ def openers(kind: str, home: Path) -> list[Opener]:
     found = _cuda(home / KERNELS_FOLDER) if kind == "cuda" else _wgpu()
 
     def once(number: int, opener: Opener) -> Device:
-        if (kind, number) not in _opened or _opened[kind, number].failure:
+        if not (known := _opened.get((kind, number))) or known.failure or known.inherited:
             _opened[kind, number] = opener()
         return _opened[kind, number]
 
@@ -49,25 +49,23 @@ def openers(kind: str, home: Path) -> list[Opener]:
 
 
 def _cuda(folder: Path) -> list[Opener]:
-    from numba import cuda
-
-    from coli.devices.cuda import SIMULATED, CudaDevice
-
-    if not (SIMULATED or has_sign_of("cuda")):
+    if not has_sign_of("cuda"):
         raise ColiError(
             "--device cuda finds no NVIDIA driver. Install one, so that `nvidia-smi` works "
             "(in Docker, add --gpus all), or use --device cpu."
         )
+    from coli.devices.cuda import CudaDevice, DriverError, card_count
+
     try:
-        gpus, cause = list(cuda.gpus), ""
-    except Exception as error:
-        gpus, cause = [], _aside(error)
-    if not gpus:
+        count, cause = card_count(), ""
+    except (DriverError, RuntimeError) as error:  # the second, for a driver that lacks a call
+        count, cause = 0, _aside(error)
+    if not count:
         raise ColiError(
             f"NVIDIA's driver offers no card{cause}. "
             "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or use --device cpu."
         )
-    return [partial(CudaDevice, gpu, folder) for gpu in gpus]
+    return [partial(CudaDevice, number, folder) for number in range(count)]
 
 
 def _wgpu() -> list[Opener]:

@@ -54,8 +54,6 @@ class Shelf:
         return buffer
 
     def close(self) -> None:
-        if self.device.inherited:
-            return
         buffers = [*self._work, *(bank.buffer for bank in self._banks if bank.buffer is not None)]
         for bank in self._banks:
             bank.buffer = None
@@ -74,11 +72,10 @@ def obtainable_bytes(device: Device, wanted: int) -> int:
     """How much of that the device gives when it is asked."""
     held, buffers = 0, list[Buffer]()
     while size := min(_TRIAL_BYTES, device.largest_buffer_bytes, wanted - held) // 4 * 4:
-        buffers.append(device.allocate(size))
-        if buffers[-1] is None:
-            buffers.pop()
+        if (buffer := device.allocate(size)) is None:
             held = max(0, held - _TRIAL_BYTES)  # the driver needs some too
             break
+        buffers.append(buffer)
         held += size
     device.free(buffers)
     return held

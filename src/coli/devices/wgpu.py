@@ -27,7 +27,7 @@ def adapters() -> list[dict[str, Any]]:
 
 
 class WgpuDevice(Device):
-    kind = "wgpu"
+    kind, work_copies = "wgpu", 5
 
     def __init__(self, number: int) -> None:
         super().__init__()
@@ -71,8 +71,7 @@ class WgpuDevice(Device):
 
     def free(self, buffers: list[Buffer]) -> None:
         with self.in_use():
-            self.driver.post("free", buffers.copy())  # without a wait: the collector may call this anywhere
-        buffers.clear()
+            self.driver.post("free", buffers)  # without a wait: the collector may call this anywhere
 
     def queue(self, work: Buffer, words: int) -> Queue:
         return _Queue(self, work, words)

@@ -12,11 +12,11 @@ from coli.doctor.findings import Notices
 from coli.doctor.survey import Survey, survey
 from coli.engine import plan_for
 from coli.errors import ColiError
-from coli.library import find_gpus, plan_model, sized_model
+from coli.library import find_gpus, plan_cards, plan_model, sized_model
 from coli.memory.machine import Machine, return_free_memory, rss_bytes
 from coli.memory.plan import Plan
 from coli.memory.reads import READ_THREADS
-from coli.memory.vram.plan import VramPlan, plan_vram
+from coli.memory.vram.plan import VramPlan
 from coli.models.base import Model
 from coli.progress import Progress
 from coli.settings import Settings
@@ -69,11 +69,10 @@ class Exam:
         with suppress(ColiError):  # which the check of GPUs tells
             gpus = self.gpus
         return_free_memory()
-        grown = max(0, rss_bytes() - self._rss_before) + (gpus.driver_bytes if gpus else 0)
+        grown = max(0, rss_bytes() - self._rss_before)
         plan = partial(plan_for, budget=self._budget, settings=settings, grown=grown)
         _, alone = plan_model(model, layout, self.model.store, settings, plan)
-        chosen, cards = model.config.num_experts_per_tok, gpus.cards if gpus else []
-        return plan_vram(alone, layout, chosen, cards, self.gpu_notices.notice)
+        return plan_cards(model, layout, alone, gpus.cards if gpus else [], self.gpu_notices)
 
     @property
     def plan(self) -> Plan | None:

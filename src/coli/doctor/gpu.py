@@ -10,12 +10,14 @@ from coli.units import format_size
 
 
 def cards(exam: Exam) -> Iterator[Finding]:
-    if (kind := exam.settings.device) == "cpu":
-        yield ok("None is used, as --device says.")
+    if (kind := exam.settings.device) == "cpu" or set(exam.settings.vram) == {0}:
+        yield ok(f"None is used, as {'--device' if kind == 'cpu' else '--vram'} says.")
         return
     if kind != "auto":
         discovery.openers(kind, exam.settings.home_folder)  # it raises what a run would
     if not (search := exam.gpus):
+        if kind != "auto":
+            yield ok(f"There is a device for {kind}. It is tested once the model is here.")
         return
     try:
         shares = exam.vram.shares if exam.vram else []

@@ -84,14 +84,12 @@ class Hierarchy:
         self.cache.warm()
         self._loaded = True
 
-    def mend(self, progress: Progress) -> bool:
+    def mend(self, progress: Progress) -> None:
         """Between passes: RAM takes back the weights of cards that have failed. If so, `weights` is new."""
-        if self._loaded and not self.vram.failed:
-            return False
-        self._loaded = False
-        self._drop_failed_cards(progress)
-        self._load_ram(progress)
-        return True
+        if self.vram.failed or not self._loaded:
+            self._loaded = False
+            self._drop_failed_cards(progress)
+            self._load_ram(progress)
 
     def _drop_failed_cards(self, progress: Progress) -> None:
         self.cache.recover()

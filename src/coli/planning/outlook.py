@@ -13,13 +13,13 @@ from coli.engine import plan_for
 from coli.errors import ColiError
 from coli.kernels.selfcheck import check_kernels
 from coli.kernels.team import team
-from coli.library import find_gpus, plan_model, sized_model
+from coli.library import find_gpus, plan_cards, plan_model, sized_model
 from coli.memory import machine
 from coli.memory.drives import read_speed
 from coli.memory.mirrors.opening import open_mirrors
 from coli.memory.plan import Plan
 from coli.memory.reads import READ_THREADS
-from coli.memory.vram.plan import Share, plan_vram
+from coli.memory.vram.plan import Share
 from coli.planning import speeds
 from coli.planning.forecast import LONG_PROMPT, Forecast, Speeds, forecast
 from coli.planning.subject import Subject
@@ -88,9 +88,9 @@ def outlook(
     check_kernels(encodings, (), progress)
     before = machine.rss_bytes()
     gpus = find_gpus(model, layout, settings, budget, progress)
-    loaded += max(0, machine.rss_bytes() - before) + gpus.driver_bytes if gpus.cards else 0
+    loaded += max(0, machine.rss_bytes() - before) if gpus.cards else 0
     model, alone = plan_model(model, layout, store, settings, lambda n: plan_for(n, budget, settings, loaded))
-    vram = plan_vram(alone, layout, model.config.num_experts_per_tok, gpus.cards, progress.notice)
+    vram = plan_cards(model, layout, alone, gpus.cards, progress)
     plan, needs = vram.ram, alone.needs
 
     drive = subject.expert_files[0].parent if subject.expert_files else settings.home_folder

@@ -8,10 +8,9 @@ from coli.kernels.gpu.program import MOST_ARGUMENTS, Kind, Operand, Program, Val
 _PRELUDE = """from numba import cuda
 from numpy import float32, int32, uint32
 
-from {} import add, as_float, bits, divide, dp4a, multiply, permute, subtract
+from coli.kernels.gpu.ptx import add, as_float, bits, divide, dp4a, multiply, permute, subtract
 
 """
-COMPILED, SIMULATED = "coli.kernels.gpu.ptx", "coli.kernels.gpu.simulated"
 
 
 class Cuda(Program):
@@ -51,11 +50,11 @@ class Cuda(Program):
         "job": "uint32(cuda.blockIdx.y)",
     }
 
-    def source(self, instructions: str = COMPILED) -> str:
+    def source(self) -> str:
         """A module whose function `main` is the kernel."""
         return "\n".join(
             [
-                _PRELUDE.format(instructions),
+                _PRELUDE,
                 f"def main(weights, work, {', '.join(f'a{n}' for n in range(MOST_ARGUMENTS))}):",
                 *(
                     f"    {name} = cuda.shared.array({size}, uint32)"

@@ -67,9 +67,8 @@ class Holder:
         self.queue.write(place.bank.buffer, place.word, expert)
 
     def close(self) -> None:
-        if not self.device.inherited:  # even letting go of a buffer would call the driver
-            self.dense, self._matrices, self._queues = {}, {}, []
-            self.shelf.close()
+        self.dense, self._matrices, self._queues = {}, {}, []
+        self.shelf.close()
 
 
 class Slot(NamedTuple):

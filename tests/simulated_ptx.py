@@ -1,4 +1,4 @@
-"""The instructions of `ptx.py` for Numba's simulator, which runs kernels as plain Python."""
+"""The instructions of `kernels/gpu/ptx.py` for Numba's simulator, which runs kernels as plain Python."""
 
 import operator
 from typing import Any
