@@ -165,6 +165,7 @@ class Gate:
             return layer(index, x, *others)
 
         monkeypatch.setattr(model, "layer", gated)
+        monkeypatch.setattr("coli.server.worker._GATHERED", 0)  # or the last tokens may wait behind the gate
 
     def _is_shut(self):
         return self._allowed is not None and self.layers >= self._allowed

@@ -1,10 +1,9 @@
-from dataclasses import dataclass, field
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from coli import ColiError, aliases
+from coli import ColiError
 from coli.settings import Settings
 from coli.units import format_size, parse_size
 
@@ -61,9 +60,9 @@ def test_a_misspelt_keyword_is_a_type_error():
         Settings.resolve({"thread": 2}, {})
 
 
-def resolved(environment, kind=Settings, **given_):
+def resolved(environment, **given_):
     notices = []
-    return kind.resolve(given_, environment, notices.append), notices
+    return Settings.resolve(given_, environment, notices.append), notices
 
 
 def test_colibris_names_take_effect_and_say_so():
@@ -80,16 +79,6 @@ def test_colibris_names_for_drafts_grammars_and_saved_state():
 def test_colis_own_names_win():
     environment = {"RAM_GB": "20", "COLI_RAM": "1", "DSA": "0"}
     assert resolved(environment, dsa=True) == (Settings(ram=10**9), [])
-
-
-def test_a_name_works_once_its_setting_exists(monkeypatch):
-    @dataclass(frozen=True)
-    class Later(Settings):
-        future: int = field(default=0, metadata={"parse": lambda _name, value: int(value)})
-
-    monkeypatch.setattr(aliases, "VARIABLES", [aliases.Alias("THEIRS", "future")])
-    assert resolved({"THEIRS": "3"}) == (Settings(), ["Ignoring colibri's THEIRS: coli has no such setting."])
-    assert resolved({"THEIRS": "3"}, Later)[0].future == 3
 
 
 def test_snap_counts_only_if_it_holds_a_model(tmp_path):

@@ -26,10 +26,11 @@ def home(tmp_path, checkpoint, container):
         SavedPrefixes(home, name, name, 8, None, Progress()).save([1], [np.zeros(8, np.uint8)])
         Conversations(home, Progress()).save(Transcript(name, name, turns=(Turn("Why\n\x1b[2J?", "So."),)))
     History.open(home, "revision", [2], "learn", None, home, Progress()).save([[1, 2]])
-    for folder in (home / "profiles", supplement_folder(home)):
+    for folder in (home / "profiles", home / "kernels", supplement_folder(home)):
         folder.mkdir(parents=True)
     save_profile(home / "profiles" / f"{'0' * 16}.json", {"threads": 1})
     (supplement_folder(home) / "indexer.safetensors").write_text("weights")
+    (home / "kernels" / f"{'0' * 16}.cubin").write_text("code")
     (home / "chat-history-v1").write_text("+Why?\n")
     return home
 

@@ -91,4 +91,4 @@ def test_help_imports_nothing_heavy():
         line = [sys.executable, "-X", "importtime", *COLI[1:], *command, "--help"]
         result = subprocess.run(line, capture_output=True, text=True, check=True)
         assert "Usage: coli" in result.stdout and "typer" in result.stderr
-        assert not re.search("numpy|numba|huggingface_hub|prompt_toolkit", result.stderr)
+        assert not re.search(r"\b(numpy|numba|huggingface_hub|prompt_toolkit)\b", result.stderr)
