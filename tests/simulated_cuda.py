@@ -13,6 +13,7 @@ from coli import library
 from coli.devices import cards, cubins, cuda, discovery
 from coli.kernels.activations import clamped_swiglu, situ, swiglu
 from coli.kernels.encodings import ENCODINGS, Q4
+from coli.kernels.gpu import products
 
 sys.setswitchinterval(1e-3)  # each of a kernel's threads is one of Python's, and a loop polls them
 warnings.simplefilter("ignore", RuntimeWarning)  # words wrap around on purpose
@@ -22,8 +23,11 @@ cuda.driver = driver = Driver([500_029_000, 500_012_000])  # of which 500 MB are
 cuda._PIECE, discovery.has_sign_of, cards.measure = 500, lambda _kind: True, lambda *_: None
 
 card = gpus.device("cuda")
+gpus.check_matrix(card, Q4, 20, 17 * Q4.group, (1, 5))
+products._SLICES = 2  # from here on, since the simulator's time goes with the square of a block's threads
+card._kernels.clear()
 for name, encoding in ENCODINGS.items():
-    gpus.check_matrix(card, encoding, 20, 17 * encoding.group if encoding is Q4 else 70, (1, 5))
+    gpus.check_matrix(card, encoding, 20, 70, (1, 5))
     gpus.check_experts(card, encoding, swiglu(), 16, 16, 1)
     print(name)
 for activation in (clamped_swiglu(10.0), situ(4.0, 25.0)):

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.install
 
 def call(*command, **options):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environment["NUMBA_OPT"] = "1"  # each copy compiles its own kernels
     result = subprocess.run(
         command, stdin=subprocess.DEVNULL, capture_output=True, env=environment, **options
     )
@@ -43,18 +44,21 @@ def test_the_launcher_sets_itself_up_once_and_keeps_stdout_clean(clone, question
     assert "Installing" in first[1] and "Installing" not in second[1]
 
 
-def test_the_wheel_and_a_git_url_run_outside_the_checkout(clone, question, tmp_path):
+def test_a_git_url_installs_the_wheel_which_runs_outside_the_checkout(clone, question, tmp_path):
     call(sys.executable, "-m", "build", "--outdir", tmp_path, clone)
     (wheel,) = tmp_path.glob("*-py3-none-any.whl")
     packaged = {name for name in zipfile.ZipFile(wheel).namelist() if name.startswith("coli/")}
     files = (path for path in (ROOT / "src").rglob("*.*") if "__pycache__" not in path.parts)
     assert packaged == {str(path.relative_to(ROOT / "src")) for path in files}
-    call(sys.executable, "-m", "venv", venv := tmp_path / "venv")
+    call(clone / "coli", "--help")  # its environment has what coli depends on, and no more
+    programs = clone / ".venv" / "bin"
     author = "-c", "user.name=coli", "-c", "user.email=coli@localhost", "-c", "commit.gpgsign=false"
     for step in (["init"], ["add", "."], ["commit", "-m", "Test"]):
         call("git", *author, *step, cwd=clone)
-    for origin in (wheel, f"git+{clone.as_uri()}"):
-        call(venv / "bin" / "pip", "install", "--no-compile", origin)
-        assert call(venv / "bin" / "coli", *question, cwd=tmp_path)[0] == run_coli(*question)[0]
-        call(venv / "bin" / "pip", "uninstall", "--yes", "coli")
-    shutil.rmtree(venv)
+    shutil.rmtree(clone / "src")
+    for origin in (f"git+{clone.as_uri()}", wheel):
+        call(programs / "pip", "uninstall", "--yes", "coli")
+        call(programs / "pip", "install", "--no-compile", origin)
+        (site,) = (clone / ".venv").glob("lib/python*/site-packages")
+        assert all((site / name).read_bytes() == (ROOT / "src" / name).read_bytes() for name in packaged)
+    assert call(programs / "coli", *question, cwd=tmp_path)[0] == run_coli(*question)[0]
