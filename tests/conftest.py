@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -15,6 +16,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 # A background job ignores Ctrl-C, and so would the commands that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Two workers fill two cores, and torch's idle threads would spin beside them.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+gc.set_threshold(100_000)  # torch and transformers make each full collection slow
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -43,6 +47,7 @@ def pytest_collection_modifyitems(items):
     """The longest files go first, so that the workers end together."""
     longest = "test_granite", "test_install", "test_cuda", "test_other_cpus", "test_placement", "test_models"
     items.sort(key=lambda item: (*longest, item.path.stem).index(item.path.stem))
+    gc.freeze()
 
 
 def pytest_generate_tests(metafunc):

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.install
 
 def call(*command, **options):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    environment["NUMBA_OPT"] = "1"  # each copy compiles its own kernels
+    environment["NUMBA_OPT"] = "1"  # the installed copy compiles its own kernels
     result = subprocess.run(
         command, stdin=subprocess.DEVNULL, capture_output=True, env=environment, **options
     )
@@ -31,20 +31,16 @@ def clone(tmp_path_factory):
     shutil.rmtree(folder)
 
 
-@pytest.fixture(scope="module")
-def question(container):
-    return "run", "sky", "-m", container, "--max-tokens=9"
-
-
-def test_the_launcher_sets_itself_up_once_and_keeps_stdout_clean(clone, question, tmp_path):
+def test_the_launcher_sets_itself_up_once_and_keeps_stdout_clean(clone, tmp_path):
     (tmp_path / "link").symlink_to(clone / "coli")
     (tmp_path / "typer.py").write_text("raise SystemExit('the current folder must not be on the path')")
-    first, second = (call("./link", *question, cwd=tmp_path) for _ in range(2))
-    assert first[0] == second[0] == run_coli(*question)[0]
+    listing = "cache", "--json", "--home", tmp_path / "home"
+    first, second = (call("./link", *listing, cwd=tmp_path) for _ in range(2))
+    assert first[0] == second[0] == run_coli(*listing)[0]
     assert "Installing" in first[1] and "Installing" not in second[1]
 
 
-def test_a_git_url_installs_the_wheel_which_runs_outside_the_checkout(clone, question, tmp_path):
+def test_a_git_url_installs_the_wheel_which_runs_outside_the_checkout(clone, container, tmp_path):
     call(sys.executable, "-m", "build", "--outdir", tmp_path, clone)
     (wheel,) = tmp_path.glob("*-py3-none-any.whl")
     packaged = {name for name in zipfile.ZipFile(wheel).namelist() if name.startswith("coli/")}
@@ -61,4 +57,5 @@ def test_a_git_url_installs_the_wheel_which_runs_outside_the_checkout(clone, que
         call(programs / "pip", "install", "--no-compile", origin)
         (site,) = (clone / ".venv").glob("lib/python*/site-packages")
         assert all((site / name).read_bytes() == (ROOT / "src" / name).read_bytes() for name in packaged)
+    question = "run", "sky", "-m", container, "--max-tokens=9"
     assert call(programs / "coli", *question, cwd=tmp_path)[0] == run_coli(*question)[0]

@@ -33,7 +33,7 @@ def python_for(cpu, features, *arguments, **variables):
 
 @pytest.mark.parametrize(("cpu", "features"), LESSER_CPUS)
 def test_the_kernels_pass_their_tests_on_a_lesser_cpu(cpu, features):
-    output = python_for(cpu, features, "-m", "pytest", "tests/kernels", "-k", "not shapes")
+    output = python_for(cpu, features, "-m", "pytest", "tests/kernels", "-k", "not shapes", NUMBA_OPT="1")
     assert re.search(r"\d+ passed", output)
 
 

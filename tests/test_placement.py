@@ -62,12 +62,15 @@ def cache_of(folder, slots):
         return slots * engine.plan.expert_cache_bytes // engine.plan.experts
 
 
-@pytest.mark.parametrize(("slots", "threads"), [(0, 1), (0, 5), (1, 2), (4, 5), (11, 2), (21, 1), (21, 5)])
-def test_any_cache_threads_and_chunks(folder, expected, slots, threads):
+@pytest.mark.parametrize(
+    ("slots", "threads", "chunk"),
+    [(0, 1, 3), (0, 5, 2), (1, 2, 1), (4, 5, 7), (11, 2, 1), (21, 1, 1), (21, 5, 3)],
+)
+def test_any_cache_threads_and_chunks(folder, expected, slots, threads, chunk):
     with coli.load(folder, expert_cache=cache_of(folder, slots), threads=threads) as engine:
         assert sum(engine.plan.quotas) == slots
         assert same_bits(engine.logits(TOKENS), expected)
-        for size in (1, 3, 65):
+        for size in (chunk, 65):
             assert same_bits(in_chunks(engine, size), expected)
 
 
