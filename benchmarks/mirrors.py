@@ -5,15 +5,14 @@ import json
 import shutil
 import statistics
 import tempfile
-import threading
 import time
 from pathlib import Path
 
 import numpy as np
 from common import conclude, machine, spread
+from slow_drive import SlowDrive, throttle
 
 import coli
-from coli.memory.direct import UncachedFile
 from coli.progress import Progress
 from coli.synthetic.command import synth
 
@@ -34,29 +33,6 @@ CONFIG = {
     "tie_word_embeddings": False,
     "vocab_size": 1024,
 }
-
-
-class SlowDrive:
-    """It serves one read at a time, and saves up nothing while it is idle."""
-
-    def __init__(self, speed: float) -> None:
-        self.speed, self._free_at, self._lock = speed, 0.0, threading.Lock()
-
-    def finish(self, size: int) -> float:
-        with self._lock:
-            self._free_at = max(self._free_at, time.perf_counter()) + size / self.speed
-            return self._free_at
-
-
-def throttle(drives: dict[Path, SlowDrive]) -> None:
-    def read_into(self, buffer, start, real=UncachedFile.read_into):
-        drive = next(drive for folder, drive in drives.items() if self.path.is_relative_to(folder))
-        due = drive.finish(min(len(buffer), self.path.stat().st_size - start))
-        count = real(self, buffer, start)
-        time.sleep(max(0, due - time.perf_counter()))
-        return count
-
-    UncachedFile.read_into = read_into
 
 
 def decode(model: Path, mirrors: list[Path], steps: int) -> tuple[float, bytes]:

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 
+import clusters
 import gpus
 import huggingface_hub
 import pytest
@@ -82,6 +83,24 @@ def test_on_a_gpu_with_none_some_or_all_of_its_weights(kind, tokens):
     assert 190e6 < share.total_bytes <= 200e6 and share.dense_bytes > 125e6
     found, tiers, (share,) = run(device=kind, vram=gpus.first_only(kind, "1GB"))
     assert found == expected and (tiers[kind], tiers["cpu"]) == (counts["cpu"], 0)
+
+
+@pytest.mark.cluster
+def test_on_one_two_and_four_workers(tokens, tmp_path):
+    def run(**settings):
+        with coli.load(draft=0, history="off", expert_cache="100MB", **settings) as engine:
+            logits = engine.logits(tokens[-20:])
+            *_, done = engine.generate(tokens[-3:], max_tokens=4, temperature=0, logprobs=3)
+            return (logits.tobytes(), done.logprobs), done.stats.experts_by_node or done.stats.experts_by_tier
+
+    (expected, alone), nodes = run(), {"driver"}
+    with clusters.dask(tmp_path) as dask:
+        for more in ("a", "b", "cd"):
+            dask.add(*more, expert_cache="100MB")
+            nodes.update(more)
+            found, counts = run(cluster=dask.address)
+            assert found == expected and sum(counts.values()) == alone["cpu"]
+            assert counts.keys() == nodes and min(counts.values()) > 0
 
 
 def test_tokens_are_the_same_in_a_crowd_with_drafts_and_from_disk(tmp_path):

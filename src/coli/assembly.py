@@ -1,5 +1,6 @@
 """From settings and a plan to a memory hierarchy."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from coli.checkpoint.store import Store
@@ -13,11 +14,23 @@ from coli.memory.learning.traces import TraceWriter
 from coli.memory.mirrors.opening import open_mirrors
 from coli.memory.numa import Numa
 from coli.memory.plan import Plan
+from coli.memory.policy import Stake
 from coli.memory.reader import Reader
 from coli.memory.reads import READ_THREADS, ReadQueue
 from coli.memory.vram.plan import VramPlan
 from coli.progress import Progress
 from coli.settings import Settings
+
+
+def open_history(store: Store, settings: Settings, progress: Progress) -> History:
+    experts, pin = (
+        [len(layer) for layer in store.layout.experts],
+        Path(settings.pin) if settings.pin else None,
+    )
+    draft = len(store.layout.draft_experts)  # its history lasts through runs that don't load it
+    return History.open(
+        settings.home_folder, store.revision, experts, settings.history, pin, store.folder, progress, draft
+    )
 
 
 def assemble(
@@ -27,20 +40,15 @@ def assemble(
     numa: Numa,
     progress: Progress,
     cards: VramPlan | None = None,
+    history: History | None = None,
+    stakes: Sequence[Stake] = (),
 ) -> Hierarchy:
-    experts, pin = (
-        [len(layer) for layer in store.layout.experts],
-        Path(settings.pin) if settings.pin else None,
-    )
-    draft = len(store.layout.draft_experts)  # its history lasts through runs that don't load it
-    history = History.open(
-        settings.home_folder, store.revision, experts, settings.history, pin, store.folder, progress, draft
-    )
+    history, layout = history or open_history(store, settings, progress), store.layout
     mirrors = open_mirrors(store, settings.mirror, settings.disk_weights, progress)
     reader = Reader(store.remedy, settings.direct is not False, mirrors)
-    traced = draft if plan.needs.drafts else 0
-    trace = TraceWriter(Path(settings.trace), experts, progress, traced) if settings.trace else None
-    learning = Learning(history, settings.pin_budget, settings.prefetch, trace)
+    experts, draft = [len(layer) for layer in layout.experts], len(layout.draft_experts) * plan.needs.drafts
+    trace = TraceWriter(Path(settings.trace), experts, progress, draft) if settings.trace else None
+    learning = Learning(history, settings.pin_budget, settings.prefetch, trace, stakes)
     memory = Hierarchy(store, plan, ReadQueue(reader, settings.read_threads or READ_THREADS), learning, cards)
     for buffer in (memory.weights.memory, memory.weights.ring, memory.cache.memory, memory.pool.memory):
         numa.interleave(buffer)

@@ -46,6 +46,8 @@ def bench(
         meter.decode, meter.drafted, meter.accepted = job.meter.decode, job.meter.drafted, job.meter.accepted
 
     runner.memory.finish_warming(runner.progress)
+    if engine.cluster:
+        engine.cluster.finish_warming()
     with runner.memory.history_frozen():
         for label, steps in (
             ("Warming up", min(decode_tokens, _WARM_UP_STEPS)),

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from coli.assembly import assemble, batcher_for
+from coli.assembly import assemble, batcher_for, open_history
 from coli.chat.answer import Answer
 from coli.chat.budget import Choose, within_budget, without_calls
 from coli.chat.calls.use import ToolChoice, ToolUse
@@ -26,6 +27,7 @@ from coli.chat.wording import Wording
 from coli.checkpoint.files import read_json
 from coli.checkpoint.precision import Precision
 from coli.checkpoint.published import CONFIG, is_synthetic
+from coli.cluster.opening import connected
 from coli.decoding.batcher import Batcher
 from coli.decoding.events import Done, labelled
 from coli.decoding.generation import Constraint, Generation, Rules
@@ -38,11 +40,11 @@ from coli.grammar.definition import Grammar
 from coli.kernels.isa import NATIVE
 from coli.kernels.jit import Rows
 from coli.kernels.team import team
-from coli.library import find_gpus, open_model, plan_cards, plan_model
+from coli.library import check_share, find_gpus, open_model, plan_cards, plan_for, plan_model
 from coli.memory import machine
 from coli.memory.needs import LOGIT_ROWS, Needs
 from coli.memory.numa import Numa
-from coli.memory.plan import Plan, make_plan
+from coli.memory.plan import Plan
 from coli.memory.vram.plan import VramPlan
 from coli.profiles import tuned
 from coli.progress import Advance, Progress, StderrProgress
@@ -51,8 +53,6 @@ from coli.sources import convert_model
 
 if TYPE_CHECKING:
     from coli.grammar.constraint import Constraints
-
-INTERPRETER_BYTES = 150_000_000  # Python with coli's libraries imported, and room for small objects
 
 PathOrName = str | os.PathLike[str]
 
@@ -96,12 +96,6 @@ def convert(
     return Converted(folder, container.manifest.precision, size, written)
 
 
-def plan_for(needs: Needs, budget: int, settings: Settings, grown: int = 0) -> Plan:
-    """`grown` is what the kernels, the tokenizer and the model's tables have added to the process."""
-    needs = replace(needs, runtime=needs.runtime + INTERPRETER_BYTES + grown)
-    return make_plan(needs, budget, settings.expert_cache, settings.ctx, settings.slots or 1)
-
-
 class Engine:
     """A loaded model. Answers that are being read at the same time, by any threads, share their passes."""
 
@@ -111,12 +105,27 @@ class Engine:
         """`announce` is called once the plan is made, before any weights are loaded."""
         self._grammar = Grammar.from_file(settings.grammar) if settings.grammar else None
         rss_before = machine.rss_bytes()
+        self.cluster = connected(settings, progress) if settings.cluster else None
+        try:
+            self._load(settings, progress, announce, rss_before)
+        except BaseException:
+            self._leave_cluster()
+            raise
+
+    def _load(
+        self,
+        settings: Settings,
+        progress: Progress,
+        announce: Callable[["Engine"], None] | None,
+        rss_before: int,
+    ) -> None:
         here = machine.Machine.probe()
         budget, self.numa = here.budget(settings.ram, progress), Numa.choose(settings.numa, here)
         team.use(settings.threads or here.default_threads)
         opened = open_model(settings, progress, lambda needs: plan_for(needs, budget, settings))
         store, config = opened.store, opened.model.config
-        settings = tuned(settings, store, progress)
+        cluster, settings = self.cluster, tuned(settings, store, progress)
+        check_share(store, bool(cluster))
         self.name, self.threads = settings.model, settings.threads or here.default_threads
         team.use(self.threads)
         self.numa.pin(team.helper_ids())
@@ -132,15 +141,24 @@ class Engine:
         # A tokenizer takes tens of megabytes, as do drivers and a first start's compiling: all are measured.
         machine.return_free_memory()
         grown = max(0, machine.rss_bytes() - rss_before)
-        model, alone = plan_model(
-            opened.model, store.layout, store, settings, lambda n: plan_for(n, budget, settings, grown)
-        )
+        in_transit = cluster.row_bytes(opened.model, store) if cluster else 0
+
+        def planned(needs: Needs) -> Plan:
+            return plan_for(replace(needs, row=needs.row + in_transit), budget, settings, grown)
+
+        model, alone = plan_model(opened.model, store.layout, store, settings, planned)
         self._planned = plan_cards(model, store.layout, alone, gpus.cards, progress)
         self._batcher: Batcher | None = None
+        if cluster:
+            cluster.enlist(store, self.plan)
         if announce:
             announce(self)
-        memory = assemble(store, self.plan, settings, self.numa, progress, self.vram)
-        runner = Runner(model, memory, self.threads, progress)
+        history = open_history(store, settings, progress)
+        stakes = cluster.settle(store, self.plan, history.usage) if cluster else ()
+        memory = assemble(store, self.plan, settings, self.numa, progress, self.vram, history, stakes)
+        runner = Runner(model, memory, self.threads, progress, cluster.shared_out if cluster else None)
+        if cluster:
+            weakref.finalize(runner, cluster.close)
         self._batcher = batcher_for(runner, store, settings, progress)
 
     def _read_text_settings(self, template: Path | None) -> None:
@@ -189,16 +207,22 @@ class Engine:
 
     @property
     def summary(self) -> str:
-        """The model, its precision and its plan, in two lines, and one more for each GPU."""
+        """The model, its precision and its plan, in two lines, and one more for each GPU and each worker."""
         threads = f"{self.threads} thread{'s' * (self.threads > 1)}"
         name, numa = labelled(self.name, self.synthetic), f", {self.numa}" if self.numa else ""
         cards = "".join(f"\ngpu {share}" for share in self.vram.shares)
-        return f"{name}: {self.precision}; {threads}, {NATIVE.name}{numa}\nmemory {self.plan}{cards}"
+        others = cards + (self.cluster.summary if self.cluster else "")
+        return f"{name}: {self.precision}; {threads}, {NATIVE.name}{numa}\nmemory {self.plan}{others}"
 
     @property
     def bytes_read(self) -> int:
-        """From the model's weight files, since loading began."""
-        return self.runner.reader.bytes_read
+        """From the model's weight files, since loading began; in a cluster, by all nodes."""
+        return self.runner.reader.bytes_read + self.runner.cache.traffic.workers_bytes_read
+
+    @property
+    def nodes(self) -> list[dict[str, Any]]:
+        """In a cluster, the figures of the driver and of each worker that it has now."""
+        return self.cluster.members.figures(self.runner.reader.bytes_read) if self.cluster else []
 
     def logits(self, tokens: Iterable[int]) -> NDArray[np.float32]:
         """The logits after each token: float32 [tokens, vocabulary]."""
@@ -339,16 +363,16 @@ class Engine:
         self, requests: Iterable[tuple[Key, Mapping[str, Any]]]
     ) -> Generator[tuple[Key, Done | ColiError], None, None]:
         """Answer many at once. Each key comes back when its answer ends, or with what is wrong with it."""
+        return outcomes(self.batcher, ((key, self.patient_answer(request)) for key, request in requests))
 
-        def answer(request: Mapping[str, Any]) -> Answer | ColiError:
-            try:
-                made = self.answer(request)
-            except ColiError as error:
-                return error
-            made.job.patient, made.job.lasting, made.job.progress = True, False, Progress()
-            return made
-
-        return outcomes(self.batcher, ((key, answer(request)) for key, request in requests))
+    def patient_answer(self, request: Mapping[str, Any]) -> Answer | ColiError:
+        """One of a batch, of which only the end matters."""
+        try:
+            made = self.answer(request)
+        except ColiError as error:
+            return error
+        made.job.patient, made.job.lasting, made.job.progress = True, False, Progress()
+        return made
 
     def way_to_fit(self, tokens: int) -> str:
         """How to get a context of so many tokens, as the end of a sentence."""
@@ -379,8 +403,15 @@ class Engine:
     def close(self) -> None:
         """Close the files and free the memory."""
         batcher, self._batcher = self._batcher, None
-        if batcher:
-            batcher.close()
+        try:
+            if batcher:
+                batcher.close()
+        finally:
+            self._leave_cluster()
+
+    def _leave_cluster(self) -> None:
+        if self.cluster:
+            self.cluster.close()
 
     def __enter__(self) -> Self:
         return self

@@ -16,10 +16,11 @@ from coli.checkpoint.table import INDEXER, Role
 from coli.devices import Device
 from coli.devices.cards import Card, Search
 from coli.devices.selftest import check_device
+from coli.errors import ColiError
 from coli.foreign import open_colibri
-from coli.kernels.selfcheck import check_demand, check_kernels
+from coli.kernels.selfcheck import Check, check_demand, check_kernels
 from coli.memory.needs import Needs
-from coli.memory.plan import BudgetTooSmall, Plan
+from coli.memory.plan import BudgetTooSmall, Plan, make_plan
 from coli.memory.reads import READ_THREADS
 from coli.memory.vram.packing import plan_vram
 from coli.memory.vram.plan import VramPlan
@@ -29,6 +30,7 @@ from coli.progress import Progress
 from coli.settings import Settings
 from coli.sources import runnable_folder
 
+INTERPRETER_BYTES = 150_000_000  # Python with coli's libraries imported, and room for small objects
 # With less of the experts cached the disk is saturated: drafts don't pay, and the cache needs the memory.
 LEAST_CACHED_FOR_DRAFTS = 1 / 8
 
@@ -95,25 +97,47 @@ def open_model(settings: Settings, progress: Progress, affordable: Callable[[Nee
     def before_converting(family: Family, layout: Layout) -> None:
         affordable(needs_of(family.model_class(family.config, layout.precision.state_bytes), layout, 0))
 
-    folder, template = (
-        runnable_folder(settings.model, settings.home_folder, progress, before_converting),
-        None,
-    )
-    store: Store
-    if is_container(folder):
-        manifest = read_manifest(folder)
-        family = Family.of(read_json(folder / CONFIG, manifest.remedy(folder)), settings.model)
-        store = open_container(folder, manifest, family.table)
-    else:
-        family = Family.of(read_json(folder / CONFIG), settings.model)
-        store, template = open_colibri(folder, settings.model, family, settings.home_folder, progress)
+    folder = runnable_folder(settings.model, settings.home_folder, progress, before_converting)
+    family, store, template = open_store(folder, settings, progress)
     _warn_of_coarse_weights(store.layout, progress)
     if settings.float_inputs:
         progress.notice("Inputs stay floats: this is slower, and changes the output a little.")
         store.layout = store.layout.with_float_inputs()
     model = sized_model(family, store.layout, settings, progress)
-    check_kernels(store.layout.precision.encodings, [*model.kernel_checks(), check_demand], progress)
+    checks: list[Check] = [*model.kernel_checks(), *model.activation_checks(), check_demand]
+    check_kernels(store.layout.precision.encodings, checks, progress)
     return Opened(store, model, template)
+
+
+def open_store(folder: Path, settings: Settings, progress: Progress) -> tuple[Family, Store, Path | None]:
+    """Of a folder that is ready to run. The last is a chat template to use if it has none."""
+    if is_container(folder):
+        manifest = read_manifest(folder)
+        family = Family.of(read_json(folder / CONFIG, manifest.remedy(folder)), settings.model)
+        return family, open_container(folder, manifest, family.table), None
+    family = Family.of(read_json(folder / CONFIG), settings.model)
+    return family, *open_colibri(folder, settings.model, family, settings.home_folder, progress)
+
+
+def check_share(store: Store, in_cluster: bool) -> None:
+    """Refuse a share that a driver can't run."""
+    if not ((share := store.layout.share) and store.layout.absent):
+        return
+    if not share.has_dense:
+        raise ColiError(
+            f"{store.folder} is {share} of a model, which has no dense weights. Give it to a worker as "
+            "COLI_MODEL, and run part 1 or the whole model here."
+        )
+    if not in_cluster:
+        raise ColiError(
+            f"{store.folder} is only {share} of a model. Pass --cluster, or give the whole model."
+        )
+
+
+def plan_for(needs: Needs, budget: int, settings: Settings, grown: int = 0) -> Plan:
+    """`grown` is what the kernels, the tokenizer and the model's tables have added to the process."""
+    needs = replace(needs, runtime=needs.runtime + INTERPRETER_BYTES + grown)
+    return make_plan(needs, budget, settings.expert_cache, settings.ctx, settings.slots or 1)
 
 
 def find_gpus(model: Model[Any], layout: Layout, settings: Settings, ram: int, progress: Progress) -> Search:

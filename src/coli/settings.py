@@ -180,6 +180,12 @@ class Settings:
         default=(),
     )
 
+    cluster: str | None = _setting(_name, "ADDRESS", "A Dask scheduler, whose workers share the experts.")
+    cluster_cert: str | None = _setting(_name, "FILE", "The cluster's key, from `coli certificate`.")
+    cluster_insecure: bool = _setting(
+        _switch, "", "Do without TLS, though anyone on the network can then run code.", default=False
+    )
+
     @classmethod
     def resolve(
         cls, given: Mapping[str, Any], environment: Mapping[str, str], notice: Notice = lambda _message: None

@@ -126,6 +126,11 @@ def runnable_folder(
     return cached
 
 
+def ready_folder(path: Path) -> Path | None:
+    """The folder, if a model runs there with no conversion."""
+    return path if path.is_dir() and _runs_where_it_lies(path) else None
+
+
 def unwritten_bytes(layout: Layout, folder: Path) -> int:
     """Of the files that a conversion has not begun."""
     lacking = (records for file, records in layout.files.items() if not (folder / file).exists())

@@ -5,8 +5,10 @@ import re
 from coli.errors import ColiError
 
 _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
-_SIZE = re.compile(
-    r"\s*(\d{1,18}(?:\.\d{0,18})?|\.\d{1,18})\s*(?:([kmgt])(i?)b?|(b))?\s*", re.IGNORECASE | re.ASCII
+_NUMBER = r"\s*(\d{1,18}(?:\.\d{0,18})?|\.\d{1,18})\s*"
+_SIZE, _BIT_RATE, _MILLISECONDS = (
+    re.compile(rf"{_NUMBER}{unit}\s*", re.IGNORECASE | re.ASCII)
+    for unit in ("(?:([kmgt])(i?)b?|(b))?", "([mg])(?:bit(?:/s)?|bps|be)", "(?:ms)?")
 )
 
 
@@ -19,6 +21,20 @@ def parse_size(text: str) -> int:
     power = _POWERS[(prefix or ("" if plain_bytes else "g")).lower()]
     unit: int = (1024 if binary else 1000) ** power
     return round(float(number) * unit)
+
+
+def parse_bit_rate(text: str) -> float:
+    """Bytes a second in "1Gbit" or "300 Mbit/s"."""
+    if not (match := _BIT_RATE.fullmatch(text)) or not float(match[1]):
+        raise ColiError(f"{text!r} is not a network's speed. Write it like 300Mbit or 2.5Gbit.")
+    return float(match[1]) * 1000.0 ** _POWERS[match[2].lower()] / 8
+
+
+def parse_milliseconds(text: str) -> float:
+    """Seconds in "0.5" or "0.5ms"."""
+    if not (match := _MILLISECONDS.fullmatch(text)):
+        raise ColiError(f"{text!r} is not a time in milliseconds. Write it like 0.5ms.")
+    return float(match[1]) / 1000
 
 
 def format_size(size: float) -> str:

@@ -1,8 +1,10 @@
 """The page, in Chromium."""
 
 import os
+import re
 import shutil
 
+import clusters
 import gpus
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -138,6 +140,24 @@ def test_a_gpu_has_its_colour_its_gauge_and_its_metrics(browser, container, page
         metrics = context.request.get(f"{site.url}/metrics").text()
     assert 'coli_experts_total{kind="cpu"} 0.0' in metrics
     assert 'coli_vram_bytes{card="0",kind="expert"} 458752.0' in metrics
+
+
+@pytest.mark.cluster
+def test_each_node_has_a_row_while_it_is_there(browser, container, page, tmp_path):
+    expect(page.locator("#cluster")).to_be_hidden()
+    with clusters.dask(tmp_path) as dask, browser.new_context() as context:
+        dask.add("<b>attic")
+        with served(container, cluster=dask.address) as site:
+            shown = context.new_page()
+            shown.goto(site.url)
+            expect(shown.locator("#cluster td:first-child")).to_have_text(["driver", "<b>attic"])
+            site.post("/v1/completions", {"prompt": "sky", "max_tokens": 9})
+            expect(shown.locator("#cluster tr:last-child td:nth-child(2)")).to_have_text(
+                re.compile(r"[1-9].*%")
+            )
+            expect(shown.locator("#time")).to_contain_text("Workers")
+            dask.kill("<b>attic")
+            expect(shown.locator("#cluster h2")).to_contain_text("1 node")
 
 
 def test_on_a_phone_and_with_a_key_under_the_content_security_policy(browser, container):

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import xxhash
@@ -18,6 +19,7 @@ from coli.progress import Advance, Progress
 from coli.settings import Settings
 
 if TYPE_CHECKING:
+    from coli.batches.spread import Spread
     from coli.engine import Engine
 
 
@@ -35,21 +37,24 @@ class Job:
         self, source: Source, results: Results, defaults: Defaults, settings: Settings, retry_failed: bool
     ) -> None:
         self._source, self._results, self._defaults = source, results, defaults
+        self._settings, self.by_node = settings, dict[str, int]()  # lines, if they were dealt whole
         self._options = _options_digest(source.kind, defaults, settings)
         results.check(self._options, source.digests, retry_failed)
         self.answered = self.failed = self.generated_tokens = 0  # in this run
         self.first_failure: tuple[int, str] | None = None
 
-    def run(self, engine: "Engine", progress: Progress) -> None:
+    def run(self, engine: "Engine", progress: Progress, split: str = "auto") -> None:
         source, results, model = self._source, self._results, fingerprint(engine.store)[:8]
         results.resume(model)
         left = source.count - results.earlier
         if results.earlier:
             progress.notice(f"Resuming: {results.earlier:,} of {source.count:,} lines are done already.")
+        spread = self._spread(engine, left, split, progress)
+        answer = partial(spread.outcomes, count=left) if spread else engine.batch
         with (
             progress.task(f"Answering {left:,} line{'s' * (left != 1)}", left) as task,
             ticking(task) as advance,
-            closing(engine.batch(self._requests(engine, model, advance))) as outcomes,
+            closing(answer(self._requests(engine, model, advance))) as outcomes,
         ):
             for (id, line, fields, stamp), outcome in outcomes:
                 if isinstance(outcome, ColiError):
@@ -59,6 +64,20 @@ class Job:
                     self.answered += 1
                     self.generated_tokens += len(outcome.tokens)
                 advance(1)
+        self.by_node = dict(spread.answered) if spread else {}
+
+    def _spread(
+        self, engine: "Engine", left: int, split: str, progress: Progress
+    ) -> "Spread[_Running] | None":
+        if not (engine.cluster and left):
+            return None
+        from coli.batches.split import by_prompts
+        from coli.batches.spread import Spread
+
+        if not by_prompts(engine, engine.cluster, left, split):
+            return None
+        progress.notice("Each node answers whole prompts. --split experts shares out the experts instead.")
+        return Spread(engine, engine.cluster, self._settings, progress)
 
     def _requests(self, engine: "Engine", model: str, advance: Advance) -> Iterator[tuple[_Running, Fields]]:
         for line in self._source.lines:

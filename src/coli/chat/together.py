@@ -29,14 +29,14 @@ def outcomes(
                 return
             batcher.wait(lambda: any(answer.has_news() for answer in running))
             for answer in list(running):
-                if outcome := _outcome(answer):
+                if outcome := outcome_of(answer):
                     yield running.pop(answer), outcome
     finally:
         for answer in running:
             answer.close()
 
 
-def _outcome(answer: Answer) -> Done | ColiError | None:
+def outcome_of(answer: Answer) -> Done | ColiError | None:
     try:
         return next((event for event in answer.news() if isinstance(event, Done)), None)
     except PassFailed:

@@ -4,19 +4,21 @@ import json
 import shlex
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from coli.checkpoint.files import read_json
 from coli.checkpoint.layout import Layout, Record
 from coli.checkpoint.precision import Precision
 from coli.checkpoint.safetensors import read_header
+from coli.checkpoint.share import Share
 from coli.checkpoint.store import Disk, Extent, Stored
 from coli.checkpoint.table import Table
 from coli.errors import ColiError
 from coli.kernels.encodings import ENCODINGS, TILE, Encoding
 from coli.kernels.jit import Bytes
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+_WHOLE_VERSION = 2  # only a share needs more, so an older coli opens the others
 MANIFEST = "coli.json"
 JOURNAL = "coli.unfinished.json"  # the manifest, until every file is in it
 LOCK = ".coli.lock"
@@ -32,14 +34,18 @@ class Manifest:
     omitted: tuple[str, ...] = ()  # optional parts of the model that the source lacked
     stored_experts: int | None = None
     in_place: bool = False  # whether 4-bit experts were left in the source's shards
+    share: Share | None = None
 
     @classmethod
     def of(cls, source: str, revision: str, layout: Layout) -> "Manifest":
         omitted, in_place = layout.table.omitted, bool(layout.elsewhere)
-        return cls(source, revision, layout.precision, {}, omitted, layout.stored_experts, in_place)
+        return cls(
+            source, revision, layout.precision, {}, omitted, layout.stored_experts, in_place, layout.share
+        )
 
     def layout(self, table: Table) -> Layout:
-        return Layout(table.without(self.omitted), self.precision, self.stored_experts, self.in_place)
+        table = table.without(self.omitted)
+        return Layout(table, self.precision, self.stored_experts, self.in_place, self.share)
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
@@ -72,6 +78,7 @@ class Manifest:
                 omitted=tuple(map(str, content.get("omitted", ()))),
                 stored_experts=stored,
                 in_place=content.get("in_place") is True,
+                share=Share.of(content["share"]) if "share" in content else None,
             )
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise ColiError(f"{path} is damaged ({error!r}). {remedy}") from error
@@ -81,7 +88,7 @@ class Manifest:
         for tensor, encoding in sorted(precision.exceptions.items()):
             exceptions.setdefault(encoding, []).append(tensor)
         content = {
-            "format_version": FORMAT_VERSION,
+            "format_version": FORMAT_VERSION if self.share else _WHOLE_VERSION,
             "source": self.source,
             "revision": self.revision,
             "encodings": {
@@ -92,10 +99,13 @@ class Manifest:
             "stored_experts": self.stored_experts,
             "in_place": self.in_place,
             "checksums": self.checksums,
+            **({"share": asdict(self.share)} if self.share else {}),
         }
         return json.dumps(content, indent=1, sort_keys=True).encode() + b"\n"
 
     def remedy(self, folder: Path) -> str:
+        if self.share:
+            return "Run the `coli share` command that made it again."
         if self.source == SYNTHETIC:
             return "Run the `coli synth` command that made it again."
         if self.in_place:  # `coli convert` would copy every expert
@@ -126,6 +136,28 @@ def read_manifest(folder: Path) -> Manifest:
     if (folder / JOURNAL).exists():
         remedy = Manifest.read(folder / JOURNAL).remedy(folder)
     raise ColiError(f"{folder} is an unfinished conversion. {remedy}")
+
+
+class _Absent(NamedTuple):
+    """A record that a share leaves to other machines."""
+
+    record: Record
+    folder: Path
+
+    @property
+    def size(self) -> int:
+        return self.record.size
+
+    @property
+    def disk_bytes(self) -> int:
+        return self.record.size
+
+    @property
+    def extents(self) -> list[Extent]:
+        return []
+
+    def fill(self, disk: Disk, buffer: Bytes) -> None:
+        raise ColiError(f"{self.folder} is a share that lacks {self.record.name}. Give the whole model.")
 
 
 class Container:
@@ -172,7 +204,7 @@ class Container:
         return []
 
     def stored(self, record: Record) -> Stored:
-        return self._extents[record.name]
+        return self._extents.get(record.name) or _Absent(record, self.folder)
 
     def embedding_tile(self, disk: Disk, tile: int) -> Bytes:
         assert self.layout.embedding

@@ -48,6 +48,10 @@ def recorded(folder: Path) -> Manifest | None:
     return None
 
 
+def _aim(manifest: Manifest) -> object:
+    return manifest.revision, manifest.precision, manifest.share
+
+
 def _is_newer(manifest: Path) -> bool:
     try:
         return bool(json.loads(manifest.read_bytes())["format_version"] > FORMAT_VERSION)
@@ -118,7 +122,7 @@ class Conversion:
             folder.mkdir(parents=True, exist_ok=True)
             with _lock(folder, self._progress):
                 found, wanted = recorded(folder), self._manifest
-                if found and (found.revision, found.precision) == (wanted.revision, wanted.precision):
+                if found and _aim(found) == _aim(wanted):
                     self._keep_intact(found.checksums)
                 elif not replace:
                     self._refuse_other_work(found)
@@ -131,8 +135,9 @@ class Conversion:
         require_vacant(folder, locked=True)
         if found:
             other = "" if found.revision == self._manifest.revision else "another model or revision: "
+            what = f"another share, {found.share}," if found.share else "a conversion"
             raise ColiError(
-                f"{folder} already holds a conversion of {other}{found.source} ({found.precision}). {remedy}"
+                f"{folder} already holds {what} of {other}{found.source} ({found.precision}). {remedy}"
             )
         for path in folder.glob("[!.]*.safetensors"):  # with the manifest lost, only headers can tell
             with path.open("rb") as stored:
@@ -191,7 +196,8 @@ class Conversion:
             companions.restore(path, folder, self._progress)
         self._delete_spent()
         total = sum(record.size for records in unwritten.values() for record in records)
-        label = f"Converting to {self._layout.precision}"
+        share = self._layout.share
+        label = f"Writing {share}" if share else f"Converting to {self._layout.precision}"
         with self._source.reading(parts), self._progress.task(label, total) as advance:
             for file, records in unwritten.items():
                 self._write(file, records, advance)
@@ -209,6 +215,7 @@ class Conversion:
         elsewhere = "use another drive (COLI_HOME moves coli's own folder)"
         require_space(self._folder, space, "The conversion", elsewhere)
         what = "The synthetic model" if self._source.name == SYNTHETIC else f"Converting {self._source.name}"
+        what = "The share" if self._layout.share else what
         message = f"{what} needs {format_size(space)} of disk in {self._folder}"
         if self._disposal:
             message += ", beyond what deleting the source frees"

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from coli.checkpoint.precision import Precision
 from coli.checkpoint.safetensors import Entry
+from coli.checkpoint.share import Share
 from coli.checkpoint.table import Expert, Role, Table, Tensor
 from coli.kernels.encodings import Encoding
 
@@ -69,12 +70,19 @@ class Record:
 
 class Layout:
     def __init__(
-        self, table: Table, precision: Precision, stored_experts: int | None = None, in_place: bool = False
+        self,
+        table: Table,
+        precision: Precision,
+        stored_experts: int | None = None,
+        in_place: bool = False,
+        share: Share | None = None,
     ) -> None:
         """A synthetic model may store only its first `stored_experts`: the rest take their bytes in turn.
 
         With `in_place`, experts in MXFP4 or NVFP4 get no file: they are `elsewhere`, in the source's shards.
+        With a `share`, the records of other machines get none, and are `absent`.
         """
+        self.share, self.absent = share, set[str]()
         self.elsewhere: list[Record] = []
         self._in_place, self._sizes = in_place, dict[tuple[int, tuple[int, ...]], int]()
         self.table, self.precision, self.stored_experts = table, precision, stored_experts
@@ -95,8 +103,8 @@ class Layout:
         self.draft_dense, self.draft_experts = None, []
         if draft := table.draft:
             self.draft_dense = self._add("draft-dense", "draft", draft.dense | draft.indexer)
-            share = stored_experts and -(-stored_experts // len(table.layers))
-            self.draft_experts = self._add_experts("draft-experts", "draft", draft.experts, [], share)
+            stored = stored_experts and -(-stored_experts // len(table.layers))
+            self.draft_experts = self._add_experts("draft-experts", "draft", draft.experts, [], stored)
 
     def _add_experts(
         self, stem: str, layer: str, experts: list[Expert], earlier: list[Record], stored: int | None
@@ -105,15 +113,18 @@ class Layout:
             if stored and len(earlier) >= stored:
                 earlier.append(earlier[-stored])
             else:
-                earlier.append(self._add(stem, f"{layer}.experts.{number}", expert._asdict()))
+                earlier.append(self._add(stem, f"{layer}.experts.{number}", expert._asdict(), len(earlier)))
         return earlier[len(earlier) - len(experts) :]
 
-    def _add(self, stem: str, name: str, tensors: Mapping[str, Tensor]) -> Record:
+    def _add(self, stem: str, name: str, tensors: Mapping[str, Tensor], expert: int | None = None) -> Record:
         parts, end = list[Part](), 0
         # Vectors go last, where their odd lengths can't misalign a matrix.
         for key, tensor in sorted(tensors.items(), key=lambda item: (item[1].role is Role.VECTOR, item[0])):
             parts.append(part := Part(key, tensor, self.precision.of(tensor), end))
             end += self._size(part)
+        if self.share and not (self.share.has_dense if expert is None else self.share.holds(expert)):
+            self.absent.add(name)
+            return Record(name, "", 0, aligned(end), tuple(parts))
         if self._in_place and parts[0].encoding.byte_scales:
             self.elsewhere.append(Record(name, "", 0, aligned(end), tuple(parts)))
             return self.elsewhere[-1]
@@ -136,9 +147,24 @@ class Layout:
         """By layer. With `drafts`, the draft layer follows the others."""
         return [*self.experts, self.draft_experts] if drafts else self.experts
 
+    @property
+    def expert_shape(self) -> tuple[int, int]:
+        """Its middle's width, and that of the rows which it takes."""
+        record = next(layer[0] for layer in self.experts if layer)
+        return next(part.tensor.matrix_shape for part in record.parts if part.key == "gate")
+
+    def lacking(self, drafts: bool) -> list[frozenset[int]]:
+        """By layer, the experts that a share leaves to other machines."""
+        return [
+            frozenset(
+                n for n, record in enumerate(layer if self.absent else ()) if record.name in self.absent
+            )
+            for layer in self.experts_in_use(drafts)
+        ]
+
     def with_float_inputs(self) -> "Layout":
         precision = self.precision.map(lambda encoding: replace(encoding, float_inputs=encoding.quantized))
-        return Layout(self.table, precision, self.stored_experts, self._in_place)
+        return Layout(self.table, precision, self.stored_experts, self._in_place, self.share)
 
     @property
     def record_bytes(self) -> int:

@@ -10,6 +10,7 @@ import typer
 from coli.cli.batch import batch
 from coli.cli.bench import bench
 from coli.cli.cache import cache
+from coli.cli.certificate import certificate
 from coli.cli.chat import chat
 from coli.cli.convert import convert
 from coli.cli.doctor import doctor
@@ -19,6 +20,7 @@ from coli.cli.replay import replay
 from coli.cli.run import run
 from coli.cli.score import score
 from coli.cli.serve import serve, web
+from coli.cli.share import share
 from coli.cli.synth import synth
 from coli.cli.tune import tune
 from coli.errors import ColiError
@@ -46,6 +48,8 @@ for command in (
     convert,
     synth,
     mirror,
+    share,
+    certificate,
     replay,
     cache,
 ):

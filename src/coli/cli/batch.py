@@ -46,6 +46,10 @@ def batch(
     retry_failed: Annotated[
         bool, Option("--retry-failed", help="On resuming, try the lines with error records again.")
     ] = False,
+    split: Annotated[
+        Literal["auto", "experts", "prompts"],
+        Option("--split", help="What a --cluster's nodes share out. Default: whichever is predicted faster."),
+    ] = "auto",
     prompt: Annotated[
         str | None, Option("--prompt", metavar="TEXT", help="Answer only this, as `coli run` does.")
     ] = None,
@@ -77,7 +81,10 @@ def batch(
     chat_flags = {"--system": system, "--think" if thinking else "--no-think": thinking, "--effort": effort}
     if raw and (misplaced := [flag for flag, value in chat_flags.items() if value is not None]):
         raise ColiError(f"--raw uses no chat template, so {misplaced[0]} has no place. Drop one of them.")
+    if split != "auto" and not settings.cluster:
+        raise ColiError("--split is for several machines. Pass --cluster too, or leave it out.")
     file, output = _checked_files(file, output)
+    settings = replace(settings, slots=settings.slots or SLOTS)
     if settings.grammar and not generation["grammar"]:  # a resumed batch must have the same content
         generation = {**generation, "grammar": Grammar.from_file(settings.grammar)}
 
@@ -96,7 +103,7 @@ def batch(
             job = Job(source, results, defaults, settings, retry_failed)
             # JSONL may hold only raw prompts, for a model that has no chat template.
             is_chat = (source.kind == "text" and not raw) or any(v is not None for v in chat_flags.values())
-            _answer(job, results, settings, switches if is_chat else None)
+            _answer(job, results, settings, switches if is_chat else None, split)
     if job.failed or results.earlier_failures:
         raise Exit(1)
 
@@ -109,12 +116,14 @@ def _checked_files(file: str | None, output: str | None) -> tuple[str, str | Non
     return STDIN if file is None else file, None if output == STDIN else output
 
 
-def _answer(job: "Job", results: "Results", settings: Settings, switches: dict[str, Any] | None) -> None:
-    with start_engine(replace(settings, slots=settings.slots or SLOTS), switches) as engine:
+def _answer(
+    job: "Job", results: "Results", settings: Settings, switches: dict[str, Any] | None, split: str
+) -> None:
+    with start_engine(settings, switches) as engine:
         progress = Progress() if results.on_terminal else StderrProgress()  # a bar would garble the records
         start = time.monotonic()
         try:
-            job.run(engine, progress)
+            job.run(engine, progress, split)
         except KeyboardInterrupt:
             way_on = (
                 "The same command resumes." if results.resumable else "Only --output FILE can be resumed."
@@ -129,4 +138,5 @@ def _answer(job: "Job", results: "Results", settings: Settings, switches: dict[s
         counts += f", {results.earlier:,} from before, of which {results.earlier_failures:,} failed"
     tokens = job.generated_tokens
     speed = f"{tokens:,} tokens in {format_duration(seconds)}, {tokens / max(seconds, 1e-3):.1f} tok/s"
-    note(labelled(f"{counts} | {speed}", engine.synthetic))
+    nodes = ", ".join(f"{count:,} on {name}" for name, count in sorted(job.by_node.items()))
+    note(labelled(" | ".join(filter(None, (counts, nodes, speed))), engine.synthetic))

@@ -8,15 +8,16 @@ from typer import Argument, Option
 
 from coli.cli.options import AsJson, with_settings
 from coli.cli.output import print_json
-from coli.errors import ColiError
+from coli.errors import ColiError, check_number
 from coli.progress import StderrProgress
 from coli.settings import Settings
 from coli.terminal import printable
-from coli.units import format_duration, format_size, parse_size
+from coli.units import format_duration, format_size, parse_bit_rate, parse_milliseconds, parse_size
 
 if TYPE_CHECKING:
     from coli.planning.outlook import Outlook
 
+MOST_NODES = 256
 _REMEDIES = {
     "disk": "more --ram, a faster drive or a --mirror would help",
     "memory": "only faster memory or more cores would help",
@@ -36,6 +37,17 @@ def plan(
     disk_speed: Annotated[
         str | None, Option("--disk-speed", metavar="SIZE", help="A second's reads. Default: measured.")
     ] = None,
+    nodes: Annotated[
+        int | None,
+        Option("--nodes", metavar="N", help="Predict for a cluster of so many machines like this."),
+    ] = None,
+    network: Annotated[
+        str | None,
+        Option("--network", metavar="SPEED", help="The cluster's, such as 10Gbit. Default: 1Gbit."),
+    ] = None,
+    latency: Annotated[
+        str | None, Option("--latency", metavar="MS", help="Its ping in ms. Default: measured, or 0.3.")
+    ] = None,
     as_json: AsJson = False,
     settings: Settings,
 ) -> None:
@@ -43,18 +55,26 @@ def plan(
     speed = None if disk_speed is None else parse_size(disk_speed.lower().removesuffix("/s"))
     if speed == 0:
         raise ColiError("--disk-speed is 0. Give what the drive reads in a second, such as 3GB.")
+    check_number("--nodes", nodes, 1, MOST_NODES, whole=True)
+    if (network or latency) and not (nodes or settings.cluster):
+        raise ColiError("--network and --latency describe a cluster. Pass --nodes N or --cluster too.")
+    wiring = parse_bit_rate(network or "1Gbit"), None if latency is None else parse_milliseconds(latency)
     from coli.planning.outlook import outlook
 
     if source is not None:
         settings = replace(settings, model=Settings.resolve({"model": source}, {}).model)
-    result = outlook(settings, StderrProgress(), experts, dense, speed)
+    result = outlook(settings, StderrProgress(), experts, dense, speed, nodes, *wiring)
     if as_json:
         print_json(result.figures())
     else:
-        print(
-            printable("\n".join([*_memory_lines(result), "", *_gpu_lines(result), *_speed_lines(result)])),
-            flush=True,
-        )
+        lines = [
+            *_memory_lines(result),
+            "",
+            *_gpu_lines(result),
+            *_speed_lines(result),
+            *_cluster_lines(result),
+        ]
+        print(printable("\n".join(lines)), flush=True)
 
 
 def _row(label: str, figure: str, remark: str = "") -> str:
@@ -114,7 +134,6 @@ def _speed_lines(result: "Outlook") -> list[str]:
         room = f"only {room}: free some, or convert to another drive"
     if free is not None and result.present_bytes:
         room = f"{format_size(lacking)} is yet to be converted, and {room}"
-    speed = f"{forecast.decode_tok_s:.{0 if forecast.decode_tok_s >= 10 else 2}f} tok/s"
     reads = f"{forecast.hit_rate:.0%} hits, {format_size(forecast.bytes_per_token)} read for each token"
     prompt = f"for {tokens:,} tokens, bound by {forecast.prompt_bottleneck}"
     return [
@@ -122,7 +141,7 @@ def _speed_lines(result: "Outlook") -> list[str]:
         _row("model", format_size(result.disk_bytes), room),
         "",
         "Speed, predicted",
-        _row("decode", speed, reads),
+        _row("decode", _speed(forecast.decode_tok_s), reads),
         _row("bottleneck", forecast.bottleneck, _REMEDIES[forecast.bottleneck]),
         _row(
             "long prompt",
@@ -130,3 +149,22 @@ def _speed_lines(result: "Outlook") -> list[str]:
             prompt + "; it needs a larger --ctx" * (tokens > result.plan.ctx),
         ),
     ]
+
+
+def _speed(tokens: float) -> str:
+    return f"{tokens:.{0 if tokens >= 10 else 2}f} tok/s"
+
+
+def _cluster_lines(result: "Outlook") -> Iterator[str]:
+    if not (wiring := result.wiring):
+        return
+    kind = "Cluster" if result.nodes else "Cluster of machines like this one"
+    gigabits, ping = 8 * wiring.bandwidth / 1e9, 1000 * wiring.latency
+    yield f"\n{kind}, predicted for {gigabits:g} Gbit/s and a ping of {ping:.3g} ms"
+    for node in result.nodes:
+        disk = f"disk {format_size(node['disk_speed'])}/s, {node['held_experts']:,} experts on it"
+        yield f"  worker {node['name']}: expert cache {format_size(node['cache_bytes'])}, {disk}"
+    for each in result.scaling:
+        prompt = f"long prompt {format_duration(each.prompt_seconds)}"
+        remark = f"{each.hit_rate:.0%} hits, bound by {each.bottleneck}; {prompt}"
+        yield _row(f"{each.nodes} node{'s' * (each.nodes > 1)}", _speed(each.decode_tok_s), remark)

@@ -31,6 +31,7 @@ class Stats:
     bytes_by_drive: dict[str, int] = field(default_factory=dict)  # by folder: the model's, then its mirrors
     drafted: dict[str, int] = field(default_factory=dict)  # tokens, by source: grammar, ngrams or layer
     accepted: dict[str, int] = field(default_factory=dict)
+    experts_by_node: dict[str, int] = field(default_factory=dict)  # in a cluster: the driver, and each worker
 
     @property
     def acceptance(self) -> float | None:

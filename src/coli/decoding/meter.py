@@ -62,7 +62,7 @@ class Meter:
             decode_tok_s=self.decode.speed,
             tokens_per_forward=self.decode.tokens / self.decode.passes if self.decode.passes else 1.0,
             hit_rate=hits / max(1, hits + misses),
-            bytes_read=self._reader.bytes_read - self._bytes_before,
+            bytes_read=self._reader.bytes_read - self._bytes_before + traffic.workers_bytes_read,
             decode_bytes_per_token=self.decode.missed_bytes / max(1, self.decode.tokens),
             peak_rss_bytes=peak_rss_bytes() + self._vram.driver_bytes,
             experts_by_tier=traffic.by_tier,
@@ -76,4 +76,5 @@ class Meter:
             },
             drafted=dict(self.drafted),
             accepted=dict(self.accepted),
+            experts_by_node=dict(traffic.by_node),
         )

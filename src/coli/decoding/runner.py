@@ -12,7 +12,8 @@ import numpy as np
 
 from coli.devices import DeviceFailure
 from coli.errors import ColiError, EngineFailure
-from coli.experts.cards import CardExperts
+from coli.experts import Experts
+from coli.experts.cards import experts_in
 from coli.experts.cpu import CpuExperts
 from coli.kernels.jit import Floats, Rows
 from coli.kernels.team import team
@@ -74,16 +75,23 @@ class Pass:
 
 
 class Runner:
-    def __init__(self, model: Model[Any], memory: Hierarchy, threads: int, progress: Progress) -> None:
-        """It takes the memory over, and closes it."""
+    def __init__(
+        self,
+        model: Model[Any],
+        memory: Hierarchy,
+        threads: int,
+        progress: Progress,
+        shared_out: Callable[[CpuExperts, Hierarchy], Experts] | None = None,
+    ) -> None:
+        """It takes the memory over, and closes it. `shared_out` adds other machines to this one's experts."""
         self.model, self.memory, self.threads, self.progress = model, memory, threads, progress
         self.cache, self.pool = memory.cache, memory.pool
         self.reader = memory.reads.reader
         self._close_memory = weakref.finalize(self, memory.close)
         try:
             memory.load(progress)
-            experts = CardExperts if memory.vram.holders else CpuExperts
-            model.attach(memory.weights, experts(memory, model.activation()))
+            experts = experts_in(memory, model.activation())
+            model.attach(memory.weights, shared_out(experts, memory) if shared_out else experts)
         except BaseException:
             self._close_memory()
             raise

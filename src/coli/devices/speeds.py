@@ -62,31 +62,45 @@ def median_seconds(work: Callable[[], object], for_seconds: float = _SECONDS) ->
     return statistics.median(times)
 
 
+class _Trial:
+    """A matrix that no cache holds, for one row, and its beginning, for many."""
+
+    def __init__(self, encoding: Encoding, size: int) -> None:
+        self.encoding, self.rows = encoding, TILE * max(1, size // encoding.size(TILE, _COLUMNS))
+        self.data = np.full(encoding.size(self.rows, _COLUMNS), ORDINARY_BYTE, np.uint8)
+        self.x, self.block = np.ones((_BLOCK_SHAPE[0], _COLUMNS), np.float32), min(self.rows, _BLOCK_SHAPE[1])
+        self.some = self.data[: encoding.size(self.block, _COLUMNS)]
+
+    def rates(self, large: Callable[[Rows], Rows], small: Callable[[Rows], Rows], call: float = 0) -> Rates:
+        one, many = median_seconds(lambda: large(self.x[:1])), median_seconds(lambda: small(self.x))
+        return Rates(len(self.data) / max(one - call, one / 10), len(self.some) * len(self.x) / many)
+
+    def on_cpu(self) -> Rates:
+        large = Matrix(self.data, self.encoding, self.rows, _COLUMNS)
+        return self.rates(large, Matrix(self.some, self.encoding, self.block, _COLUMNS))
+
+
+def cpu_rates(encoding: Encoding, trial_bytes: int) -> Rates:
+    return _Trial(encoding, trial_bytes).on_cpu()
+
+
 @cache
 def measure(device: Device, encoding: Encoding, trial_bytes: int = TRIAL_BYTES) -> Speeds:
-    rows = TILE * max(1, trial_bytes // encoding.size(TILE, _COLUMNS))
-    data = np.full(encoding.size(rows, _COLUMNS), ORDINARY_BYTE, np.uint8)
-    x, block = np.ones((_BLOCK_SHAPE[0], _COLUMNS), np.float32), min(rows, _BLOCK_SHAPE[1])
-    some, tile = data[: encoding.size(block, _COLUMNS)], data[: encoding.size(TILE, _COLUMNS)]
-
-    def rates(large: Callable[[Rows], Rows], small: Callable[[Rows], Rows], call: float = 0) -> Rates:
-        one, many = median_seconds(lambda: large(x[:1])), median_seconds(lambda: small(x))
-        return Rates(len(data) / max(one - call, one / 10), len(some) * len(x) / many)
-
+    trial = _Trial(encoding, trial_bytes)
+    row = trial.x[:1]
     with Shelf(device) as shelf:
         queue = shelf.queue(_WORK_BYTES)
         large, small, least = (
-            DeviceMatrix(shelf, queue, encoding, 1, n, _COLUMNS) for n in (rows, block, TILE)
+            DeviceMatrix(shelf, queue, encoding, 1, n, _COLUMNS) for n in (trial.rows, trial.block, TILE)
         )
         shelf.allocate()
-        large.fill(data)
-        least.fill(tile)
+        large.fill(trial.data)
+        least.fill(trial.data[: encoding.size(TILE, _COLUMNS)])
 
         def upload() -> None:
-            small.fill(some)
-            least(x[:1])  # which waits for it
+            small.fill(trial.some)
+            least(row)  # which waits for it
 
-        call, sent = median_seconds(lambda: least(x[:1])), median_seconds(upload)
-        there = rates(large, small, call)
-    here = rates(Matrix(data, encoding, rows, _COLUMNS), Matrix(some, encoding, block, _COLUMNS))
-    return Speeds(there, here, call, len(some) / max(sent - call, sent / 10))
+        call, sent = median_seconds(lambda: least(row)), median_seconds(upload)
+        there = trial.rates(large, small, call)
+    return Speeds(there, trial.on_cpu(), call, len(trial.some) / max(sent - call, sent / 10))

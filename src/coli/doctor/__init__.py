@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from coli.doctor import contents, cpu, gpu, memory, storage
+from coli.doctor import cluster, contents, cpu, gpu, memory, storage
 from coli.doctor.exam import Exam
 from coli.doctor.findings import Finding, Level, failure_from
 
@@ -29,6 +29,7 @@ CHECKS: dict[str, Check] = {
     "mount": storage.mounts,
     "disk": storage.speed,
     "mirrors": storage.mirrors,
+    "cluster": cluster.nodes,
 }
 
 

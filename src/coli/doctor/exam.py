@@ -10,9 +10,8 @@ from coli.checkpoint.layout import Layout
 from coli.devices.cards import Search
 from coli.doctor.findings import Notices
 from coli.doctor.survey import Survey, survey
-from coli.engine import plan_for
 from coli.errors import ColiError
-from coli.library import find_gpus, plan_cards, plan_model, sized_model
+from coli.library import find_gpus, plan_cards, plan_for, plan_model, sized_model
 from coli.memory.machine import Machine, return_free_memory, rss_bytes
 from coli.memory.plan import Plan
 from coli.memory.reads import READ_THREADS

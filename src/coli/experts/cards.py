@@ -4,12 +4,12 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import cycle
+from typing import Any
 
 from coli.devices.experts import DeviceExperts
 from coli.devices.shelf import Place
-from coli.experts import Pending
-from coli.experts.cpu import CpuExperts
-from coli.kernels.jit import Bytes, IntRows, Rows
+from coli.experts.cpu import Choice, CpuExperts, Work
+from coli.kernels.jit import Bytes, Rows
 from coli.kernels.mixture import Mixture
 from coli.memory.cache import Wave
 from coli.memory.hierarchy import Hierarchy
@@ -17,8 +17,13 @@ from coli.memory.vram.tier import Holder
 
 
 class CardExperts(CpuExperts):
-    def start(self, layer: int, x: Rows, chosen: IntRows, gates: Rows) -> Pending:
-        return _Shared(self._memory, layer, *self._fetch(layer, x, chosen, gates))
+    def compute(self, layer: int, mixture: Mixture, choice: Choice) -> Work:
+        own = choice.experts if choice.own is None else choice.own
+        return _Shared(self._memory, layer, mixture, own, self._cache.fetch(layer, *choice))
+
+
+def experts_in(memory: Hierarchy, activation: Any) -> CpuExperts:
+    return (CardExperts if memory.vram.holders else CpuExperts)(memory, activation)
 
 
 class _Lane:
@@ -49,12 +54,14 @@ class _Lane:
 
 
 class _Shared:
-    def __init__(self, memory: Hierarchy, layer: int, mixture: Mixture, waves: Iterator[Wave]) -> None:
+    def __init__(
+        self, memory: Hierarchy, layer: int, mixture: Mixture, own: list[int], waves: Iterator[Wave]
+    ) -> None:
         self._vram, self._cache = vram, cache = memory.vram, memory.cache
         self._layer, self._mixture, self._waves = layer, mixture, waves
         self._lanes, pins = [_Lane(holder, mixture) for holder in vram.holders], vram.pins[layer]
         pinned = defaultdict[Holder, list[tuple[int, Place]]](list)
-        for expert in mixture.experts:
+        for expert in own:
             if expert in pins.slots:
                 holder, place = vram.slots[layer][pins.slots[expert]]
                 pinned[holder].append((expert, place))
@@ -62,9 +69,13 @@ class _Shared:
             lane.experts.add(pinned[lane.holder])
             lane.experts.advance()
             self._count(lane, len(pinned[lane.holder]))
-        self._swaps = pins.swaps(cache.policies[layer].lasting_heat, mixture.experts)
+        self._swaps = pins.swaps(cache.policies[layer].lasting_heat, own)
 
     def result(self) -> Rows:
+        self.finish()
+        return self._mixture.result()
+
+    def finish(self) -> None:
         for experts, offsets in self._waves:
             began, offset_of = time.perf_counter(), dict(zip(experts, offsets, strict=True))
             self._share_out(offset_of)
@@ -76,7 +87,6 @@ class _Shared:
         while any([lane.experts.advance() for lane in self._lanes]):  # noqa: C419 - every card goes on
             pass
         self._cache.traffic.arithmetic_seconds += time.perf_counter() - began
-        return self._mixture.result()
 
     def _share_out(self, offset_of: dict[int, int]) -> None:
         """In steps. In each, the cards get their next round, and the CPU computes meanwhile."""

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,6 +15,19 @@ from coli.memory.cache import ExpertCache, Wave
 from coli.memory.hierarchy import Hierarchy
 
 
+class Choice(NamedTuple):
+    """The experts of one layer in one pass."""
+
+    experts: list[int]
+    rows: list[int] | None  # how many chose each; None for a single token
+    own: list[int] | None = None  # those to compute here, if other machines have the rest
+
+
+class Work(Pending, Protocol):
+    def finish(self) -> None:
+        """Add this machine's experts to the mixture."""
+
+
 class CpuExperts:
     def __init__(self, memory: Hierarchy, activation: Any) -> None:
         self._memory, self._cache = memory, memory.cache
@@ -23,21 +36,31 @@ class CpuExperts:
         }
 
     def start(self, layer: int, x: Rows, chosen: IntRows, gates: Rows) -> Pending:
-        mixture, waves = self._fetch(layer, x, chosen, gates)
-        return _Pending(mixture, self._cache, waves)
+        mixture = self.mixture(layer, x, chosen, gates)
+        return self.compute(layer, mixture, self.noted(layer, mixture, chosen))
 
-    def _fetch(self, layer: int, x: Rows, chosen: IntRows, gates: Rows) -> tuple[Mixture, Iterator[Wave]]:
-        mixture = Mixture(self._layers[layer], x, chosen, gates)
-        rows = np.bincount(chosen.ravel())[mixture.experts].tolist() if len(x) > 1 else None
+    def mixture(self, layer: int, x: Rows, chosen: IntRows, gates: Rows) -> Mixture:
+        return Mixture(self._layers[layer], x, chosen, gates)
+
+    def noted(self, layer: int, mixture: Mixture, chosen: IntRows) -> Choice:
+        rows = np.bincount(chosen.ravel())[mixture.experts].tolist() if len(chosen) > 1 else None
         if self._memory.trace:
             self._memory.trace.add(layer, mixture.experts, rows)
-        return mixture, self._cache.fetch(layer, mixture.experts, rows)
+        return Choice(mixture.experts, rows)
+
+    def compute(self, layer: int, mixture: Mixture, choice: Choice) -> Work:
+        """Reads start here."""
+        return _Pending(mixture, self._cache, self._cache.fetch(layer, *choice))
 
     def wants_guess(self, layer: int) -> bool:
         return self._memory.guessing and layer in self._layers
 
     def expect(self, layer: int, chosen: IntRows, certain: bool = False) -> None:
-        self._cache.guess(layer, list(dict.fromkeys(chosen.T.ravel().tolist())), certain)
+        self._cache.guess(layer, likeliest_first(chosen), certain)
+
+
+def likeliest_first(chosen: IntRows) -> list[int]:
+    return list(dict.fromkeys(chosen.T.ravel().tolist()))
 
 
 def _describe(records: list[Record], activation: Any) -> ExpertLayout:
@@ -52,9 +75,12 @@ class _Pending(NamedTuple):
     cache: ExpertCache
     waves: Iterator[Wave]
 
-    def result(self) -> Rows:
+    def finish(self) -> None:
         for experts, offsets in self.waves:
             began = time.perf_counter()
             self.mixture.add(self.cache.memory, experts, offsets)
             self.cache.traffic.arithmetic_seconds += time.perf_counter() - began
+
+    def result(self) -> Rows:
+        self.finish()
         return self.mixture.result()

@@ -92,6 +92,18 @@ class Mixture:
         """Of each row."""
         return int(self._gates.shape[1])
 
+    @property
+    def sums(self) -> IntRows:
+        """So far, in fixed point: [rows, hidden + 1]."""
+        return self._sums
+
+    def add_sums(self, rows: Ints, sums: IntRows) -> None:
+        """Another mixture's `sums`, for some of these rows and other experts."""
+        if sums.shape != (len(rows), self._sums.shape[1]):
+            raise ValueError(f"sums {sums.shape} don't belong to {len(rows)} rows")
+        for row, own in zip(rows.tolist(), sums, strict=True):  # one at a time, which copies nothing
+            self._sums[row] += own
+
     def add_outputs(self, pairs: Ints, outputs: Rows) -> None:
         """What was computed elsewhere for some of the pairs: [pairs, hidden or more]. It is overwritten."""
         known = len(pairs) == len(outputs) and outputs.shape[1] >= self.layout.hidden

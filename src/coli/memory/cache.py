@@ -72,24 +72,27 @@ class ExpertCache:
         self._fetch: _Fetch | None = None
         self._guess: _Guess | None = None
 
-    def fetch(self, layer: int, experts: list[int], rows: list[int] | None = None) -> Iterator[Wave]:
+    def fetch(
+        self, layer: int, experts: list[int], rows: list[int] | None = None, own: list[int] | None = None
+    ) -> Iterator[Wave]:
         """Start reading the misses now. The hits come first, and then the misses as they arrive.
 
         A wave stays in place until the next one is asked for. One fetch runs at a time.
+        The arguments are those of `LayerPolicy.request`.
         """
         if self._torn:
             self.recover()
         self._torn.add(layer)
         self.latest[layer] = experts
         self._fetch = fetch = _Fetch(layer)
-        hits, misses = self.policies[layer].request(experts, rows)
+        hits, misses = self.policies[layer].request(experts, rows, own)
         requested = [*hits, *misses]  # without those on a GPU
         if self._warming[layer]:
             self._meet_warming(fetch, hits, misses)
         if self._guess:
             self._meet_guess(fetch, self._guess, experts, misses)
         offsets = self._slots.offsets[layer]
-        self.traffic.hits += len(hits) + len(experts) - len(requested)
+        self.traffic.hits += len(hits) + len(experts if own is None else own) - len(requested)
         if len(hits) < len(requested):
             missed = [self._records[layer][expert].disk_bytes for expert in requested if expert not in hits]
             self.traffic.misses += len(missed)
@@ -102,11 +105,17 @@ class ExpertCache:
             self._stage()
         return self._waves(fetch, (list(hits), [offsets[slot] for slot in hits.values()]))
 
-    def guess(self, layer: int, experts: list[int], certain: bool = False) -> None:
+    def guess(
+        self, layer: int, experts: list[int], certain: bool = False, own: list[int] | None = None
+    ) -> None:
         """The next fetch will probably be of these, the likeliest first. An idle disk may begin on them."""
         if not self._guess:
             policy = self.policies[layer]
-            absent = {expert: n / len(experts) for n, expert in enumerate(experts) if expert not in policy}
+            absent = {
+                expert: n / len(experts)
+                for n, expert in enumerate(experts)
+                if expert not in policy and (own is None or expert in own)
+            }
             wanted = [expert for expert, rank in absent.items() if certain or self._trust.suffices(rank)]
             self._guess = _Guess(layer, experts, {} if certain else absent, wanted)
             self._stage()

@@ -1,7 +1,7 @@
 """Disk, dense weights, expert cache, GPUs and attention state as one memory, rearranged between passes."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ from coli.memory.lookahead import Lookahead, Timing
 from coli.memory.machine import return_free_memory
 from coli.memory.pages import PagePool
 from coli.memory.plan import LEAST_BLOCK, Placement, Plan, quotas_within
-from coli.memory.policy import LayerPolicy
+from coli.memory.policy import ALONE, LayerPolicy, Stake
 from coli.memory.reads import ReadQueue
 from coli.memory.vram.plan import VramPlan
 from coli.memory.vram.tier import Vram
@@ -32,6 +32,7 @@ class Learning:
     pin_bytes: int | None = None
     prefetch: bool | None = None
     trace: TraceWriter | None = None
+    stakes: Sequence[Stake] = ()  # by layer, in a cluster
 
 
 class Hierarchy:
@@ -44,12 +45,14 @@ class Hierarchy:
         self._history, needs = learning.history, plan.needs
         self._placement: Placement | None = plan.at_start
         pinned = None if learning.pin_bytes is None else quotas_within(needs, learning.pin_bytes)
-        usage = [learning.history.usage[n] if count else [] for n, (count, _) in enumerate(needs.experts)]
-        self.vram = vram = Vram(cards or VramPlan(plan, store.layout), store, reads, usage)
+        counts = [len(layer) for layer in self.experts]
+        usage = [learning.history.usage[layer] if count else [] for layer, count in enumerate(counts)]
+        stakes = learning.stakes or [ALONE] * len(counts)
+        self.vram = vram = Vram(cards or VramPlan(plan, store.layout), store, reads, usage, stakes)
 
         def new_policy(layer: int, quota: int) -> LayerPolicy:
-            count, own = needs.experts[layer][0], pinned[layer] if pinned else None
-            return LayerPolicy(quota, count, usage[layer], own, vram.pins[layer].slots)
+            own = pinned[layer] if pinned else None
+            return LayerPolicy(quota, counts[layer], usage[layer], own, vram.pins[layer].slots, stakes[layer])
 
         records = [[store.stored(record) for record in layer] for layer in self.experts]
         # Once a card is lost, the cache may have more or less.
@@ -80,7 +83,8 @@ class Hierarchy:
         self._load_ram(progress)
 
     def _load_ram(self, progress: Progress) -> None:
-        self.weights.load(progress, self.vram.dense)
+        if not self.plan.needs.experts_only:
+            self.weights.load(progress, self.vram.dense)
         self.cache.warm()
         self._loaded = True
 
@@ -123,14 +127,19 @@ class Hierarchy:
         if self._lends and (demand := (self.pool.extent, room, self.pool.states)) != self._demand:
             self._make_room(*demand)
         self.guessing, traffic = timed and self.lookahead.wanted(rows), self.cache.traffic
-        began, waited, missed = time.perf_counter(), self.reads.waited, traffic.missed_bytes
+        began, waited, missed = time.perf_counter(), self.waited, traffic.missed_bytes
         yield
         if timed:
-            seconds, waited = time.perf_counter() - began, self.reads.waited - waited
+            seconds, waited = time.perf_counter() - began, self.waited - waited
             self.lookahead.record(Timing(rows, seconds, waited, traffic.missed_bytes - missed))
         self._unfinished = False
         if time.monotonic() - self._saved > SECONDS_BETWEEN_SAVES:
             self.save_history()
+
+    @property
+    def waited(self) -> float:
+        """Seconds, for the disk and for other machines."""
+        return self.reads.waited + self.cache.traffic.awaited_seconds
 
     def make_room_for_pages(self) -> None:
         """Before pages are written, or carried state is read, outside a pass."""

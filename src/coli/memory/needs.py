@@ -17,7 +17,7 @@ class Needs:
 
     runtime: int  # the interpreter, its libraries, the tokenizer and the logits
     dense: int
-    experts: list[tuple[int, int]]  # for each layer, how many it has and the size of each
+    experts: list[tuple[int, int]]  # for each layer, how many this machine has and the size of each
     page: int
     row: int  # a row's activations within a pass
     longest: int  # the model's own limit on a sequence, in tokens
@@ -26,6 +26,7 @@ class Needs:
     scoring: int = 0  # the part of `runtime` that only the logits of many rows touch
     carried: int = 0  # a sequence's state outside its pages
     on_cards: tuple[int, ...] = ()  # for each layer, its experts that lie on a GPU
+    experts_only: bool = False  # on a cluster's worker, which holds no dense weights
 
     @classmethod
     def of(
@@ -57,8 +58,8 @@ class Needs:
             runtime=runtime + LOGIT_ROWS * logits + dense_rows * projections,
             dense=sum(record.size for record in (layout.outer, *dense)),
             experts=[
-                (len(layer), max((record.size for record in layer), default=0))
-                for layer in layout.experts_in_use(drafts)
+                (len(layer) - len(lacking), max((record.size for record in layer), default=0))
+                for layer, lacking in zip(layout.experts_in_use(drafts), layout.lacking(drafts), strict=True)
             ],
             page=page,
             row=rest + (0 if dense_rows else projections),

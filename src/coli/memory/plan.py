@@ -114,6 +114,12 @@ class Plan:
         return sum(count for count, _ in self.needs.experts)
 
     @property
+    def room(self) -> list[int]:
+        """For each layer's experts, in RAM or on a GPU."""
+        on_cards = self.needs.on_cards or [0] * len(self.quotas)
+        return [quota + more for quota, more in zip(self.quotas, on_cards, strict=True)]
+
+    @property
     def held_experts(self) -> int:
         """In RAM or on a GPU."""
         return sum(self.quotas) + sum(self.needs.on_cards)

@@ -4,6 +4,7 @@ Each layer has its own quota: one cache for all, if smaller than a token's exper
 """
 
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from coli.kernels.jit import Floats
 from coli.memory.learning.demand import Demand
@@ -12,6 +13,17 @@ PINNED_PART = 16  # by default one slot in so many is pinned
 REPIN_PASSES = 32
 REPIN_MARGIN = 1.25  # how much hotter than a pinned expert another must be to take its pin
 _PIN_WORTH = 2.0  # more than any share
+_CEDED_WORTH = -2.0  # less than any
+
+
+class Stake(NamedTuple):
+    """A machine's part in one layer's experts, in a cluster."""
+
+    lacking: frozenset[int] = frozenset()  # from its disk
+    ceded: frozenset[int] = frozenset()  # to other machines' caches, at first
+
+
+ALONE = Stake()
 
 
 class LayerPolicy:
@@ -24,13 +36,14 @@ class LayerPolicy:
         history: Sequence[float] = (),
         pinned: int | None = None,
         above: Collection[int] = (),
+        stake: Stake = ALONE,
     ) -> None:
         """`experts` is how many the layer has, or 0 if unknown; `history` is their past use, at any scale.
 
         `pinned` slots are for the experts that are hottest in the long run. Those `above` lie on a GPU: their
         use is counted, but they are neither hits nor misses.
         """
-        self.above = above
+        self.above, self._lacking, self._ceded = above, stake.lacking, set(stake.ceded | stake.lacking)
         self.quota, self._experts, self._pinned_slots = quota, experts, pinned
         self._demand = Demand(experts, history)
         self._slots: dict[int, int] = {}  # by expert
@@ -55,18 +68,24 @@ class LayerPolicy:
         return self._demand.lasting()
 
     def request(
-        self, experts: list[int], rows: list[int] | None = None
+        self, experts: list[int], rows: list[int] | None = None, own: list[int] | None = None
     ) -> tuple[dict[int, int], dict[int, int | None]]:
         """Place the distinct experts of one pass. `rows` counts who chose each; None is a single token.
 
         Returns the hits and the misses, each with its slot. A miss that isn't admitted has none. No
         expert of the pass loses its slot to another, so a prompt that needs them all flushes nothing.
+
+        Other machines compute those that aren't `own`. Their use is counted, and here they leave first.
         """
         if not experts:
             return {}, {}
         self._demand.add(experts, rows)
         self._passes_to_repin -= 1
         slots = self._slots
+        if own is not None:
+            self._ceded.update(experts)
+            experts = own
+        self._ceded.difference_update(experts)
         if self.above:
             experts = [expert for expert in experts if expert not in self.above]
         hits = {expert: slots[expert] for expert in experts if expert in slots}
@@ -90,9 +109,11 @@ class LayerPolicy:
 
     def warm(self) -> dict[int, int]:
         """Give the free slots to the absent experts most worth having, best first."""
-        all_fit = 0 < self._experts <= self.quota + len(self.above)
+        room = self.quota + len(self.above)
+        unwanted = self._lacking if self._experts - len(self._lacking) <= room else self._ceded
+        all_fit = self._experts and self._experts - len(unwanted) <= room
         wanted = range(self._experts) if all_fit else self._demand.ever_used()
-        absent = [expert for expert in wanted if expert not in self]
+        absent = [expert for expert in wanted if expert not in self and expert not in unwanted]
         absent.sort(key=self._worth(self._demand.lately()).__getitem__, reverse=True)
         placed = {expert: self._free.pop() for expert in absent[: len(self._free)]}
         self._slots |= placed
@@ -126,6 +147,8 @@ class LayerPolicy:
         worth: list[float] = shares.tolist()
         for expert in self.pins:
             worth[expert] += _PIN_WORTH
+        for expert in self._ceded:
+            worth[expert] = _CEDED_WORTH
         return worth
 
     def _repin(self) -> None:
@@ -136,5 +159,5 @@ class LayerPolicy:
         heat = self._demand.lasting().tolist()
         for expert in self.pins:
             heat[expert] *= REPIN_MARGIN
-        used = (expert for expert in self._demand.ever_used() if expert not in self.above)
+        used = (each for each in self._demand.ever_used() if not (each in self.above or each in self._ceded))
         self.pins = sorted(used, key=heat.__getitem__, reverse=True)[:count]

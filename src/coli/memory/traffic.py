@@ -18,6 +18,10 @@ class Traffic:
     arithmetic_seconds: float = 0.0  # in experts
     # Experts that the CPU didn't compute, by tier. It is replaced, never changed, so that copies stay true.
     elsewhere: Counter[str] = field(default_factory=Counter)
+    # In a cluster, the hits, misses and bytes above count the workers' too.
+    by_node: Counter[str] = field(default_factory=Counter)  # experts; replaced, as the one above
+    awaited_seconds: float = 0.0  # for workers, once this machine's own part was done
+    workers_bytes_read: int = 0
 
     @property
     def by_tier(self) -> dict[str, int]:

@@ -57,8 +57,12 @@ class Model(ABC, Generic[C]):
         """Between an expert's projections: one of `kernels.activations`."""
         return swiglu()
 
+    def activation_checks(self) -> list[selfcheck.Check]:
+        """For any but SwiGLU."""
+        return []
+
     def kernel_checks(self) -> list[selfcheck.Check]:
-        """Those of the kernels that the family uses, besides the matrices."""
+        """Those of the kernels that the family uses, besides the matrices and the activation."""
         attention = partial(selfcheck.check_attention, self.state_bytes)
         return [selfcheck.check_rowwise, selfcheck.check_mixture, attention]
 

@@ -216,11 +216,13 @@ class DeepSeek(Model[DeepSeekConfig]):
         rated = ratios.count(FINE) * keys / FINE * config.index_n_heads * config.index_head_dim
         return np.asarray(2 * config.num_attention_heads * config.head_dim * seen + rated)
 
+    def activation_checks(self) -> list[selfcheck.Check]:
+        return [partial(selfcheck_families.check_clamped_swiglu, self.config.swiglu_limit)]
+
     def kernel_checks(self) -> list[selfcheck.Check]:
         return [
             *(selfcheck.check_rowwise, selfcheck.check_gates, selfcheck.check_mixture),
             *(selfcheck_families.check_blends, selfcheck_families.check_streams),
-            partial(selfcheck_families.check_clamped_swiglu, self.config.swiglu_limit),
             partial(selfcheck.check_latent_attention, self.state_bytes),
             partial(selfcheck_families.check_window_attention, self.state_bytes),
         ]

@@ -157,12 +157,14 @@ class Kimi(Model[KimiConfig]):
         attend = config.num_attention_heads * (2 * config.kv_lora_rank + config.qk_rope_head_dim)
         return len(self.latents) * attend * keys + recurring * 5 * config.num_heads * config.head_dim**2
 
-    def kernel_checks(self) -> list[selfcheck.Check]:
+    def activation_checks(self) -> list[selfcheck.Check]:
         limits = self.config.activation_situ_beta, self.config.activation_situ_linear_beta
+        return [partial(selfcheck_families.check_situ, *limits)]
+
+    def kernel_checks(self) -> list[selfcheck.Check]:
         return [
             *(selfcheck.check_rowwise, selfcheck.check_gates, selfcheck.check_mixture),
             *(selfcheck_families.check_blends, selfcheck_families.check_delta_rule),
-            partial(selfcheck_families.check_situ, *limits),
             partial(selfcheck.check_latent_attention, self.state_bytes),
         ]
 

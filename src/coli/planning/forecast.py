@@ -40,6 +40,15 @@ class Forecast(NamedTuple):
     prompt_bottleneck: str  # disk or arithmetic
 
 
+class Terms(NamedTuple):
+    """The seconds that a cluster's forecast begins from."""
+
+    token_dense: float
+    hidden_by_lookahead: float  # of the former
+    prompt_dense: float
+    prompt_experts: float
+
+
 def expected_hit_rate(slots: float, experts: int, chosen: int) -> float:
     """A curve through the hit rates of two real models' routing."""
     reach = math.pow(slots / chosen, 0.6)
@@ -60,8 +69,7 @@ def forecast(
     missed = (1 - hit_rate) * size + plan.streamed_bytes
 
     # A layer's reads can't begin before its attention ends, unless they are guesses or dense weights.
-    dense = cards.seconds([layout.outer, *layout.dense], speeds.token, CardSpeeds.one_row)
-    dense += _PYTHON_SECONDS * len(layout.dense)
+    dense = _token_dense(layout, speeds, cards)
     experts, layers = _NO_CARDS.seconds(routed, speeds.token), len(routed) / chosen
     if cards.slowest and (there := hit_rate_of(*cards.quotas)):
         experts = max((1 - there) * experts, layers * cards.slowest.one_row(there * size / layers))
@@ -75,6 +83,20 @@ def forecast(
     return Forecast(
         hit_rate, missed, 1 / seconds, bottleneck, *_prompt(model, layout, plan, speeds, prompt, cards)
     )
+
+
+def terms(
+    model: Model[Any], layout: Layout, plan: Plan, speeds: Speeds, prompt: int, gpus: Sequence[Share] = ()
+) -> Terms:
+    cards = _Cards(gpus)
+    dense = _token_dense(layout, speeds, cards)
+    hidden = _HIDDEN_BY_LOOKAHEAD * dense * (plan.needs.slot >= LARGE_EXPERT_BYTES)
+    return Terms(dense, hidden, *_prompt_arithmetic(model, layout, speeds, prompt, cards))
+
+
+def _token_dense(layout: Layout, speeds: Speeds, cards: "_Cards") -> float:
+    matrices = cards.seconds([layout.outer, *layout.dense], speeds.token, CardSpeeds.one_row)
+    return matrices + _PYTHON_SECONDS * len(layout.dense)
 
 
 class _Cards:
@@ -112,14 +134,22 @@ class _Cards:
 _NO_CARDS = _Cards(())
 
 
+def _prompt_arithmetic(
+    model: Model[Any], layout: Layout, speeds: Speeds, tokens: int, cards: _Cards
+) -> tuple[float, float]:
+    """Of the dense part with attention, and of the experts on the CPU."""
+    routed = [record for layer in layout.experts for record in layer[: model.config.num_experts_per_tok]]
+    attention = float(model.attention_products(np.arange(1.0, tokens + 1)).sum()) / speeds.block[F32]
+    dense = (tokens * cards.seconds(layout.dense, speeds.block) + attention) / _PROMPT_EFFICIENCY
+    return dense, tokens * _NO_CARDS.seconds(routed, speeds.block) / _PROMPT_EFFICIENCY
+
+
 def _prompt(
     model: Model[Any], layout: Layout, plan: Plan, speeds: Speeds, tokens: int, cards: _Cards
 ) -> tuple[float, str]:
     chosen, blocks = model.config.num_experts_per_tok, -(-tokens // plan.block_rows)
     routed = [record for layer in layout.experts for record in layer[:chosen]]
-    attention = float(model.attention_products(np.arange(1.0, tokens + 1)).sum()) / speeds.block[F32]
-    dense = (tokens * cards.seconds(layout.dense, speeds.block) + attention) / _PROMPT_EFFICIENCY
-    experts = tokens * _NO_CARDS.seconds(routed, speeds.block) / _PROMPT_EFFICIENCY
+    dense, experts = _prompt_arithmetic(model, layout, speeds, tokens, cards)
 
     rows, needs = tokens // blocks, plan.needs
     if card := cards.slowest:

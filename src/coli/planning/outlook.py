@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,12 @@ from typing import Any
 from coli.chat.tokenizer import has_tokenizer
 from coli.checkpoint.files import existing_parent
 from coli.checkpoint.precision import Precision
-from coli.engine import plan_for
+from coli.cluster.opening import connected
+from coli.cluster.placement import GIGABIT, Facts
 from coli.errors import ColiError
 from coli.kernels.selfcheck import check_kernels
 from coli.kernels.team import team
-from coli.library import find_gpus, plan_cards, plan_model, sized_model
+from coli.library import find_gpus, plan_cards, plan_for, plan_model, sized_model
 from coli.memory import machine
 from coli.memory.drives import read_speed
 from coli.memory.mirrors.opening import open_mirrors
@@ -21,7 +23,8 @@ from coli.memory.plan import Plan
 from coli.memory.reads import READ_THREADS
 from coli.memory.vram.plan import Share
 from coli.planning import speeds
-from coli.planning.forecast import LONG_PROMPT, Forecast, Speeds, forecast
+from coli.planning.forecast import LONG_PROMPT, Forecast, Speeds, forecast, terms
+from coli.planning.scaling import USUAL_LATENCY, ClusterForecast, Scaling, Wiring
 from coli.planning.subject import Subject
 from coli.profiles import tuned
 from coli.progress import Progress
@@ -46,9 +49,17 @@ class Outlook:
     prompt_tokens: int
     forecast: Forecast
     gpus: Sequence[Share] = ()
+    wiring: Wiring | None = None
+    scaling: Sequence[ClusterForecast] = ()  # for ever more nodes
+    nodes: Sequence[dict[str, Any]] = ()  # of a real cluster
 
     def figures(self) -> dict[str, Any]:
         sizes = "budget dense streamed expert_cache state work runtime lent total"
+        cluster = self.wiring and {
+            **self.wiring._asdict(),
+            "nodes": self.nodes,
+            "scaling": [each._asdict() for each in self.scaling],
+        }
         return {
             "model": self.name,
             "experts": self.precision.experts.name,
@@ -66,6 +77,7 @@ class Outlook:
             "disk_speed": self.disk_speed,
             "prompt_tokens": self.prompt_tokens,
             **self.forecast._asdict(),
+            **({"cluster": cluster} if cluster else {}),
         }
 
 
@@ -75,7 +87,11 @@ def outlook(
     experts: str | None = None,
     dense: str | None = None,
     disk_speed: float | None = None,
+    nodes: int | None = None,
+    bandwidth: float = GIGABIT,
+    latency: float | None = None,
 ) -> Outlook:
+    """With `nodes`, also for so many machines like this one; with a cluster in the settings, for that."""
     subject = Subject.find(settings.model, settings.home_folder, progress, experts, dense)
     store = subject.store
     if store:
@@ -102,6 +118,22 @@ def outlook(
             token[encoding], block[encoding] = speeds.token_rate(encoding, room), speeds.block_rate(encoding)
             advance(1)
     prompt = min(LONG_PROMPT, needs.longest)
+    measured, wiring, scaling = Speeds(disk_speed, token, block), None, []
+    figures: list[dict[str, Any]] = []
+    if nodes or settings.cluster:
+        scale = Scaling(
+            model, layout, plan, terms(model, layout, plan, measured, prompt, vram.shares), prompt
+        )
+        if nodes:
+            wiring = Wiring(bandwidth, USUAL_LATENCY if latency is None else latency)
+            counts = sorted({min(nodes, 2**power) for power in range(nodes.bit_length() + 1)})
+            scaling = [scale.forecast(scale.alike(count, measured), wiring) for count in counts]
+        else:
+            facts, figures = _cluster_now(subject, plan, settings, progress)
+            wiring = Wiring(
+                bandwidth, max(each["trip_seconds"] for each in figures) if latency is None else latency
+            )
+            scaling = [scale.forecast([*scale.alike(1, measured), *facts], wiring)]
     return Outlook(
         name=settings.model,
         precision=layout.precision,
@@ -113,9 +145,27 @@ def outlook(
         free_disk_bytes=None if store else shutil.disk_usage(existing_parent(settings.home_folder)).free,
         disk_speed=disk_speed,
         prompt_tokens=prompt,
-        forecast=forecast(model, layout, plan, Speeds(disk_speed, token, block), prompt, vram.shares),
+        forecast=forecast(model, layout, plan, measured, prompt, vram.shares),
         gpus=vram.shares,
+        wiring=wiring,
+        scaling=scaling,
+        nodes=figures,
     )
+
+
+def _cluster_now(
+    subject: Subject, plan: Plan, settings: Settings, progress: Progress
+) -> tuple[list[Facts], list[dict[str, Any]]]:
+    """Of its workers."""
+    if not subject.store:
+        raise ColiError(
+            "A cluster's workers measure themselves on the model, which isn't here yet. "
+            "Run it once, or predict with --nodes N."
+        )
+    with closing(connected(settings, progress)) as cluster:
+        cluster.enlist(subject.store, plan)
+        workers = cluster.members.workers
+        return [each.facts for each in workers], [cluster.members.figures_of(each) for each in workers]
 
 
 def _budget(ram: int | None, progress: Progress) -> int:

@@ -83,6 +83,7 @@ class Gauges:
         plan, traffic, pool, now = runner.plan, runner.cache.traffic, runner.pool, time.perf_counter()
         parts = {
             "disk": runner.memory.reads.waited,
+            "workers": traffic.awaited_seconds,
             "experts": traffic.arithmetic_seconds,
             "sampling": runner.choosing_seconds,
         }
@@ -101,7 +102,8 @@ class Gauges:
             "misses": traffic.misses,
             "experts_by_tier": traffic.by_tier,
             "gpus": [share.figures() for share in vram.plan.shares],
-            "bytes_read": runner.reader.bytes_read,
+            "nodes": self._engine.nodes,
+            "bytes_read": self._engine.bytes_read,
             "running": running,
             "queued": waiting + self._queued(),
             "pages": {"used": pool.size - pool.available, "kept": pool.idle, "all": pool.size},

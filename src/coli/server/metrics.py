@@ -13,6 +13,14 @@ from coli.terminal import note
 
 _SECONDS = (0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000, 10_000)
 _POLLED = ("/health", "/metrics", "/live", "/static")
+_OF_NODES: list[tuple[str, type[CounterMetricFamily | GaugeMetricFamily], str, str]] = [
+    ("experts", CounterMetricFamily, "experts", "That it has computed."),
+    ("hits", CounterMetricFamily, "expert_hits", "Those of them that were cached."),
+    ("bytes_read", CounterMetricFamily, "read_bytes", "From its model's files."),
+    ("cache_bytes", GaugeMetricFamily, "cache_bytes", "Its room for experts."),
+    ("rss_bytes", GaugeMetricFamily, "memory_bytes", "Of its process."),
+    ("trip_seconds", GaugeMetricFamily, "round_trip_seconds", "Of a layer for one token, less its work."),
+]
 
 
 class Metrics(Collector):
@@ -70,6 +78,11 @@ class Metrics(Collector):
             for kind in ("dense", "expert", "total"):
                 vram.add_metric([str(number), kind], gpu[f"{kind}_bytes"])
         yield vram
+        for key, metric, name, about in _OF_NODES:
+            of_nodes = metric(f"coli_node_{name}", about, labels=["node"])
+            for node in figures["nodes"]:
+                of_nodes.add_metric([node["name"]], node[key])
+            yield of_nodes
         for key, family in (
             ("experts_by_tier", CounterMetricFamily("coli_experts", "By where they ran.", labels=["kind"])),
             ("pages", GaugeMetricFamily("coli_pages", "Of attention state.", labels=["kind"])),

@@ -44,7 +44,9 @@ def record_file(checksum: str) -> str:
 
 
 def fingerprint(store: Store) -> str:
-    """Unlike the revision, it tells precisions apart."""
+    """Unlike the revision, it tells precisions apart. A share has that of the whole."""
+    if store.layout.share:
+        return store.layout.share.model
     sizes = sorted((path.name, path.stat().st_size) for path in store.files)
     checksums = store.manifest.checksums if isinstance(store, Container) else None
     return xxhash.xxh3_128_hexdigest(json.dumps([store.revision, sizes, checksums], sort_keys=True).encode())

@@ -76,6 +76,8 @@ class VramPlan:
     def dense_records(self) -> list[Record]:
         """Those that can't stream first."""
         layout, needs = self.layout, self.alone.needs
+        if needs.experts_only:
+            return []
         draft = [layout.draft_dense] if needs.drafts and layout.draft_dense else []
         return [layout.outer, *draft, *(layout.dense[index] for index in needs.streaming_order)]
 
@@ -92,7 +94,10 @@ class VramPlan:
             needs,
             runtime=needs.runtime + sum(share.ram_bytes for share in self.shares),
             dense=needs.dense - moved,
-            layers=tuple(0 if record.name in placed else record.size for record in self.layout.dense),
+            layers=tuple(
+                0 if record.name in placed else size
+                for record, size in zip(self.layout.dense, needs.layers, strict=False)
+            ),
             on_cards=held,
         )
         fixed = self.alone.fixed_quotas and tuple(map(min, self.alone.fixed_quotas, needs.cacheable))

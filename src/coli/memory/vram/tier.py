@@ -14,6 +14,7 @@ from coli.devices.matrix import DeviceMatrix
 from coli.devices.shelf import Place, Shelf
 from coli.kernels.jit import Bytes
 from coli.memory.arena import allocate
+from coli.memory.policy import Stake
 from coli.memory.reads import Read, ReadQueue
 from coli.memory.vram.pins import Pins
 from coli.memory.vram.plan import QUEUES, Share, VramPlan, rest_bytes
@@ -78,7 +79,12 @@ class Slot(NamedTuple):
 
 class Vram:
     def __init__(
-        self, plan: VramPlan, store: Store, reads: ReadQueue, usage: Sequence[Sequence[float]]
+        self,
+        plan: VramPlan,
+        store: Store,
+        reads: ReadQueue,
+        usage: Sequence[Sequence[float]],
+        stakes: Sequence[Stake],
     ) -> None:
         """`usage` is the experts' past use, by layer. No device is touched until `load`."""
         self.plan, self._store, self._reads = plan, store, reads
@@ -86,7 +92,7 @@ class Vram:
         self.holders = [Holder(share) for share in plan.shares]
         self.slots = [self._reserve(layer, size) for layer, (_, size) in enumerate(plan.alone.needs.experts)]
         self.pins = [
-            Pins(len(slots), _hottest_first(len(records), usage[layer]) if slots else ())
+            Pins(len(slots), _hottest_first(len(records), usage[layer], stakes[layer]) if slots else ())
             for layer, (slots, records) in enumerate(zip(self.slots, self._experts, strict=True))
         ]
 
@@ -169,6 +175,6 @@ class Vram:
             holder.close()
 
 
-def _hottest_first(experts: int, usage: Sequence[float]) -> list[int]:
+def _hottest_first(experts: int, usage: Sequence[float], stake: Stake) -> list[int]:
     order: list[int] = np.argsort(-np.pad(usage, (0, experts - len(usage))), kind="stable").tolist()
-    return order
+    return sorted((expert for expert in order if expert not in stake.lacking), key=stake.ceded.__contains__)

@@ -5,7 +5,7 @@ import { count, figure, percent, size } from "./units.js";
 
 const SECONDS_OF_WORK = 5;
 const SECONDS_OF_DISK = 2;
-const TIME = { disk: "Disk wait", experts: "Experts", dense: "Attention and dense", sampling: "Sampling" };
+const TIME = { disk: "Disk wait", workers: "Workers", experts: "Experts", dense: "Attention and dense", sampling: "Sampling" };
 const MEMORY = { dense: "Dense", experts: "Experts", context: "Context", other: "Other" };
 const VRAM = { dense: "Dense", gpu: "Experts", other: "Work" };
 
@@ -43,10 +43,34 @@ function showGpus({ gpus, experts_by_tier: tiers }, before) {
   byId("vram").hidden = byId("legend-gpu").hidden = !gpus.length;
   const sum = (key) => total(gpus.map((gpu) => gpu[key] ?? gpu.total_bytes));
   const [dense, gpu, used, budget] = ["dense", "expert", "total", "budget"].map((kind) => sum(`${kind}_bytes`));
-  const [all, onCpu] = [total(tiers) - total(before), tiers.cpu - before.cpu];
+  const [all, onGpus] = [total(tiers) - total(before), tiers.cuda + tiers.wgpu - before.cuda - before.wgpu];
   const names = gpus.map(({ name }) => name).join(", ");
-  const title = `${size(used)} on ${names}${all ? `, running ${percent(1 - onCpu / all)} of experts` : ""}`;
+  const title = `${size(used)} on ${names}${all ? `, running ${percent(onGpus / all)} of experts` : ""}`;
   bar("vram", title, VRAM, { dense, gpu, other: used - dense - gpu }, budget || 1, size);
+}
+
+function showNodes({ nodes }, before) {
+  const section = byId("cluster");
+  section.hidden = !nodes.length;
+  const lately = nodes.map((node) => {
+    const earlier = before.find(({ name, experts }) => name === node.name && experts <= node.experts);
+    return { ...node, experts: node.experts - (earlier?.experts ?? 0), hits: node.hits - (earlier?.hits ?? 0) };
+  });
+  const all = total(lately.map(({ experts }) => experts));
+  section.querySelector("h2 span").textContent = `${nodes.length} node${nodes.length === 1 ? "" : "s"}`;
+  section.querySelector("tbody").replaceChildren(
+    ...lately.map((node) => {
+      const cells = [
+        node.name,
+        all ? percent(node.experts / all) : "–",
+        node.experts ? percent(node.hits / node.experts) : "–",
+        size(node.bytes_read),
+        size(node.cache_bytes),
+        node.trip_seconds ? `${figure(1000 * node.trip_seconds)} ms` : "–",
+      ];
+      return make("tr", {}, ...cells.map((text) => make("td", {}, text)));
+    }),
+  );
 }
 
 export function showGauges(now) {
@@ -70,8 +94,10 @@ export function showGauges(now) {
   bar("memory", title, MEMORY, memory, Math.max(budget, total(memory)), size);
 
   showGpus(now, before.experts_by_tier);
+  showNodes(now, before.nodes);
 
-  const spent = Object.fromEntries(Object.keys(TIME).map((kind) => [kind, Math.max(0, now.seconds[kind] - before.seconds[kind])]));
+  const labels = Object.fromEntries(Object.entries(TIME).filter(([kind]) => kind !== "workers" || now.nodes.length));
+  const spent = Object.fromEntries(Object.keys(labels).map((kind) => [kind, Math.max(0, now.seconds[kind] - before.seconds[kind])]));
   const whole = total(spent) || 1;
-  bar("time", "of the latest passes", TIME, spent, whole, (seconds) => percent(seconds / whole));
+  bar("time", "of the latest passes", labels, spent, whole, (seconds) => percent(seconds / whole));
 }

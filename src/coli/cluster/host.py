@@ -1,0 +1,104 @@
+"""coli inside a stock Dask worker. It has one tenant, which drivers open and call.
+
+A tenant runs on a thread of its own, so the worker answers pings meanwhile. Nothing heavy is imported here.
+"""
+
+import asyncio
+import gc
+import pkgutil
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from distributed.protocol.serialize import ToPickle
+
+from coli.cluster.offer import Offer
+from coli.errors import ColiError
+
+LEASE_SECONDS = 10.0  # a driver that sends no ping for so long has left
+KEPT_SECONDS = 900.0  # a tenant outlasts its last driver, so that the next run finds a warm cache
+
+
+def _build() -> str:
+    """Two checkouts with one version number may still compute differently."""
+    digest = xxhash.xxh3_64()
+    for path in sorted(Path(__file__).parent.parent.rglob("*.py"), key=Path.as_posix):
+        digest.update(path.read_bytes().replace(b"\r\n", b"\n"))
+    return f"{version('coli')}+{digest.hexdigest()[:8]}"
+
+
+BUILD = _build()
+
+
+def install(dask_worker: Any) -> str:
+    """Drivers of any version call this first, so its name and its result must stay."""
+    if "coli_open" not in dask_worker.handlers:
+        host = Host(dask_worker.memory_manager.memory_limit)
+        for name in ("open", "call", "ping", "leave"):
+            dask_worker.handlers[f"coli_{name}"] = getattr(host, name)
+    return BUILD
+
+
+class Host:
+    """Results are pickled. So is a `ColiError`, which the worker's log needs no traceback for."""
+
+    def __init__(self, memory_limit: int | None) -> None:
+        self._memory_limit, self._thread = memory_limit, ThreadPoolExecutor(1, "coli-tenant")
+        self._tenant: Any = None
+        self._key: object = None
+        self._drivers: dict[str, float] = {}  # when each was last heard of
+        self._expiry: asyncio.TimerHandle | None = None
+
+    async def open(self, driver: str, kind: str, offer: Offer) -> Any:
+        """`kind` names the tenant's class. One that is there for the same offer is shared."""
+        now, key = time.monotonic(), (kind, offer.key)
+        if key != self._key:
+            if any(now - heard < LEASE_SECONDS for other, heard in self._drivers.items() if other != driver):
+                return ToPickle(ColiError("It is busy with another driver's work. Wait for that to end."))
+            self._key, self._drivers = key, {}
+            self._thread.submit(self._evict)
+        self._drivers[driver] = now
+        self.ping(driver)
+        return await self._run(partial(self._admit, kind, offer))
+
+    async def call(self, driver: str, request: tuple[str, tuple[Any, ...]]) -> Any:
+        if driver not in self._drivers:
+            return ToPickle(ColiError("Another driver has taken it over. Wait for that one to end."))
+        return await self._run(lambda: getattr(self._tenant, request[0])(*request[1]))
+
+    def ping(self, driver: str) -> None:
+        if driver in self._drivers:
+            self._drivers[driver] = time.monotonic()
+            if self._expiry:
+                self._expiry.cancel()
+            self._expiry = asyncio.get_running_loop().call_later(KEPT_SECONDS, self._expire)
+
+    def leave(self, driver: str) -> None:
+        if self._drivers.pop(driver, None) and self._tenant and not self._tenant.lasts:
+            self._expire()
+
+    async def _run(self, work: Callable[[], object]) -> Any:
+        try:
+            return ToPickle(await asyncio.get_running_loop().run_in_executor(self._thread, work))
+        except ColiError as error:
+            return ToPickle(ColiError(str(error)))
+
+    def _admit(self, kind: str, offer: Offer) -> object:
+        self._tenant = self._tenant or pkgutil.resolve_name(kind)(offer, self._memory_limit)
+        return self._tenant.facts()
+
+    def _expire(self) -> None:
+        self._key, self._drivers = None, {}
+        self._thread.submit(self._evict)
+
+    def _evict(self) -> None:
+        tenant, self._tenant = self._tenant, None
+        if tenant:
+            tenant.close()
+            del tenant
+            gc.collect()

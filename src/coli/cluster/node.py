@@ -1,0 +1,170 @@
+"""A worker's experts: the same cache, reader, kernels and GPUs as the driver's, and no dense weights."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from coli.assembly import assemble, open_history
+from coli.checkpoint.store import Store
+from coli.cluster.lodging import settings_for
+from coli.cluster.offer import Offer
+from coli.cluster.placement import Facts
+from coli.cluster.survey import facts_of
+from coli.devices import DeviceFailure
+from coli.experts.cards import experts_in
+from coli.experts.cpu import Choice, CpuExperts
+from coli.kernels.jit import IntRows, Rows
+from coli.kernels.selfcheck import Check, check_demand, check_kernels, check_mixture
+from coli.kernels.team import team
+from coli.library import find_gpus, needs_of, open_store, plan_cards, plan_for, sized_model
+from coli.memory import machine
+from coli.memory.hierarchy import Hierarchy
+from coli.memory.needs import Needs
+from coli.memory.numa import Numa
+from coli.memory.plan import STREAMED_BLOCK
+from coli.memory.policy import Stake
+from coli.memory.reads import READ_THREADS
+from coli.memory.traffic import Traffic
+from coli.models.base import Model
+from coli.profiles import tuned
+from coli.progress import StderrProgress
+from coli.settings import Settings
+
+KIND = f"{__name__}:Node"
+# For each value of a row: as it arrives and is prepared, its sum, and the sum on its way out.
+_BYTES_OF_A_VALUE = 32
+_ROOM_SECONDS = 30.0  # a large call keeps its memory so long, since prompts and tokens take turns
+
+
+class Reply(NamedTuple):
+    sums: IntRows
+    cached: frozenset[int]  # in this layer, afterwards
+    traffic: Traffic  # since the last reply
+    seconds: float
+    rss_bytes: int
+
+
+def _needs_of(model: Model[Any], store: Store, settings: Settings) -> Needs:
+    layout, (width, hidden) = store.layout, store.layout.expert_shape
+    if settings.draft and layout.table.draft:
+        model = model.with_draft_layer(layout.table.draft)
+    middles = model.config.num_experts_per_tok * layout.precision.experts.prepared_bytes(width)
+    return Needs(
+        runtime=(settings.read_threads or READ_THREADS) * store.scratch_bytes,
+        dense=0,
+        experts=needs_of(model, layout, 0).experts,
+        page=1,  # it has no attention state, but a plan divides by this
+        row=_BYTES_OF_A_VALUE * hidden + middles,
+        longest=STREAMED_BLOCK,
+        drafts=model.drafts,
+        experts_only=True,
+    )
+
+
+class Node:
+    lasts = True
+
+    def __init__(self, offer: Offer, memory_limit: int | None) -> None:
+        self._progress = progress = StderrProgress()
+        settings, here = settings_for(offer, memory_limit, progress), machine.Machine.probe()
+        family, store, _ = open_store(Path(settings.model), settings, progress)
+        self._store, self._settings = store, (settings := tuned(settings, store, progress))
+        layout = store.layout = store.layout.with_float_inputs() if settings.float_inputs else store.layout
+        model, budget = sized_model(family, layout, settings, progress), here.budget(settings.ram, progress)
+        self._numa, self._activation = Numa.choose(settings.numa, here), model.activation()
+        team.use(settings.threads or here.default_threads)
+        self._numa.pin(team.helper_ids())
+        checks: list[Check] = [check_mixture, check_demand, *model.activation_checks()]
+        check_kernels([layout.precision.experts], checks, progress)
+        gpus = find_gpus(model, layout, settings, budget, progress)
+
+        machine.return_free_memory()
+        needs, grown = _needs_of(model, store, settings), machine.rss_bytes()
+        alone = plan_for(needs, budget, replace(settings, ctx=None, slots=None), grown)
+        self._cards = plan_cards(model, layout, alone, gpus.cards, progress)
+        self._facts = facts_of(store, self._cards.ram, settings)
+        self._memory: Hierarchy | None = None
+        self._reported, self._room, self._room_until = Traffic(), 0, 0.0
+        self._rss, self._rss_until = 0, 0.0
+        progress.notice(f"coli: serving {store.folder}, with room for {sum(self._facts.room):,} experts")
+
+    def facts(self) -> Facts:
+        if not self._memory:
+            return self._facts
+        return self._facts._replace(cached=[self._cached(n) for n in range(len(self._facts.room))])
+
+    def begin(self, usage: list[list[float]], stakes: Sequence[Stake]) -> Facts:
+        """With the driver's history. A node that an earlier run has warmed stays as it is."""
+        if not self._memory:
+            settings, progress = replace(self._settings, history="off", pin=None), self._progress
+            history = open_history(self._store, settings, progress)
+            history.usage = usage
+            cards = self._cards
+            memory = assemble(self._store, cards.ram, settings, self._numa, progress, cards, history, stakes)
+            try:
+                memory.load(progress)
+            except BaseException:
+                memory.close()
+                raise
+            self._experts: CpuExperts = experts_in(memory, self._activation)
+            self._memory = memory
+        return self.facts()
+
+    def compute(self, layer: int, choice: Choice, pass_rows: int, *routed: Any) -> Reply:
+        """`routed` are the rows that chose any of its experts, with their choices and gates."""
+        memory, began = self._loaded, time.perf_counter()
+        x, chosen, gates = (np.require(array, requirements=["C", "A", "W"]) for array in routed)
+        while True:
+            memory.mend(self._progress)
+            counted = replace(memory.cache.traffic)
+            try:
+                sums = self._sums(layer, choice, pass_rows, x, chosen, gates)
+                break
+            except DeviceFailure:
+                if not memory.vram.failed:
+                    raise
+        now = replace(memory.cache.traffic, workers_bytes_read=memory.reads.reader.bytes_read)
+        news = replace(now - self._reported, hits=now.hits - counted.hits, misses=now.misses - counted.misses)
+        self._reported = now
+        if began > self._rss_until:
+            self._rss, self._rss_until = machine.rss_bytes() + memory.vram.driver_bytes, began + 1
+        return Reply(sums, self._cached(layer), news, time.perf_counter() - began, self._rss)
+
+    def _sums(
+        self, layer: int, choice: Choice, pass_rows: int, x: Rows, chosen: IntRows, gates: Rows
+    ) -> IntRows:
+        rows, now = min(pass_rows, self._facts.most_rows), time.monotonic()
+        if rows >= self._room or now > self._room_until:
+            self._room, self._room_until = rows, now + _ROOM_SECONDS
+        with self._loaded.serving(self._room, timed=False):
+            mixture = self._experts.mixture(layer, x, chosen, gates)
+            self._experts.compute(layer, mixture, choice).finish()
+        return mixture.sums
+
+    def guess(self, layer: int, experts: list[int], certain: bool, own: list[int]) -> None:
+        self._loaded.cache.guess(layer, experts, certain, own)
+
+    def observe(self, layer: int, choice: Choice) -> None:
+        """A pass in which it has no part, after a guess."""
+        for _ in self._loaded.cache.fetch(layer, *choice):
+            pass
+
+    def finish_warming(self) -> None:
+        self._loaded.finish_warming(self._progress)
+
+    @property
+    def _loaded(self) -> Hierarchy:
+        assert self._memory
+        return self._memory
+
+    def _cached(self, layer: int) -> frozenset[int]:
+        policy = self._loaded.cache.policies[layer]
+        return frozenset([*policy.cached, *policy.above])
+
+    def close(self) -> None:
+        if self._memory:
+            self._memory.close()
