@@ -11,7 +11,7 @@ from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from statistics import median, quantiles
+from statistics import median
 
 import numpy as np
 from common import conclude, machine, spread
@@ -83,7 +83,10 @@ def start_cluster(stack: ExitStack, workers: int, tls: bool, delay: float, *flag
 
 
 def trip(tls: bool, delay: float) -> None:
-    """A whole layer of one token, from `start` to `result`, by how many workers it went to."""
+    """A whole layer of one token, from `start` to `result`, by how many workers it went to.
+
+    Its round trip is what it takes beyond the same layer on the driver alone.
+    """
     random, times = np.random.default_rng(0), defaultdict(list)
     x = random.standard_normal((1, WIDE["hidden_size"]), np.float32)
     with ExitStack() as stack:
@@ -91,24 +94,30 @@ def trip(tls: bool, delay: float) -> None:
             json.dumps(WIDE)
         )
         model = coli.synth(config, config.with_name("model")).folder
-        engine = stack.enter_context(coli.load(model, history="off", **start_cluster(stack, 4, tls, delay)))
+        engine = stack.enter_context(coli.load(model, history="off", threads=1, **start_cluster(stack, 4, tls, delay)))
         engine.cluster.finish_warming()
+        shared = engine.runner.model.experts
         for turn in range(5000):
-            chosen = random.permutation(WIDE["num_experts"])[None, : 1 + turn % 8]
-            before, began = engine.runner.cache.traffic.by_node, time.perf_counter()
-            engine.runner.model.experts.start(0, x, chosen, np.ones(chosen.shape, np.float32)).result()
-            seconds, worked = time.perf_counter() - began, engine.runner.cache.traffic.by_node - before
-            times[len(worked.keys() - {"driver"})].append(1000 * seconds)
+            chosen, seconds = random.permutation(WIDE["num_experts"])[None, : 1 + turn % 8], []
+            before = engine.runner.cache.traffic.by_node
+            for experts in (shared.local, shared):
+                began, used = time.perf_counter(), time.process_time()
+                experts.start(0, x, chosen, np.ones(chosen.shape, np.float32)).result()
+                seconds += [time.perf_counter() - began, time.process_time() - used]
+            workers = len((engine.runner.cache.traffic.by_node - before).keys() - {"driver"})
+            times[workers].append(1000 * np.array(seconds))
     where = f"{1000 * delay:g} ms each way" if delay else "loopback"
     print(f"rows of {WIDE['hidden_size']:,}, {'TLS' if tls else 'TCP'}, {where}; {machine()}")
+    trips = {}
     for workers, values in sorted(times.items()):
+        alone, used_alone, whole, used = np.transpose(values)
+        trips[workers] = np.median(whole - alone)
         print(
-            f"{workers} workers: {median(values):.2f} ms, "
-            f"90% within {quantiles(values, n=10)[-1]:.2f} ({len(values)} layers)"
+            f"{workers} workers, {len(whole)} layers: a round trip of {trips[workers]:.2f} ms, "
+            f"90% within {np.quantile(whole - alone, 0.9):.2f}; "
+            f"the driver's CPU has {np.median(used - used_alone):.2f} of it"
         )
-    conclude(
-        {} if delay else {"at most 5 ms, to any number": all(median(times[n]) <= 5 for n in range(1, 5))}
-    )
+    conclude({f"at most 5 ms to {n}": trips[n] <= 5 for n in trips if n and not delay})
 
 
 def scale(model: str, tls: bool, delay: float, disk: float, ram: str, expert_cache: str | None) -> None:

@@ -12,7 +12,7 @@ from support import Notices, call_coli, random_tokens, refusal, same_bits
 
 import coli
 from coli.batches.spread import Spread
-from coli.cluster import members, network, roster
+from coli.cluster import link, members, network, roster
 from coli.cluster.access import Access
 from coli.cluster.experts import _Layer
 from coli.cluster.offer import Offer
@@ -136,16 +136,16 @@ def test_a_failing_disk_a_missing_model_and_a_lost_batch(dask, container, engine
 
         requests = [{"prompt": f"why {n}", "max_tokens": 9, "seed": n} for n in range(8)]
         answers = {n: done.tokens for n, done in engine.batch(enumerate(requests))}
-        spread, call = Spread(shared, shared.cluster, Settings(str(container)), notices), network.Link.call
+        spread, call = Spread(shared, shared.cluster, Settings(str(container)), notices), link.Link.call
 
-        def dying(link, method, *arguments):
-            if link.name == "b" and "b" in dask._processes:
+        def dying(line, method, *arguments):
+            if line.name == "b" and "b" in dask._processes:
                 assert len(arguments[0]) == 4
                 dask.kill("b")
-            return call(link, method, *arguments)
+            return call(line, method, *arguments)
 
         with monkeypatch.context() as patch:
-            patch.setattr(network.Link, "call", dying)
+            patch.setattr(link.Link, "call", dying)
             outcomes = list(spread.outcomes(enumerate(requests), 8))
         assert sorted((n, done.tokens) for n, done in outcomes) == sorted(answers.items())
 

@@ -13,7 +13,7 @@ from serving import CHAT, asking, served, until
 from support import Notices, call_coli, random_tokens, run_coli, same_bits
 
 import coli
-from coli.cluster import host, network
+from coli.cluster import host, link
 from coli.cluster.experts import _Layer
 
 pytestmark = pytest.mark.cluster
@@ -74,10 +74,8 @@ def test_a_layer_costs_one_round_trip_to_each_worker_all_at_once(pair, container
         return result(layer)
 
     with coli.load(container, cluster=pair.address, draft=0) as engine:
-        calls, call = [], network.Link.call
-        monkeypatch.setattr(
-            network.Link, "call", lambda *given, **more: calls.append(0) or call(*given, **more)
-        )
+        calls, call = [], link.Link.call
+        monkeypatch.setattr(link.Link, "call", lambda *given, **more: calls.append(0) or call(*given, **more))
         monkeypatch.setattr(_Layer, "result", watched)
         answer(engine)
     assert len(calls) == sum(map(len, flying)) and max(map(len, flying)) == 2
@@ -132,7 +130,7 @@ def test_another_version_is_refused(pair, container, monkeypatch):
 
 
 def test_a_worker_without_coli_is_refused(pair, container, monkeypatch):
-    monkeypatch.setattr(network.pickle, "dumps", lambda *_, **__: b"cno_coli_here\ninstall\n.")
+    monkeypatch.setattr(link.pickle, "dumps", lambda *_, **__: b"cno_coli_here\ninstall\n.")
     with pytest.raises(coli.ColiError, match="can't be used: it has no coli"):
         coli.load(container, cluster=pair.address)
 

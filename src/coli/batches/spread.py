@@ -13,8 +13,8 @@ from coli.batches import desk
 from coli.batches.requests import Fields
 from coli.chat.together import Key
 from coli.cluster.driver import Cluster
+from coli.cluster.link import Link
 from coli.cluster.members import DRIVER, offer_of
-from coli.cluster.network import Link
 from coli.cluster.roster import Roster
 from coli.decoding.events import Done
 from coli.engine import Engine

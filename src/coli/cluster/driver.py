@@ -6,8 +6,9 @@ from typing import Any
 from coli.checkpoint.store import Store
 from coli.cluster.access import Access
 from coli.cluster.experts import ClusterExperts, row_bytes
+from coli.cluster.link import Silent
 from coli.cluster.members import Members
-from coli.cluster.network import Network, Silent
+from coli.cluster.network import Network
 from coli.cluster.roster import present
 from coli.cluster.survey import facts_of
 from coli.errors import ColiError

@@ -1,14 +1,14 @@
 """A layer's experts, shared out among the nodes: one round trip to each, all at once."""
 
 import time
-from collections import Counter, deque
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass
+from collections import deque
+from concurrent.futures import Future
+from functools import partial
+from queue import SimpleQueue
 from typing import NamedTuple
 
 import numpy as np
 
-from coli.cluster import network
 from coli.cluster.members import Member, Members
 from coli.cluster.node import Reply
 from coli.cluster.placement import BYTES_OF_A_VALUE, Load
@@ -17,14 +17,14 @@ from coli.experts.cpu import Choice, CpuExperts, likeliest_first
 from coli.kernels.jit import IntRows, Ints, Rows
 from coli.memory.hierarchy import Hierarchy
 from coli.memory.plan import LEAST_BLOCK
+from coli.memory.traffic import added
 
-_PATIENCE = 10  # a call may take so many times what it should, before it counts as stalled
-_SLOWEST_NETWORK = 1e6  # bytes a second
+_SLOW_NETWORK = 10e6  # bytes a second
 
 
 def row_bytes(hidden: int, lanes: int) -> int:
     """What the driver needs for a row that may be under way to so many workers."""
-    return hidden * (4 + lanes * BYTES_OF_A_VALUE * 3 // 2)
+    return hidden * (4 + lanes * BYTES_OF_A_VALUE * 2 + 16)
 
 
 class ClusterExperts:
@@ -58,14 +58,13 @@ class _Part(NamedTuple):
     counted: frozenset[int]  # those of its experts that count here: each does once, however it is cut up
 
 
-@dataclass
-class _Call:
+class _Call(NamedTuple):
     part: _Part
     sent: float
-    seconds: float = 0.0
 
-    def end(self, _reply: object) -> None:
-        self.seconds = time.perf_counter() - self.sent
+
+def _note_end(ended: SimpleQueue[tuple[Future[Reply], float]], call: Future[Reply]) -> None:
+    ended.put((call, time.perf_counter()))
 
 
 class _Layer:
@@ -75,6 +74,7 @@ class _Layer:
         self._mixture = mixture = local.mixture(layer, x, chosen, gates)
         self._choice = choice = local.noted(layer, mixture, chosen)
         self._waiting, self._calls = deque[_Part](), dict[Future[Reply], _Call]()
+        self._ended = SimpleQueue[tuple[Future[Reply], float]]()
         loads = members.place(
             layer, dict(zip(choice.experts, choice.rows or [1] * chosen.size, strict=False))
         )
@@ -96,14 +96,14 @@ class _Layer:
         self._finish_own()
         while self._calls:
             began = time.perf_counter()
-            done = wait(self._calls, return_when=FIRST_COMPLETED).done
+            future, ended = self._ended.get()
             traffic.awaited_seconds += time.perf_counter() - began
-            for future in done:
-                call = self._calls.pop(future)
-                if future.cancelled() or future.exception():
-                    self._redo(call.part)
-                else:
-                    self._take(call, future.result())
+            part, sent = self._calls.pop(future)
+            if future.exception():
+                self._redo(part)
+            else:
+                self._take(part, future.result(), ended - sent)
+            del future  # and its sums, before more are asked for
             self._send()
         return self._mixture.result()
 
@@ -141,36 +141,38 @@ class _Layer:
             member, load, rows, _ = part = self._waiting.popleft()
             assert member.link
             room -= len(rows)
-            travel = BYTES_OF_A_VALUE * len(rows) * x.shape[1] / _SLOWEST_NETWORK
+            travel = BYTES_OF_A_VALUE * len(rows) * x.shape[1] / _SLOW_NETWORK
             call, choice = _Call(part, time.perf_counter()), self._choice._replace(own=load.experts)
             future = member.link.call(
                 "compute",
-                *(self._layer, choice, len(x), *self._of_rows(rows)),
-                within=network.STALL_SECONDS + _PATIENCE * load.seconds + travel,
+                *(self._layer, tuple(choice), len(x), *(array.tobytes() for array in self._of_rows(rows))),
+                seconds=load.seconds + travel,
             )
-            future.add_done_callback(call.end)
+            future.add_done_callback(partial(_note_end, self._ended))
             self._calls[future] = call
 
     def _of_rows(self, rows: Ints) -> tuple[Rows, IntRows, Rows]:
         x, chosen, gates = self._routed
-        return x[rows], chosen[rows], gates[rows]
+        return self._routed if len(rows) == len(x) else (x[rows], chosen[rows], gates[rows])
 
-    def _take(self, call: _Call, reply: Reply) -> None:
-        (member, load, rows, counted), traffic, news = call.part, self._traffic, reply.traffic
-        self._mixture.add_sums(rows, reply.sums)
-        member.hear(self._layer, reply.cached, news.workers_bytes_read, reply.rss_bytes)
-        member.learn(load, reply.seconds, news.arithmetic_seconds)
-        if len(rows) == 1 and call.seconds:
-            member.note_trip(call.seconds - reply.seconds)
-        hits = max(0, len(counted) - news.misses)
+    def _take(self, part: _Part, reply: Reply, seconds: float) -> None:
+        (member, load, rows, counted), traffic = part, self._traffic
+        self._mixture.add_sums(rows, np.frombuffer(reply.sums, np.int64).reshape(len(rows), -1))
+        member.hear(self._layer, reply)
+        member.learn(load, reply.seconds, reply.arithmetic_seconds)
+        if len(rows) == 1:
+            member.note_trip(seconds - reply.seconds)
+        hits = max(0, len(counted) - reply.misses)
         self._count(member, len(counted), hits)
         traffic.hits, traffic.misses = traffic.hits + hits, traffic.misses + len(counted) - hits
-        traffic.elsewhere = traffic.elsewhere + Counter(cluster=len(counted))
-        for name in ("missed_bytes", "prefetched_bytes", "wasted_bytes", "workers_bytes_read"):
-            setattr(traffic, name, getattr(traffic, name) + getattr(news, name))
+        traffic.elsewhere = added(traffic.elsewhere, "cluster", len(counted))
+        traffic.missed_bytes += reply.missed_bytes
+        traffic.prefetched_bytes += reply.prefetched_bytes
+        traffic.wasted_bytes += reply.wasted_bytes
+        traffic.workers_bytes_read += reply.bytes_read
 
     def _count(self, member: Member, experts: int, hits: int) -> None:
-        self._traffic.by_node = self._traffic.by_node + Counter({member.name: experts})
+        self._traffic.by_node = added(self._traffic.by_node, member.name, experts)
         member.experts, member.hits = member.experts + experts, member.hits + hits
 
     def _redo(self, part: _Part) -> None:

@@ -1,21 +1,21 @@
 """coli inside a stock Dask worker. It has one tenant, which drivers open and call.
 
-A tenant runs on a thread of its own, so the worker answers pings meanwhile. Nothing heavy is imported here.
+Long calls have a thread of their own, so the worker answers pings meanwhile. Nothing heavy is imported here.
 """
 
 import asyncio
 import gc
+import pickle
 import pkgutil
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import xxhash
-from distributed.protocol.serialize import ToPickle
 
 from coli.cluster.offer import Offer
 from coli.errors import ColiError
@@ -44,32 +44,47 @@ def install(dask_worker: Any) -> str:
     return BUILD
 
 
+def _reply(work: Callable[[], object]) -> bytes:
+    try:
+        return pickle.dumps(work(), pickle.HIGHEST_PROTOCOL)
+    except ColiError as error:
+        return pickle.dumps(ColiError(str(error)))
+
+
 class Host:
-    """Results are pickled. So is a `ColiError`, which the worker's log needs no traceback for."""
+    """Messages are pickled whole, which costs less than Dask's way. A `ColiError` is one of the replies."""
 
     def __init__(self, memory_limit: int | None) -> None:
         self._memory_limit, self._thread = memory_limit, ThreadPoolExecutor(1, "coli-tenant")
+        self._last: Future[bytes] = self._thread.submit(bytes)
         self._tenant: Any = None
         self._key: object = None
         self._drivers: dict[str, float] = {}  # when each was last heard of
         self._expiry: asyncio.TimerHandle | None = None
 
-    async def open(self, driver: str, kind: str, offer: Offer) -> Any:
-        """`kind` names the tenant's class. One that is there for the same offer is shared."""
-        now, key = time.monotonic(), (kind, offer.key)
-        if key != self._key:
+    async def open(self, driver: str, request: bytes) -> bytes:
+        """A tenant's class and an offer. A tenant that is there for the same two is shared."""
+        (kind, offer), now = pickle.loads(request), time.monotonic()
+        if (kind, offer.key) != self._key:
             if any(now - heard < LEASE_SECONDS for other, heard in self._drivers.items() if other != driver):
-                return ToPickle(ColiError("It is busy with another driver's work. Wait for that to end."))
-            self._key, self._drivers = key, {}
-            self._thread.submit(self._evict)
+                return pickle.dumps(ColiError("It is busy with another driver's work. Wait for that to end."))
+            self._expire()
+            self._key = kind, offer.key
         self._drivers[driver] = now
         self.ping(driver)
-        return await self._run(partial(self._admit, kind, offer))
+        return await asyncio.wrap_future(self._queue(partial(self._admit, kind, offer)))
 
-    async def call(self, driver: str, request: tuple[str, tuple[Any, ...]]) -> Any:
+    async def call(self, comm: Any, driver: str, request: bytes, brief: bool) -> bytes:
+        """A tenant's method and its arguments. A `brief` one is spared the way to the thread and back."""
+        comm.allow_offload = False  # or Dask would measure every reply first
         if driver not in self._drivers:
-            return ToPickle(ColiError("Another driver has taken it over. Wait for that one to end."))
-        return await self._run(lambda: getattr(self._tenant, request[0])(*request[1]))
+            return pickle.dumps(ColiError("Another driver has taken it over. Wait for that one to end."))
+
+        def work() -> object:
+            method, arguments = pickle.loads(request)
+            return getattr(self._tenant, method)(*arguments)
+
+        return _reply(work) if brief and self._last.done() else await asyncio.wrap_future(self._queue(work))
 
     def ping(self, driver: str) -> None:
         if driver in self._drivers:
@@ -82,11 +97,9 @@ class Host:
         if self._drivers.pop(driver, None) and self._tenant and not self._tenant.lasts:
             self._expire()
 
-    async def _run(self, work: Callable[[], object]) -> Any:
-        try:
-            return ToPickle(await asyncio.get_running_loop().run_in_executor(self._thread, work))
-        except ColiError as error:
-            return ToPickle(ColiError(str(error)))
+    def _queue(self, work: Callable[[], object]) -> Future[bytes]:
+        self._last = self._thread.submit(_reply, work)
+        return self._last
 
     def _admit(self, kind: str, offer: Offer) -> object:
         self._tenant = self._tenant or pkgutil.resolve_name(kind)(offer, self._memory_limit)
@@ -94,7 +107,7 @@ class Host:
 
     def _expire(self) -> None:
         self._key, self._drivers = None, {}
-        self._thread.submit(self._evict)
+        self._queue(self._evict)
 
     def _evict(self) -> None:
         tenant, self._tenant = self._tenant, None

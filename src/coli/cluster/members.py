@@ -8,7 +8,8 @@ from typing import Any
 
 from coli.checkpoint.store import Store
 from coli.cluster import node
-from coli.cluster.network import Link, Network
+from coli.cluster.link import Link
+from coli.cluster.network import Network
 from coli.cluster.offer import Offer
 from coli.cluster.placement import Facts, Load, NotHeld, Station, deal_homes, place
 from coli.cluster.roster import Roster
@@ -39,9 +40,9 @@ class Member(Station):
     bytes_read: int = 0
     rss_bytes: int = 0
 
-    def hear(self, layer: int, cached: frozenset[int], bytes_read: int, rss_bytes: int) -> None:
-        self.cached[layer], self.rss_bytes = cached, rss_bytes
-        self.bytes_read += bytes_read
+    def hear(self, layer: int, reply: node.Reply) -> None:
+        self.cached[layer], self.rss_bytes = frozenset(reply.cached), reply.rss_bytes
+        self.bytes_read += reply.bytes_read
 
     def note_trip(self, seconds: float) -> None:
         """One hiccup must not send a worker away."""

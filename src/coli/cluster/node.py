@@ -1,5 +1,6 @@
 """A worker's experts: the same cache, reader, kernels and GPUs as the driver's, and no dense weights."""
 
+import operator
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -28,24 +29,29 @@ from coli.memory.numa import Numa
 from coli.memory.plan import STREAMED_BLOCK
 from coli.memory.policy import Stake
 from coli.memory.reads import READ_THREADS
-from coli.memory.traffic import Traffic
 from coli.models.base import Model
 from coli.profiles import tuned
 from coli.progress import StderrProgress
 from coli.settings import Settings
 
 KIND = f"{__name__}:Node"
-# For each value of a row: as it arrives and is prepared, its sum, and the sum on its way out.
-_BYTES_OF_A_VALUE = 32
+# For each value of a row: as it arrives and is prepared, its sum, and the copies of both in transit.
+_BYTES_OF_A_VALUE = 64
 _ROOM_SECONDS = 30.0  # a large call keeps its memory so long, since prompts and tokens take turns
 
 
 class Reply(NamedTuple):
-    sums: IntRows
-    cached: frozenset[int]  # in this layer, afterwards
-    traffic: Traffic  # since the last reply
+    sums: bytes
+    cached: list[int]  # in this layer, afterwards
+    misses: int
     seconds: float
     rss_bytes: int
+    # Since the last reply:
+    arithmetic_seconds: float
+    missed_bytes: int
+    prefetched_bytes: int
+    wasted_bytes: int
+    bytes_read: int
 
 
 def _needs_of(model: Model[Any], store: Store, settings: Settings) -> Needs:
@@ -88,14 +94,15 @@ class Node:
         self._cards = plan_cards(model, layout, alone, gpus.cards, progress)
         self._facts = facts_of(store, self._cards.ram, settings)
         self._memory: Hierarchy | None = None
-        self._reported, self._room, self._room_until = Traffic(), 0, 0.0
+        self._reported: tuple[float, ...] = (0,) * 5
+        self._hidden, self._room, self._room_until = layout.expert_shape[1], 0, 0.0
         self._rss, self._rss_until = 0, 0.0
         progress.notice(f"coli: serving {store.folder}, with room for {sum(self._facts.room):,} experts")
 
     def facts(self) -> Facts:
         if not self._memory:
             return self._facts
-        return self._facts._replace(cached=[self._cached(n) for n in range(len(self._facts.room))])
+        return self._facts._replace(cached=[frozenset(self._cached(n)) for n in range(len(self._facts.room))])
 
     def begin(self, usage: list[list[float]], stakes: Sequence[Stake]) -> Facts:
         """With the driver's history. A node that an earlier run has warmed stays as it is."""
@@ -114,25 +121,34 @@ class Node:
             self._memory = memory
         return self.facts()
 
-    def compute(self, layer: int, choice: Choice, pass_rows: int, *routed: Any) -> Reply:
+    def compute(self, layer: int, choice: tuple[Any, ...], pass_rows: int, *routed: bytes) -> Reply:
         """`routed` are the rows that chose any of its experts, with their choices and gates."""
         memory, began = self._loaded, time.perf_counter()
-        x, chosen, gates = (np.require(array, requirements=["C", "A", "W"]) for array in routed)
-        while True:
+        x = np.frombuffer(bytearray(routed[0]), np.float32).reshape(-1, self._hidden)
+        chosen = np.frombuffer(bytearray(routed[1]), np.int64).reshape(len(x), -1)
+        gates = np.frombuffer(bytearray(routed[2]), np.float32).reshape(len(x), -1)
+        traffic, sums = memory.cache.traffic, None
+        while sums is None:
             memory.mend(self._progress)
-            counted = replace(memory.cache.traffic)
+            misses = traffic.misses
             try:
-                sums = self._sums(layer, choice, pass_rows, x, chosen, gates)
-                break
+                sums = self._sums(layer, Choice(*choice), pass_rows, x, chosen, gates)
             except DeviceFailure:
                 if not memory.vram.failed:
                     raise
-        now = replace(memory.cache.traffic, workers_bytes_read=memory.reads.reader.bytes_read)
-        news = replace(now - self._reported, hits=now.hits - counted.hits, misses=now.misses - counted.misses)
-        self._reported = now
         if began > self._rss_until:
             self._rss, self._rss_until = machine.rss_bytes() + memory.vram.driver_bytes, began + 1
-        return Reply(sums, self._cached(layer), news, time.perf_counter() - began, self._rss)
+        totals = (
+            traffic.arithmetic_seconds,
+            traffic.missed_bytes,
+            traffic.prefetched_bytes,
+            traffic.wasted_bytes,
+        )
+        before, self._reported = self._reported, (*totals, memory.reads.reader.bytes_read)
+        figures = traffic.misses - misses, time.perf_counter() - began, self._rss
+        return Reply(
+            sums.tobytes(), self._cached(layer), *figures, *map(operator.sub, self._reported, before)
+        )
 
     def _sums(
         self, layer: int, choice: Choice, pass_rows: int, x: Rows, chosen: IntRows, gates: Rows
@@ -161,9 +177,9 @@ class Node:
         assert self._memory
         return self._memory
 
-    def _cached(self, layer: int) -> frozenset[int]:
+    def _cached(self, layer: int) -> list[int]:
         policy = self._loaded.cache.policies[layer]
-        return frozenset([*policy.cached, *policy.above])
+        return [*policy.cached, *policy.above]
 
     def close(self) -> None:
         if self._memory:

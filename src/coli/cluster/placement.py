@@ -10,7 +10,7 @@ from coli.devices.speeds import Rates
 
 BYTES_OF_A_VALUE = 12  # of a row, on the network: a float there, and a sum back
 GIGABIT = 125e6  # bytes a second
-# A worker within this round trip counts as near as the driver: one that was asked for is used.
+# Of a shorter round trip no more counts than one expert's time, so a cluster that was asked for is used.
 NEAR_SECONDS = 0.01
 _CALL_SECONDS = 100e-6  # for each expert, however small
 _GUESSED_PART = 0.5  # of a read, that is left once a guess has begun it
@@ -60,7 +60,7 @@ class Station:
             self.disk_pace *= step(seconds / load.seconds)
 
 
-@dataclass
+@dataclass(slots=True)
 class Load:
     """A node's part in one layer. Its disk and its cores work at the same time."""
 
@@ -69,8 +69,46 @@ class Load:
     cpu: float = 0.0
     seconds: float = 0.0
 
-    def plus(self, reading: float, computing: float) -> float:
-        return max(self.seconds, self.cpu + computing, self.disk + reading + computing if reading else 0)
+
+class _Bidder:
+    """A station in one layer."""
+
+    def __init__(self, station: Station, layer: int, size: int) -> None:
+        # Or one that was slow once would get no work to show otherwise.
+        station.disk_pace **= 1 - _FORGETTING
+        station.cpu_pace **= 1 - _FORGETTING
+        station.trip_seconds *= 1 - _FORGETTING * (station.trip_seconds > NEAR_SECONDS)
+        facts, trip, self.load = station.facts, station.trip_seconds, Load()
+        self.lacking, self.cached, self._homes = (
+            facts.lacking[layer],
+            station.cached[layer],
+            station.homes[layer],
+        )
+        self._guessed = station.guessed[1] if station.guessed[0] == layer else ()
+        self._reading = station.disk_pace * (_CALL_SECONDS + size / facts.disk)
+        self._one_row = station.cpu_pace * (_CALL_SECONDS + size / facts.rates.read)
+        self._each_row = station.cpu_pace * size / facts.rates.multiply
+        self._delay = max(min(trip, self._one_row), trip - NEAR_SECONDS)
+
+    def bid(self, expert: int, rows: int, busiest: float) -> tuple[float, int, float, float, float]:
+        """The least wins: what the layer would take, then a hit or a home, then when it would be done.
+
+        The last two are the seconds of its disk and of its cores.
+        """
+        load, computing = self.load, max(self._one_row, rows * self._each_row)
+        if expert in self.cached:
+            done = max(load.seconds, load.cpu + computing) + self._delay
+            return max(busiest, done), 0, done, 0, computing
+        reading = self._reading * (_GUESSED_PART if expert in self._guessed else 1)
+        done = max(load.cpu, load.disk + reading) + computing + self._delay
+        if expert in self._homes:
+            return max(busiest, done), 1, done, reading, computing
+        return max(busiest, done * _AWAY), 2, done, reading, computing
+
+    def take(self, expert: int, done: float, reading: float, computing: float) -> None:
+        load = self.load
+        load.experts.append(expert)
+        load.seconds, load.disk, load.cpu = done - self._delay, load.disk + reading, load.cpu + computing
 
 
 S = TypeVar("S", bound=Station)
@@ -78,44 +116,18 @@ S = TypeVar("S", bound=Station)
 
 def place(stations: Sequence[S], layer: int, size: int, rows: Mapping[int, int]) -> dict[S, Load]:
     """Give each expert to the node that would have it done first. `rows` counts who chose each."""
-    loads, busiest = {station: Load() for station in stations}, 0.0
-    for station in stations:  # or one that was slow once would get no work to show otherwise
-        station.disk_pace **= 1 - _FORGETTING
-        station.cpu_pace **= 1 - _FORGETTING
-    holders = {expert: [s for s in stations if expert not in s.facts.lacking[layer]] for expert in rows}
-
-    def freedom(expert: int) -> tuple[int, int]:
-        """Those with the least choice go first, and the others fill in round them."""
-        return sum(expert in s.cached[layer] for s in holders[expert]) or len(holders[expert]), -rows[expert]
-
-    for expert in sorted(rows, key=freedom):
-        offers = []
-        for number, station in enumerate(holders[expert]):
-            reading, computing = _costs(station, layer, expert, size, rows[expert])
-            load, away = loads[station], bool(reading) and expert not in station.homes[layer]
-            done = load.plus(reading, computing) + max(0, station.trip_seconds - NEAR_SECONDS)
-            rank = max(busiest, done * (_AWAY if away else 1)), bool(reading), away, done
-            offers.append((rank, number, reading, computing))
-        if not offers:
+    bidders, busiest, turns = [_Bidder(station, layer, size) for station in stations], 0.0, []
+    for expert, count in rows.items():
+        if not (holders := [bidder for bidder in bidders if expert not in bidder.lacking]):
             raise NotHeld(expert)
-        (*_, done), number, reading, computing = min(offers)
-        load, busiest = loads[holders[expert][number]], max(busiest, done)
-        load.experts.append(expert)
-        load.seconds = load.plus(reading, computing)
-        load.disk, load.cpu = load.disk + reading, load.cpu + computing
-    return {station: load for station, load in loads.items() if load.experts}
-
-
-def _costs(station: Station, layer: int, expert: int, size: int, rows: int) -> tuple[float, float]:
-    """The seconds of its disk, and of its cores."""
-    facts, (guessed_layer, guessed) = station.facts, station.guessed
-    computing = station.cpu_pace * (
-        _CALL_SECONDS + size * max(1 / facts.rates.read, rows / facts.rates.multiply)
-    )
-    if expert in station.cached[layer]:
-        return 0, computing
-    part = _GUESSED_PART if guessed_layer == layer and expert in guessed else 1
-    return part * station.disk_pace * (_CALL_SECONDS + size / facts.disk), computing
+        choices = len([bidder for bidder in holders if expert in bidder.cached]) or len(holders)
+        turns.append((choices, -count, len(turns), expert, holders))
+    for *_, expert, holders in sorted(turns):  # those with the least choice first; the others fill in
+        bids = [bidder.bid(expert, rows[expert], busiest) for bidder in holders]
+        _, _, done, reading, computing = best = min(bids)
+        holders[bids.index(best)].take(expert, done, reading, computing)
+        busiest = max(busiest, done)
+    return {station: each.load for station, each in zip(stations, bidders, strict=True) if each.load.experts}
 
 
 def deal_homes(stations: Sequence[Station], usage: Iterable[Sequence[float]]) -> None:

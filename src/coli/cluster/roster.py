@@ -10,7 +10,8 @@ from contextlib import suppress
 from typing import Generic, TypeVar
 
 from coli.cluster.access import host_of, is_loopback
-from coli.cluster.network import Link, Network, Silent
+from coli.cluster.link import Link, Silent
+from coli.cluster.network import Network
 from coli.errors import ColiError
 from coli.progress import Progress
 

@@ -1,7 +1,7 @@
 """Experts on GPUs and on the CPU at once. Each card has its pinned ones, and a long prompt's pass through."""
 
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import cycle
 from typing import Any
@@ -13,6 +13,7 @@ from coli.kernels.jit import Bytes, Rows
 from coli.kernels.mixture import Mixture
 from coli.memory.cache import Wave
 from coli.memory.hierarchy import Hierarchy
+from coli.memory.traffic import added
 from coli.memory.vram.tier import Holder
 
 
@@ -108,4 +109,4 @@ class _Shared:
 
     def _count(self, lane: _Lane, experts: int) -> None:
         traffic = self._cache.traffic
-        traffic.elsewhere = traffic.elsewhere + Counter({lane.holder.device.kind: experts})
+        traffic.elsewhere = added(traffic.elsewhere, lane.holder.device.kind, experts)

@@ -4,6 +4,14 @@ from collections import Counter
 from dataclasses import dataclass, field, fields
 
 
+def added(counts: Counter[str], name: str, more: int) -> Counter[str]:
+    """A new counter, made more quickly than by +."""
+    if more:
+        counts = counts.copy()
+        counts[name] += more
+    return counts
+
+
 @dataclass
 class Traffic:
     """An expert counts once for a pass, however many rows chose it."""

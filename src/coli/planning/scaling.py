@@ -110,5 +110,5 @@ class Scaling:
         missed = needed * max(0, self._count - room) * self._size * len(layers)
         disk = blocks * missed / sum(node.disk for node in nodes)
         experts = self.terms.prompt_experts * nodes[0].rates.multiply / sum(n.rates.multiply for n in nodes)
-        reached = (len(nodes) - 1) * (1 - (1 - 1 / len(nodes)) ** chosen)  # workers, by one row
+        reached = (len(nodes) - 1) * (1 - math.pow(1 - 1 / len(nodes), chosen))  # workers, by one row
         return self.terms.prompt_dense + max(disk, experts) + self.prompt * len(layers) * reached * per_worker
