@@ -6,6 +6,7 @@ import socket
 import stat
 
 import clusters
+import gpus
 import pytest
 from serving import until
 from support import Notices, call_coli, random_tokens, refusal, same_bits
@@ -97,11 +98,13 @@ def test_shares(dask, container, glm_container, engine, tmp_path, capsys, monkey
         coli.load(container, cluster=dask.address)
 
     dask.add("b", model=parts[1])
-    dask.add("c", model=parts[2])
+    gpus.device("wgpu")
+    dask.add("c", model=parts[2], device="wgpu", vram="10MB", expert_cache=0)
     with coli.load(parts[0], cluster=dask.address, progress=notices) as shared:
         assert same_bits(shared.logits(TOKENS), expected) and "a share of" in shared.summary
         assert sum(node["held_experts"] for node in shared.nodes) == 2 * 14
         assert all(node["experts"] for node in shared.nodes)
+        assert shared.nodes[2]["hits"] == shared.nodes[2]["experts"], "they all lie on its GPU"
         dask.kill("b")
         assert same_bits(shared.logits(TOKENS), expected)
         dask.kill("c")
