@@ -11,6 +11,9 @@ from contextlib import contextmanager, suppress
 import pytest
 from serving import until
 
+from coli.cluster.placement import Station
+from coli.devices.speeds import Rates
+
 if not os.environ.get("CI"):
     pytest.importorskip("distributed")
 
@@ -78,6 +81,18 @@ def dask(folder, certificate=None):
         yield cluster
     finally:
         cluster.close()
+
+
+def make_nodes_alike(monkeypatch):
+    """What a tiny model measures on busy cores is noise, and would decide which nodes get work."""
+    start = Station.__post_init__
+
+    def alike(station):
+        station.facts, station.trip_seconds = station.facts._replace(disk=1e12, rates=Rates(1e8, 1e8)), 0.0
+        start(station)
+
+    monkeypatch.setattr(Station, "__post_init__", alike)
+    monkeypatch.setattr(Station, "learn", lambda *_: None)
 
 
 def names(engine):

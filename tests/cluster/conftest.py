@@ -2,6 +2,12 @@ import clusters
 import pytest
 
 
+@pytest.fixture(autouse=True)
+def _alike(request, monkeypatch):
+    if request.node.get_closest_marker("cluster"):
+        clusters.make_nodes_alike(monkeypatch)
+
+
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
     """One worker has room for a few experts. The other has the defaults, and Dask's nanny."""

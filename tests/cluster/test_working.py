@@ -163,6 +163,16 @@ def test_run_plan_and_doctor_show_each_node(pair, container, capsys):
     assert len(said) == 3 and said[2].startswith("The worker stock has this coli and this model")
 
 
+def test_scoring_against_another_model(pair, container, checkpoint, tmp_path, capsys):
+    (text := tmp_path / "text").write_text("Why is the sky blue? " * 3)
+    reference = coli.convert(checkpoint, tmp_path / "reference", experts="q8").folder
+    command = "score", text, "-m", container, "--against", reference, "--json"
+    alone, shared = (
+        json.loads(call_coli(capsys, *command, *flags).out) for flags in ([], ["--cluster", pair.address])
+    )
+    assert shared["kl"] == alone["kl"] > 0 and sorted(shared["stats"]["experts_by_node"]) == NODES
+
+
 def test_the_metrics_show_each_node(pair, container):
     with served(container, cluster=pair.address) as site:
         site.post(CHAT, asking(CHAT, most=9))

@@ -143,7 +143,8 @@ def test_a_gpu_has_its_colour_its_gauge_and_its_metrics(browser, container, page
 
 
 @pytest.mark.cluster
-def test_each_node_has_a_row_while_it_is_there(browser, container, page, tmp_path):
+def test_each_node_has_a_row_while_it_is_there(browser, container, page, tmp_path, monkeypatch):
+    clusters.make_nodes_alike(monkeypatch)
     expect(page.locator("#cluster")).to_be_hidden()
     with clusters.dask(tmp_path) as dask, browser.new_context() as context:
         dask.add("<b>attic")

@@ -34,7 +34,8 @@ def score(
     from coli.memory.machine import memory_budget
     from coli.memory.plan import BudgetTooSmall
 
-    models = [settings] if against is None else [settings, replace(settings, model=against)]
+    # Workers hold one model at a time.
+    models = [settings] if against is None else [settings, replace(settings, model=against, cluster=None)]
     share = memory_budget(settings.ram, StderrProgress()) // len(models)
     with ExitStack() as loaded:
         try:

@@ -15,8 +15,8 @@ from coli.models.base import Model
 from coli.planning.forecast import Speeds, Terms, expected_hit_rate
 
 USUAL_LATENCY = 0.3e-3  # a ping through a wired switch
-# What benchmarks/cluster.py measures on loopback: a layer's round trip, and what each further worker adds.
-TRIP_SECONDS, FURTHER_SECONDS = 1.5e-3, 0.6e-3
+# From benchmarks/cluster.py: a layer's round trip on loopback, and the driver's work for each further worker.
+TRIP_SECONDS, FURTHER_SECONDS = 2.7e-3, 0.8e-3
 _SAMPLES = 300
 
 
