@@ -94,7 +94,9 @@ def trip(tls: bool, delay: float) -> None:
             json.dumps(WIDE)
         )
         model = coli.synth(config, config.with_name("model")).folder
-        engine = stack.enter_context(coli.load(model, history="off", threads=1, **start_cluster(stack, 4, tls, delay)))
+        engine = stack.enter_context(
+            coli.load(model, history="off", threads=1, **start_cluster(stack, 4, tls, delay))
+        )
         engine.cluster.finish_warming()
         shared = engine.runner.model.experts
         for turn in range(5000):

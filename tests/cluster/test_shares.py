@@ -59,6 +59,9 @@ def test_the_parts_make_up_the_model_and_only_the_first_has_dense_weights(contai
         coli.load(first)
     with pytest.raises(coli.ColiError, match=r"has no dense weights. Give it to a worker"):
         coli.load(second)
+    for flags in ([], ["--nodes=2"]):
+        with pytest.raises(coli.ColiError, match="is only part 1 of 2"):
+            call_coli(capsys, "plan", first, *flags)
     with pytest.raises(coli.ColiError, match="is itself a share"):
         call_coli(capsys, "share", "1/2", tmp_path / "c", "-m", first)
     with pytest.raises(coli.ColiError, match="already holds another share, part 2 of 2"):

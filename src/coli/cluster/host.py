@@ -56,7 +56,7 @@ class Host:
 
     def __init__(self, memory_limit: int | None) -> None:
         self._memory_limit, self._thread = memory_limit, ThreadPoolExecutor(1, "coli-tenant")
-        self._last: Future[bytes] = self._thread.submit(bytes)
+        self._last: Future[bytes] = self._thread.submit(lambda: b"")
         self._tenant: Any = None
         self._key: object = None
         self._drivers: dict[str, float] = {}  # when each was last heard of

@@ -116,7 +116,8 @@ S = TypeVar("S", bound=Station)
 
 def place(stations: Sequence[S], layer: int, size: int, rows: Mapping[int, int]) -> dict[S, Load]:
     """Give each expert to the node that would have it done first. `rows` counts who chose each."""
-    bidders, busiest, turns = [_Bidder(station, layer, size) for station in stations], 0.0, []
+    bidders, busiest = [_Bidder(station, layer, size) for station in stations], 0.0
+    turns: list[tuple[int, int, int, int, list[_Bidder]]] = []
     for expert, count in rows.items():
         if not (holders := [bidder for bidder in bidders if expert not in bidder.lacking]):
             raise NotHeld(expert)

@@ -15,7 +15,7 @@ from coli.cluster.placement import GIGABIT, Facts
 from coli.errors import ColiError
 from coli.kernels.selfcheck import check_kernels
 from coli.kernels.team import team
-from coli.library import find_gpus, plan_cards, plan_for, plan_model, sized_model
+from coli.library import check_share, find_gpus, plan_cards, plan_for, plan_model, sized_model
 from coli.memory import machine
 from coli.memory.drives import read_speed
 from coli.memory.mirrors.opening import open_mirrors
@@ -95,6 +95,7 @@ def outlook(
     subject = Subject.find(settings.model, settings.home_folder, progress, experts, dense)
     store = subject.store
     if store:
+        check_share(store, bool(settings.cluster) and not nodes)
         settings = tuned(settings, store, progress)
     layout = subject.layout.with_float_inputs() if settings.float_inputs else subject.layout
     model = sized_model(subject.family, layout, settings, progress)
