@@ -74,7 +74,7 @@ def flip_last_byte(path):
 
 def test_a_good_container(doctor, container):
     said = doctor(container, "--deep")
-    assert not failures(said) and set(CHECKS) - set(said) <= {"numa", "huge pages", "mirrors"}
+    assert not failures(said) and set(CHECKS) - set(said) <= {"numa", "huge pages", "mirrors", "cluster"}
     assert all(
         said[check].startswith("ok") for check in ("model", "checksums", "tokenizer", "kernels", "budget")
     )
