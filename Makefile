@@ -3,7 +3,7 @@ PYTHON := scripts/python test
 .PHONY: test gpu lint format
 
 test:
-	@$(PYTHON) -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	@$(PYTHON) -m pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 gpu:
 	@$(PYTHON) -m pytest --cards -m gpu $(ARGS)

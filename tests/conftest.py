@@ -16,7 +16,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 # A background job ignores Ctrl-C, and so would the commands that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-# Two workers fill two cores, and torch's idle threads would spin beside them.
+# The workers fill the cores, and torch's idle threads would spin beside them.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 gc.set_threshold(100_000)  # torch and transformers make each full collection slow
 
@@ -31,6 +31,7 @@ def home(tmp_path_factory):
         patch.setenv("COLI_HOME", str(folder := tmp_path_factory.mktemp("home")))
         patch.setenv("COLI_SAVE_STATE", "0")  # or one test's prompt would be the next one's prefix
         patch.setenv("COLI_DEVICE", "cpu")  # whatever card this machine has
+        patch.setenv("COLI_THREADS", "1")  # an idle thread spins beside other tests; many name their own
         yield folder
 
 

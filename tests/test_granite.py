@@ -45,7 +45,8 @@ def _remove_the_container(home):
     shutil.rmtree(home / "models" / DEFAULT_MODEL.replace("/", "--"), ignore_errors=True)
 
 
-def test_the_default_command_answers_sensibly():
+def test_the_default_command_answers_sensibly(monkeypatch):
+    monkeypatch.delenv("COLI_THREADS")
     result = json.loads(run_coli("run", QUESTION, "--json", "--max-tokens=100")[0])
     assert "scatter" in result["text"].lower()
 
@@ -59,7 +60,7 @@ def test_the_answer_ends_by_itself():
 
 
 def test_streamed_a_token_at_a_time_it_gives_the_same_bits(tokens):
-    with coli.load() as engine:
+    with coli.load(threads=2) as engine:
         assert list(engine.tokenizer.encode_chat(MESSAGES)) == tokens
         expected = engine.logits(tokens)
     with coli.load(expert_cache="160MB", threads=1) as engine, engine.runner.sequence() as sequence:

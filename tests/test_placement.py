@@ -111,7 +111,7 @@ def test_a_restored_snapshot(folder, expected):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_can_go_on(folder, expected):
-    with coli.load(folder, expert_cache=0) as engine:
+    with coli.load(folder, expert_cache=0, threads=2) as engine:
         engine.logits(TOKENS[:9])
         child = multiprocessing.get_context("fork").Process(
             target=lambda: sys.exit(not same_bits(engine.logits(TOKENS), expected)), daemon=True
@@ -123,7 +123,10 @@ def test_a_forked_child_can_go_on(folder, expected):
 
 def test_threads_that_share_an_engine(folder, expected):
     lengths = [140, 3, 77, 64] * 3
-    with coli.load(folder, expert_cache=cache_of(folder, 6)) as engine, ThreadPoolExecutor(4) as pool:
+    with (
+        coli.load(folder, expert_cache=cache_of(folder, 6), threads=2) as engine,
+        ThreadPoolExecutor(4) as pool,
+    ):
         for length, logits in zip(
             lengths, pool.map(lambda n: engine.logits(TOKENS[:n]), lengths), strict=True
         ):

@@ -35,6 +35,7 @@ def settings(container, tmp_path, monkeypatch):
         runner = rig._engine.runner
         return (1 + (runner.memory.reads.threads == 8)) / (1 + (runner.threads == 1))
 
+    monkeypatch.delenv("COLI_THREADS")
     monkeypatch.setattr(tuning, "SAMPLE_SECONDS", 0)
     monkeypatch.setattr(tuning._Rig, "_decode_speed", speed)
     return Settings(model=str(container), home=str(tmp_path), expert_cache=0)
