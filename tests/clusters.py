@@ -84,7 +84,7 @@ def dask(folder, certificate=None):
 
 
 def make_nodes_alike(monkeypatch):
-    """What a tiny model measures on busy cores is noise, and would decide which nodes get work."""
+    """What a node measures on busy cores is noise, and would decide which nodes get work."""
     start = Station.__post_init__
 
     def alike(station):

@@ -87,7 +87,9 @@ def test_on_a_gpu_with_none_some_or_all_of_its_weights(kind, tokens):
 
 
 @pytest.mark.cluster
-def test_on_one_two_and_four_workers(tokens, tmp_path):
+def test_on_one_two_and_four_workers(tokens, tmp_path, monkeypatch):
+    clusters.make_nodes_alike(monkeypatch)
+
     def run(**settings):
         with coli.load(draft=0, history="off", expert_cache="100MB", **settings) as engine:
             logits = engine.logits(tokens[-20:])
