@@ -141,10 +141,11 @@ def test_a_pass_that_fails_halfway_leaves_nothing_behind(folder, expected, error
             raise error
         read(self, extent, buffer)
 
+    monkeypatch.setattr(Reader, "read", failing_read)  # before loading, or warming may leave nothing to read
     with coli.load(folder, ctx=len(TOKENS)) as engine:
-        with monkeypatch.context() as patch, pytest.raises(error):
-            patch.setattr(Reader, "read", failing_read)
+        with pytest.raises(error):
             engine.logits(TOKENS)
+        monkeypatch.undo()
         assert same_bits(engine.logits(TOKENS), expected)
 
 
