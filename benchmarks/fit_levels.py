@@ -4,6 +4,7 @@ A local search on the converter's own squared error. A move shifts a run of neig
 """
 
 import argparse
+from dataclasses import replace
 from itertools import combinations, product
 from pathlib import Path
 
@@ -12,7 +13,6 @@ import numpy as np
 from coli.checkpoint.published import Checkpoint, read_config
 from coli.checkpoint.table import Role
 from coli.kernels.encodings import ENCODINGS, Q4, Encoding
-from coli.kernels.matmul import Matrix
 from coli.kernels.quantize import quantize
 from coli.models import family_of
 
@@ -32,22 +32,23 @@ def sample(folder: Path, seed: int) -> np.ndarray:
     return np.concatenate(parts)
 
 
-def error(weights: np.ndarray, levels: tuple[int, ...]) -> float:
+def error(weights: np.ndarray, base: Encoding, levels: tuple[int, ...]) -> float:
     try:
-        encoding = Encoding("trial", len(levels).bit_length() - 1, levels=levels)
+        encoding = replace(base, levels=levels)
     except ValueError:  # out of order, or past seven bits
         return np.inf
-    matrix = Matrix(quantize(weights, encoding), encoding, *weights.shape)
-    return float(((matrix.take(np.arange(len(weights))) - weights) ** 2).mean())
+    tiles = quantize(weights, encoding).reshape(encoding.tiled_shape(*weights.shape))
+    return float(((encoding.decode_rows(tiles, np.arange(len(weights))) - weights) ** 2).mean())
 
 
-def fit(weights: np.ndarray, levels: tuple[int, ...]) -> tuple[int, ...]:
-    least, start = error(weights, levels), None
+def fit(weights: np.ndarray, base: Encoding) -> tuple[int, ...]:
+    levels = base.levels
+    least, start = error(weights, base, levels), None
     while levels != start:
         start = levels
         for (first, stop), step in product(combinations(range(len(levels) + 1), 2), (-1, 1)):
             moved = tuple(level + step * (first <= i < stop) for i, level in enumerate(levels))
-            if (trial := error(weights, moved)) < least:
+            if (trial := error(weights, base, moved)) < least:
                 least, levels = trial, moved
     return levels
 
@@ -55,11 +56,10 @@ def fit(weights: np.ndarray, levels: tuple[int, ...]) -> tuple[int, ...]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkpoint", type=Path)
-    parser.add_argument(
-        "encoding", choices=[n for n, e in ENCODINGS.items() if e.levels and not e.only_published]
-    )
+    parser.add_argument("encoding", choices=["q4", "q3", "q2"])
     folder, encoding = vars(parser.parse_args()).values()
-    own, held_out = ENCODINGS[encoding].levels, sample(folder, 1)
+    base, held_out = ENCODINGS[encoding], sample(folder, 1)
+    own = base.levels
     even = tuple(range(-64, 64, 128 // len(own)))
-    for name, levels in (("even", even), (encoding, own), ("fitted", fit(sample(folder, 0), own))):
-        print(f"{name:7} squared error {error(held_out, levels):.5f} of the variance: {levels}")
+    for name, levels in (("even", even), (encoding, own), ("fitted", fit(sample(folder, 0), base))):
+        print(f"{name:7} squared error {error(held_out, base, levels):.5f} of the variance: {levels}")

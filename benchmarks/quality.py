@@ -1,4 +1,4 @@
-"""KL divergence from the float32 model in transformers: coli's containers, and colibri's gs64 scheme.
+"""KL divergence from the float32 model in transformers: coli's containers, colibri's gs64, and llama.cpp.
 
 gs64 is simulated in torch with float inputs: int4 in groups of 64 with float32 scales of the largest
 value / 7, an int8 embedding with a scale a row, and float32 routers and norms.
@@ -6,19 +6,24 @@ value / 7, an int8 embedding with a scale a row, and float32 routers and norms.
 
 import argparse
 import inspect
+import re
 import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
+from unittest.mock import patch
 
 import numpy as np
 import torch
 import transformers
-from common import conclude
+from common import conclude, output_of
 
 import coli
+from coli.kernels.encodings import ENCODINGS, Encoding
+from coli.progress import Progress
 from coli.settings import DEFAULT_MODEL
 
 CHUNKS, LENGTH = 8, 512
+PLAIN_Q3 = Encoding("q3", 3, levels=(-63, -38, -22, -9, 3, 15, 29, 49))  # eight fitted levels, no trellis
 
 
 def chunks_of(texts: list[str], tokenizer) -> list[list[int]]:
@@ -33,8 +38,29 @@ def chunks_of(texts: list[str], tokenizer) -> list[list[int]]:
 
 
 def predictions(logits_of, chunks: list[list[int]]) -> torch.Tensor:
-    """Log-probabilities over the second half of each chunk."""
-    return torch.cat([torch.as_tensor(logits_of(chunk))[LENGTH // 2 :].log_softmax(-1) for chunk in chunks])
+    """Log-probabilities over the second half of each chunk, but for its last token, as in llama.cpp."""
+    return torch.cat(
+        [torch.as_tensor(logits_of(chunk))[LENGTH // 2 : -1].log_softmax(-1) for chunk in chunks]
+    )
+
+
+def in_llama(perplexity: str, gguf: str, chunks: list[list[int]], reference: torch.Tensor) -> float:
+    """llama-perplexity takes its tokens from the reference's file, so both engines score the same ones."""
+    vocabulary, values = reference.shape[1], reference.numpy()
+    least = np.maximum(values.min(1), values.max(1) - 16)[:, None]
+    step = (values.max(1)[:, None] - least) / 65535
+    codes = np.pad(np.rint((values - least) / step).clip(0).astype(np.uint16), [(0, 0), (0, vocabulary % 2)])
+    with tempfile.NamedTemporaryFile() as base:
+        base.write(b"_logits_" + np.int32([LENGTH, vocabulary, len(chunks), *np.ravel(chunks)]).tobytes())
+        base.write(np.hstack([np.hstack([step, least]).astype(np.float32).view(np.uint16), codes]).tobytes())
+        base.flush()
+        report = output_of(
+            perplexity, "-m", gguf, "-c", LENGTH, "--kl-divergence-base", base.name, "--kl-divergence"
+        )
+    kl, same = (re.search(rf"{name}: +([\d.]+)", report)[1] for name in ("Mean +KLD", "Same top p"))
+    size = Path(gguf).stat().st_size
+    print(f"{Path(gguf).name}, {size / 1e6:.1f} MB: KL {float(kl):.4f}, same top token {same}%")
+    return float(kl)
 
 
 def simulate_gs64(model) -> None:
@@ -47,7 +73,7 @@ def simulate_gs64(model) -> None:
 
 
 @torch.no_grad()
-def main(source: str, text: Path | None) -> None:
+def main(source: str, text: Path | None, llama: list[str] | None, calibration: Path | None) -> None:
     texts = (
         [text.read_text("utf-8-sig")] if text else ["\n".join(topics.values()), inspect.getsource(argparse)]
     )
@@ -66,18 +92,43 @@ def main(source: str, text: Path | None) -> None:
 
     reference = predictions(in_torch, chunks)
     simulate_gs64(model)
-    gs64, kls = measure("gs64 (simulated)", in_torch), {}
-    for experts, dense in (("q4", "q4"), ("q4", "q8"), ("q8", "q8"), ("q3", "q8"), ("q2", "q8")):
+    gs64 = measure("gs64 (simulated)", in_torch)
+
+    def converted(experts: str, dense: str, note: str = "", **options) -> tuple[float, int]:
         with tempfile.TemporaryDirectory() as folder:
-            coli.convert(source, folder, experts=experts, dense=dense)
-            with coli.load(folder) as engine:
-                kls[experts, dense] = measure(str(engine.precision), engine.logits)
-    ratio = kls["q4", "q4"] / gs64
-    conclude({f"q4 throughout has at most 0.6 times the KL of gs64 ({ratio:.2f})": ratio <= 0.6})
+            coli.convert(source, folder, experts=experts, dense=dense, progress=Progress(), **options)
+            size = sum(path.stat().st_size for path in Path(folder).iterdir())
+            with coli.load(folder, progress=Progress(), history="off") as engine:
+                if calibration and experts == "q8":
+                    coli.calibrate(engine, calibration.read_text("utf-8-sig"), importance)
+                return measure(f"{engine.precision}{note}, {size / 1e6:.1f} MB", engine.logits), size
+
+    with tempfile.TemporaryDirectory() as scratch:
+        importance = Path(scratch, "importance.npz")
+        (q4, size), (q3, _) = converted("q4", "q4"), converted("q3", "q8")
+        for experts in ("q4", "q8", "q6", "q2"):
+            converted(experts, "q8")
+        for encodings in (("q4", "q4"), ("q4", "q8"), ("q3", "q8"), ("q2", "q8")) if calibration else ():
+            converted(*encodings, ", calibrated", importance=importance)
+    with patch.dict(ENCODINGS, q3=PLAIN_Q3):
+        plain, _ = converted("q3", "q8", ", without the trellis")
+    targets = {
+        f"q4 throughout has at most 0.6 times the KL of gs64 ({q4 / gs64:.2f})": q4 <= 0.6 * gs64,
+        f"q3 has at most 0.7 times the KL that it has without the trellis ({q3 / plain:.2f})": q3
+        <= 0.7 * plain,
+    }
+    if llama:
+        theirs = in_llama(*llama, chunks, reference)
+        targets[f"q4 throughout is below that KL ({q4 / theirs:.2f} times), within 745 MB"] = (
+            q4 < theirs and size <= 745e6
+        )
+    conclude(targets)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", nargs="?", default=DEFAULT_MODEL, help="a published checkpoint")
     parser.add_argument("--text", type=Path, help="default: half Python's reference manual, half argparse.py")
+    parser.add_argument("--llama", nargs=2, metavar=("LLAMA_PERPLEXITY", "GGUF"), help="the model in Q4_K_M")
+    parser.add_argument("--calibration", type=Path, help="other text, to convert with its importance too")
     main(**vars(parser.parse_args()))

@@ -73,7 +73,7 @@ def convert_model(
                 "The result will lack the indexer. Run this again online to add it: that redoes little."
             )
     else:
-        weights, layout = source.checkpoint, source.layout(experts, dense)
+        weights, layout = source.checkpoint, source.layout(experts, dense, destination)
     disposal = Disposal(source.checkpoint, layout, destination) if delete_source else None
     check_kernels(layout.precision.encodings, (), progress)
     written = Conversion(weights, layout, destination, progress, disposal).run()
@@ -109,7 +109,7 @@ def runnable_folder(
             (cached / _SNAPSHOT).symlink_to(source.folder)
         return source.folder
     if _finished_revision(cached) != source.checkpoint.revision or not _has_its_experts(cached):
-        layout = source.layout(None, None, in_place=True)
+        layout = source.layout(None, None, cached, in_place=True)
         before_converting(source.family, layout)
         check_kernels(layout.precision.encodings, (), progress)
         if layout.elsewhere:
@@ -269,5 +269,13 @@ class _Source:
             return self.repository.checkpoint()
         return Checkpoint(self.folder, str(self.folder), unused=self.family.table.unused)
 
-    def layout(self, experts: str | None, dense: str | None, in_place: bool = False) -> Layout:
-        return self.checkpoint.layout(self.family.table, experts, dense, in_place)
+    def layout(self, experts: str | None, dense: str | None, folder: Path, in_place: bool = False) -> Layout:
+        """A conversion that an earlier coli began in the folder keeps what the names meant then."""
+        layout, begun = self.checkpoint.layout(self.family.table, experts, dense, in_place), recorded(folder)
+        same = begun and (begun.revision, str(begun.precision)) == (
+            self.checkpoint.revision,
+            str(layout.precision),
+        )
+        if begun and same and begun.precision != layout.precision:
+            return Layout(layout.table, begun.precision, in_place=in_place)
+        return layout

@@ -99,3 +99,20 @@ def test_half_state_rounds_as_numpy_does():
 def test_state_outside_the_pool_is_refused(span):
     with pytest.raises(ValueError, match="don't lie in pages"):
         PageTable(np.zeros(200, np.uint8), 100, [span])
+
+
+@settings(max_examples=10)
+@given(st.integers(1, 3), st.integers(500, 1700), st.integers(1, 4), st.integers(0, 700))
+def test_threads_that_share_a_long_context_give_the_bits_of_one(heads, length, last, earliest):
+    random, attention = np.random.default_rng(length), Attention(heads, 1, 20, 0.5, 4)
+    q, k, v = (random.standard_normal((length, 20 * n), np.float32) for n in (heads, 1, 1))
+    size, pages = attention.layer_bytes, list(range(28))
+    pool = np.full(len(pages) * size, 0xFF, np.uint8)
+    team.use(1)
+    whole = attention(q, k, v, PageTable(pool, size, [(0, length, pages)]), 0, earliest=earliest)
+    team.use(4)
+    end = PageTable(pool, size, [(length - last, last, pages)])
+    assert same_bits(attention(q[-last:], k[-last:], v[-last:], end, 0, earliest=earliest), whole[-last:])
+    seen = slice(min(earliest, length - 1), None)
+    weights = (0.5 * torch.tensor(q[-1]).view(heads, 20) @ torch.tensor(k[seen]).T).softmax(-1)
+    assert_allclose(whole[-1], (weights @ torch.tensor(v[seen])).flatten(), atol=2e-5)

@@ -26,7 +26,7 @@ def stored(state, keys):
 @every_isa
 @pytest.mark.parametrize("kind", [torch.float16, torch.float32], ids=str)
 @settings(max_examples=15)
-@given(st.integers(1, 40), st.integers(1, 100), st.integers(1, 160), st.integers(1, 200), st.data())
+@given(st.integers(1, 40), st.integers(1, 100), st.integers(1, 600), st.integers(1, 700), st.data())
 def test_attention_matches_torch_in_any_batch(isa, kind, heads, width, length, k, data):
     random, values = np.random.default_rng(length), data.draw(st.integers(1, width))
     q, keys = (
@@ -44,7 +44,7 @@ def test_attention_matches_torch_in_any_batch(isa, kind, heads, width, length, k
         torch.tensor(q).double().transpose(0, 1), rounded, rounded[..., :values], mask, scale=0.3
     )
     assert_allclose(whole, expected.transpose(0, 1).reshape(length, -1), atol=2e-5)
-    team.use(2)
+    team.use(3)
     row = slice(first := data.draw(st.integers(0, length - 1)), first + 1)
     alone = latent_attention(
         q[row], state, Places(table, row), selection[row] if first >= k else None, values, 0.3

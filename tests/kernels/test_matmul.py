@@ -10,16 +10,20 @@ from hypothesis import strategies as st
 from instruction_sets import RUNNABLE
 from support import same_bits
 
-from coli.kernels.encodings import F32, MXFP4, NVFP4, Q2, Q3, Q4, Q8, TILE, Encoding
+from coli.kernels.encodings import F32, MXFP4, NVFP4, Q2, Q3, Q4, Q6, Q8, TILE, Encoding
 from coli.kernels.isa import NATIVE
-from coli.kernels.matmul import Matrix
+from coli.kernels.matmul import Matrix, products
 from coli.kernels.quantize import quantize
 from coli.kernels.retile import retile
 from coli.kernels.team import team
 
 WIDEST = Encoding("widest", 4, 32, (-64, *range(-7, 7), 63))
+PLAIN_Q3 = Encoding("plain-q3", 3, levels=(-63, -38, -22, -9, 3, 15, 29, 49))  # as in older containers
+WIDEST_64 = replace(WIDEST, name="widest-64", group=64)
 every_isa = pytest.mark.parametrize("isa", RUNNABLE, ids=lambda isa: isa.name)
-every_encoding = pytest.mark.parametrize("encoding", [Q4, Q8, F32, Q3, Q2, WIDEST], ids=lambda e: e.name)
+every_encoding = pytest.mark.parametrize(
+    "encoding", [Q4, Q8, F32, Q6, Q3, Q2, PLAIN_Q3, WIDEST], ids=lambda e: e.name
+)
 
 
 def grouped(x, group):
@@ -30,11 +34,9 @@ def reference(matrix, x):
     encoding, rows = matrix.encoding, np.arange(matrix.rows)
     x = grouped(x, encoding.group)
     if encoding.quantized:
-        unit = matrix.tiles.copy()
-        scales = encoding.scales(unit)
-        weight_scales = scales[rows // TILE, :, rows % TILE].astype(np.float32)
-        scales[:] = 1
-        levels = grouped(encoding.decode_rows(unit, rows), encoding.group)
+        weight_scales = encoding.scales(matrix.tiles)[rows // TILE, :, rows % TILE].astype(np.float32)
+        values = grouped(encoding.decode_rows(matrix.tiles, rows), encoding.group)
+        levels = np.rint(values / np.where(weight_scales, weight_scales, 1)[..., None])
         peaks = abs(x).max(-1)
         codes = np.rint(x * (np.float32(127) / np.where(peaks, peaks, 1))[..., None])
         dots = np.einsum("ngc,rgc->nrg", codes.astype(int), levels.astype(int)).astype(np.float32)
@@ -51,7 +53,7 @@ def matrix_of(weights, encoding, isa):
 @every_isa
 @every_encoding
 @settings(max_examples=30)
-@given(st.integers(1, 70), st.integers(1, 200), st.integers(1, 80), st.integers(1, 3), st.randoms())
+@given(st.integers(1, 70), st.integers(1, 700), st.integers(1, 80), st.integers(1, 3), st.randoms())
 def test_any_shape(isa, encoding, rows, columns, count, threads, seeds):
     random = np.random.default_rng(seeds.getrandbits(32))
     weights, x = (random.standard_t(3, (n, columns)).astype(np.float32) for n in (rows, count))
@@ -63,7 +65,7 @@ def test_any_shape(isa, encoding, rows, columns, count, threads, seeds):
 
 
 @every_isa
-@pytest.mark.parametrize("encoding", [Q4, Q8, WIDEST], ids=lambda e: e.name)
+@pytest.mark.parametrize("encoding", [Q4, Q8, WIDEST, WIDEST_64], ids=lambda e: e.name)
 def test_the_largest_products_do_not_saturate(isa, encoding):
     matrix = matrix_of(np.ones((3, 128), np.float32), encoding, isa)
     signs = np.random.default_rng(0).choice(np.float32([-1, 1]), (13, 128))
@@ -100,6 +102,18 @@ def test_each_head_takes_its_own_matrix(heads, rows, columns, count):
     x = random.standard_normal((heads, count, columns), np.float32)
     joint = Matrix(np.concatenate([part.tiles.ravel() for part in parts]), Q4, rows, columns, heads=heads)
     assert same_bits(joint(np.hstack(x)), np.hstack([part(own) for part, own in zip(parts, x, strict=True)]))
+
+
+@settings(max_examples=30)
+@given(st.lists(st.sampled_from([Q4, Q6, Q8, F32]), min_size=2, max_size=3), st.integers(1, 70), st.data())
+def test_matrices_that_share_their_inputs_give_what_each_gives_alone(encodings, count, data):
+    random, heights = np.random.default_rng(count), st.sampled_from([16, 48, 272, 21])
+    weights = [random.standard_normal((data.draw(heights), 100), np.float32) for _ in encodings]
+    matrices = [matrix_of(each, encoding, NATIVE) for each, encoding in zip(weights, encodings, strict=True)]
+    x = random.standard_normal((count, 100), np.float32)
+    team.use(2)
+    for out, matrix in zip(products(x, *matrices), matrices, strict=True):
+        assert same_bits(out, matrix(x))
 
 
 @every_isa

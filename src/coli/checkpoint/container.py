@@ -17,8 +17,7 @@ from coli.errors import ColiError
 from coli.kernels.encodings import ENCODINGS, TILE, Encoding
 from coli.kernels.jit import Bytes
 
-FORMAT_VERSION = 3
-_WHOLE_VERSION = 2  # only a share needs more, so an older coli opens the others
+FORMAT_VERSION = 4
 MANIFEST = "coli.json"
 JOURNAL = "coli.unfinished.json"  # the manifest, until every file is in it
 LOCK = ".coli.lock"
@@ -88,7 +87,7 @@ class Manifest:
         for tensor, encoding in sorted(precision.exceptions.items()):
             exceptions.setdefault(encoding, []).append(tensor)
         content = {
-            "format_version": FORMAT_VERSION if self.share else _WHOLE_VERSION,
+            "format_version": self._least_version(),
             "source": self.source,
             "revision": self.revision,
             "encodings": {
@@ -102,6 +101,12 @@ class Manifest:
             **({"share": asdict(self.share)} if self.share else {}),
         }
         return json.dumps(content, indent=1, sort_keys=True).encode() + b"\n"
+
+    def _least_version(self) -> int:
+        """So that an older coli opens what it can."""
+        if any(encoding.trellis or encoding.bits == 6 for encoding in self.precision.encodings):
+            return 4
+        return 3 if self.share else 2
 
     def remedy(self, folder: Path) -> str:
         if self.share:
@@ -121,7 +126,8 @@ def _encoding(fields: dict[str, Any]) -> Encoding:
 
 
 def _fields(encoding: Encoding) -> dict[str, Any]:
-    return {name: value for name, value in asdict(encoding).items() if name != "float_inputs"}
+    unstored = ("float_inputs",) if encoding.trellis else ("float_inputs", "trellis")
+    return {name: value for name, value in asdict(encoding).items() if name not in unstored}
 
 
 def is_container(folder: Path) -> bool:

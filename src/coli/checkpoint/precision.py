@@ -6,7 +6,7 @@ from operator import attrgetter
 
 from coli.checkpoint.table import MXFP4, NVFP4, Role, Table, Tensor
 from coli.errors import ColiError
-from coli.kernels.encodings import ENCODINGS, F32, Q4, Q8, Encoding
+from coli.kernels.encodings import ENCODINGS, F32, Q4, Q6, Q8, Encoding
 
 LARGEST_Q8_DENSE_BYTES = 8e9
 _LEAST_DENSE_BITS = 4  # every token passes through the dense part, which is small beside the experts
@@ -38,7 +38,8 @@ class Precision:
         layers = [layer.experts for layer in table.all_layers if layer.experts]
         kept = [KEPT.get(published(layer[0].gate)) for layer in layers]  # a layer's experts are all alike
         own = next(filter(None, kept), Q4)
-        exceptions: dict[str, Encoding] = {}
+        sensitive = [t for t in table.dense_tensors() if t.sensitive and t.role is Role.DENSE]
+        exceptions = {tensor.identity: Q6 for tensor in sensitive if for_dense.bits < Q6.bits}
         for layer, encoding in zip(layers, kept, strict=True):
             if layer[0].gate.role is Role.EXPERT:
                 differs = for_experts in (None, own) and (encoding := encoding or Q4) != own

@@ -54,6 +54,7 @@ class Tensor:
     part: range | None = None
     heads: Heads | None = None
     published: str = "BF16"  # its type in the release that the config describes, if that is quantised
+    sensitive: bool = False  # small, but its error counts for much, as that of values which heads share
 
     @property
     def rows(self) -> range:

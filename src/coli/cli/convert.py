@@ -16,11 +16,12 @@ def convert(
     experts: Annotated[
         str | None,
         Option(
-            "--experts", metavar="q2|q3|q4|q8|f32", help="Default: as published if that is 4-bit, else q4."
+            "--experts", metavar="q2|q3|q4|q6|q8|f32", help="Default: as published if that is 4-bit, else q4."
         ),
     ] = None,
     dense: Annotated[
-        str | None, Option("--dense", metavar="q4|q8|f32", help="Default: q8 if that is under 8 GB, else q4.")
+        str | None,
+        Option("--dense", metavar="q4|q6|q8|f32", help="Default: q8 if that is under 8 GB, else q4."),
     ] = None,
     threads: Annotated[int | None, Option("--threads", "-t", help="Default: one a core.")] = None,
     delete_source: Annotated[

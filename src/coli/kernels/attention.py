@@ -1,11 +1,11 @@
 """Causal attention over keys and values that are kept in pages.
 
 In a page, one layer's head holds its keys as [head_dim, tokens] and then its values as
-[tokens, head_dim], so that neither product sums across lanes. The softmax advances a page at a time,
-and pages start at fixed positions: a query meets the same operations alone as in any batch.
+[tokens, head_dim], so that neither product sums across lanes. The softmax advances a page at a time.
+It begins anew with each segment of a few pages, and the segments are merged in order, so that threads can
+share a long context. Both start at fixed positions: a query meets the same operations in any batch.
 """
 
-from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,75 +14,44 @@ import numpy as np
 
 from coli.kernels.blocks import state_product
 from coli.kernels.isa import LANES, NATIVE, Generic
-from coli.kernels.jit import Bytes, Float32, Floats, IntRows, Ints, Rows, helper, kernel
+from coli.kernels.jit import Float32, Floats, IntRows, Ints, Rows, helper, kernel
 from coli.kernels.native import address_of, call, stack, view
-from coli.kernels.rowwise import exponentiate, largest
+from coli.kernels.paging import PAGE_TOKENS, PageTable, Places
 from coli.kernels.team import ceil_div, spread, task, team
-from coli.kernels.vector import exp, lane_max, load, splat, store
+from coli.kernels.vector import (
+    count_from,
+    exp,
+    first_lane,
+    lane_max,
+    lane_sum,
+    load,
+    maximum,
+    splat,
+    store,
+    where,
+)
 
-PAGE_TOKENS = 64
+__all__ = [
+    "MAX_HEAD_DIM",
+    "PAGE_TOKENS",
+    "Attention",
+    "PageTable",
+    "Places",
+    "Relative",
+    "clear",
+    "write_row",
+]
+
 MAX_HEAD_DIM = 256
+SEGMENT_PAGES = 8
+MOST_SHARED_ROWS = 4  # whose segments may go to different threads; each takes memory until they are merged
+_ENDLESS = 2**40
 _QUERIES = 32  # queries that share one walk over a head's pages
-_QUERY_VALUES, _SCORES = _QUERIES * MAX_HEAD_DIM, _QUERIES * PAGE_TOKENS
-_ROUTINE, _KV_HEADS, _HEAD_DIM, _PADDED_DIM, _VALUE_BYTES, _HEAD_BYTES, _WINDOW, _EARLIEST = range(8)
+_QUERY_VALUES, _SCORES, _TOTALS = _QUERIES * MAX_HEAD_DIM, _QUERIES * PAGE_TOKENS, _QUERIES * LANES
+_ROUTINE, _KV_HEADS, _HEAD_DIM, _PADDED_DIM, _VALUE_BYTES, _HEAD_BYTES, _WINDOW, _SEGMENT, _EARLIEST = range(
+    9
+)
 _NOTHING = np.empty((0, 0), np.float32)
-
-
-class PageTable:
-    """Where a batch's sequences keep their state. Their rows follow each other in the batch."""
-
-    def __init__(
-        self, pool: Bytes | list[Bytes], page_bytes: int, spans: list[tuple[int, int, list[int]]]
-    ) -> None:
-        """Each span is a sequence's first new position, its number of new rows, and its pages.
-
-        `pool` is one buffer of pages, or a buffer for each.
-        """
-        self._pool = pool  # the addresses below last as long as it does
-        self.page_bytes = page_bytes
-        self.pages = np.zeros((len(spans), max(len(pages) for _, _, pages in spans)), np.int64)
-        self.rows = 0
-        stretches = []  # sequence, first row, first position, rows: runs that lie in one page
-        for sequence, (start, count, pages) in enumerate(spans):
-            if not 0 <= start < start + count <= len(pages) * PAGE_TOKENS:
-                raise ValueError(f"positions {start} to {start + count} don't lie in pages {pages}")
-            self.pages[sequence, : len(pages)] = _addresses(pool, page_bytes, pages)
-            for page in range(start - start % PAGE_TOKENS, start + count, PAGE_TOKENS):
-                first, stop = max(page, start), min(page + PAGE_TOKENS, start + count)
-                stretches.append((sequence, self.rows + first - start, first, stop - first))
-            self.rows += count
-        self.stretches = np.array(stretches[::-1], np.int64)  # the longest walks start first
-        self._spans = spans
-
-    @cached_property
-    def places(self) -> IntRows:
-        """Each row's sequence and position."""
-        rows = [(n, start + i) for n, (start, count, _) in enumerate(self._spans) for i in range(count)]
-        return np.array(rows, np.int64)
-
-
-def _addresses(pool: Bytes | list[Bytes], page_bytes: int, pages: list[int]) -> Ints:
-    if isinstance(pool, list):
-        if all(pool[page].nbytes == page_bytes for page in pages):
-            return np.array([pool[page].ctypes.data for page in pages])
-    elif min(pages) >= 0 and (max(pages) + 1) * page_bytes <= len(pool):
-        return np.array(pages) * page_bytes + pool.ctypes.data
-    raise ValueError(f"these positions don't lie in pages of the pool: {pages}")
-
-
-class Places:
-    """Some rows of a batch."""
-
-    def __init__(self, table: PageTable, rows: slice) -> None:
-        self.table, self.rows = table, table.places[rows]
-        self.longest = int(self.rows[:, 1].max()) + 1
-
-    def entries(self, tokens: int, among: Any = slice(None)) -> "Places":
-        """With each row's latest entry of so many tokens, or -1, in the place of its position."""
-        places = copy(self)
-        places.rows, places.longest = self.rows[among].copy(), self.longest // tokens
-        places.rows[:, 1] = (places.rows[:, 1] + 1) // tokens - 1
-        return places
 
 
 class Relative(NamedTuple):
@@ -124,10 +93,15 @@ class Attention:
         return self.kv_heads * (self.head_dim + self._padded_dim) * PAGE_TOKENS * self.value_bytes
 
     @cached_property
+    def _segment_pages(self) -> int:
+        """A window is one segment: its pages may be numbered from anywhere."""
+        return SEGMENT_PAGES if self.window > _ENDLESS else _ENDLESS
+
+    @cached_property
     def _fields(self) -> Ints:
         routine = state_product(self.value_bytes, self.isa).address
         sizes = self.head_dim, self._padded_dim, self.value_bytes, self.layer_bytes // self.kv_heads
-        return np.array([routine, self.kv_heads, *sizes, self.window, 0])
+        return np.array([routine, self.kv_heads, *sizes, self.window, self._segment_pages, 0])
 
     def __call__(
         self,
@@ -152,10 +126,16 @@ class Attention:
             raise ValueError(f"features {relative.features.shape} don't fit {len(q)} rows of {self}")
         fields = np.append(self._fields[:_EARLIEST], earliest) if earliest > 0 else self._fields
         bias = (relative.features, relative.by_slot()) if relative else (_NOTHING, _NOTHING)
-        out = np.empty(q.shape, np.float32)
-        _attend.run(
-            team.board(), fields, table.stretches, table.pages, offset, q, k, v, self.scale, *bias, out
-        )
+        out, shares = np.empty(q.shape, np.float32), _NOTHING
+        segments = -(-table.pages.shape[1] // self._segment_pages)
+        if (
+            segments > 1
+            and len(q) <= MOST_SHARED_ROWS
+            and team.outnumbers(len(table.stretches) * self.kv_heads)
+        ):
+            shares = np.zeros((len(q) * self.heads * segments, self.head_dim + 2), np.float32)
+        places = table.stretches, table.pages, offset
+        _attend.run(team.board(), fields, *places, q, k, v, self.scale, *bias, shares, out)
         return out
 
 
@@ -226,19 +206,39 @@ def _add_relative(scores: Floats, features: Floats, profiles: Rows, distance: in
 
 
 @helper
-def _weigh(
-    scores: Floats, hidden: int, visible: int, top: float, total: float, mix: Floats
-) -> tuple[float, float]:
-    """Turn a page's scores into weights, and return the query's new highest score and sum of weights."""
-    seen = scores[hidden:visible]
-    new_top = max(top, largest(seen))
-    if new_top > top:
-        fade = lane_max(exp(splat(top - new_top)))
+def _weigh(scores: Floats, hidden: int, visible: int, top: float, totals: Floats, mix: Floats) -> float:
+    """Turn a page's scores into weights, add them to the lanes of `totals`, and return the highest so far."""
+    if hidden >= PAGE_TOKENS:
+        clear(scores)
+        return top
+    highest, total = splat(top), load(totals, 0)
+    for i in range(0, PAGE_TOKENS, LANES):
+        own = load(scores, i)
+        if hidden or visible < PAGE_TOKENS:
+            own = where(count_from(i) < hidden, -np.inf, where(count_from(i) < visible, own, -np.inf))
+            store(scores, i, own)
+        highest = maximum(highest, own)
+    if first_lane(splat(top) < highest) < LANES:
+        fade, top = exp(splat(top) - lane_max(highest)), lane_max(highest)
+        total = total * fade
         _scale(mix, fade, mix)
-        total *= fade
-    clear(scores[:hidden])
-    clear(scores[visible:])
-    return new_top, total + exponentiate(seen, new_top, seen)
+    for i in range(0, PAGE_TOKENS, LANES):
+        weights = exp(load(scores, i) - top)
+        store(scores, i, weights)
+        total += weights
+    store(totals, 0, total)
+    return top
+
+
+@helper
+def _merge(kept: Floats, kept_mix: Floats, top: float, total: float, mix: Floats) -> None:
+    """Add a segment to the earlier ones, whose highest score and sum of weights are in `kept`."""
+    if total != 0:
+        highest = max(kept[0], top)
+        earlier, own = exp(splat(kept[0] - highest)), exp(splat(top - highest))
+        kept[0], kept[1] = highest, lane_max(earlier * kept[1] + own * total)
+        for i in range(0, len(kept_mix), LANES):
+            store(kept_mix, i, load(kept_mix, i) * earlier + load(mix, i) * own)
 
 
 @task
@@ -252,16 +252,20 @@ def _attend_some(
     scale: float,
     features: Rows,
     profiles: Rows,
+    shares: Rows,
     out: Rows,
 ) -> None:
+    """A stretch of rows and a key head. With `shares`, one segment of that, which it leaves there."""
     dim, padded, size = shape[_HEAD_DIM], shape[_PADDED_DIM], shape[_VALUE_BYTES]
+    parts = max(1, len(shares) * dim // q.size)
+    index, part = divmod(index, parts)
     stretch, kv_head = divmod(index, shape[_KV_HEADS])
     sequence, first_row, position, rows = stretches[stretch]
     sharing = q.shape[1] // (dim * shape[_KV_HEADS])  # query heads to a key head
     offset += kv_head * shape[_HEAD_BYTES]
     queries, mixes = stack(_QUERY_VALUES, np.float32), stack(_QUERY_VALUES, np.float32)
-    scores = stack(_SCORES, np.float32)
-    tops, totals = stack(_QUERIES, np.float32), stack(_QUERIES, np.float32)
+    scores, totals = stack(_SCORES, np.float32), stack(_TOTALS, np.float32)
+    tops, kept = stack(_QUERIES, np.float32), stack(_TOTALS, np.float32)
     query_rows, columns = stack(_QUERIES, np.int64), stack(_QUERIES, np.int64)
 
     for first in range(0, rows * sharing, _QUERIES):
@@ -270,13 +274,21 @@ def _attend_some(
             row, head = divmod(first + i, sharing)
             query_rows[i], columns[i] = row, (kv_head * sharing + head) * dim
             _scale(q[first_row + row][columns[i] :], scale, queries[i * dim : (i + 1) * dim])
-            tops[i], totals[i] = -np.inf, 0
+            tops[i], kept[2 * i], kept[2 * i + 1] = -np.inf, -np.inf, 0
+            if not len(shares):
+                clear(out[first_row + row][columns[i] : columns[i] + dim])
         clear(mixes[: count * padded])
+        clear(totals[: count * LANES])
         length = position + query_rows[count - 1] + 1
-        last_page = ceil_div(length, PAGE_TOKENS) - 1
-        for page in range(_first_key(shape, position + query_rows[0]) // PAGE_TOKENS, last_page + 1):
+        start, stop = (
+            _first_key(shape, position + query_rows[0]) // PAGE_TOKENS,
+            ceil_div(length, PAGE_TOKENS),
+        )
+        if len(shares):
+            start, stop = max(start, part * shape[_SEGMENT]), min(stop, (part + 1) * shape[_SEGMENT])
+        for page in range(start, stop):
             keys = pages[sequence, page] + offset
-            next_keys = pages[sequence, min(page + 1, last_page)] + offset
+            next_keys = pages[sequence, min(page + 1, stop - 1)] + offset
             values = keys + dim * PAGE_TOKENS * size
             clear(scores[: count * PAGE_TOKENS])
             a, b = address_of(queries), address_of(scores)
@@ -284,17 +296,42 @@ def _attend_some(
             for i in range(count):
                 distance = position + query_rows[i] - page * PAGE_TOKENS
                 hidden = max(0, _first_key(shape, position + query_rows[i]) - page * PAGE_TOKENS)
-                own = scores[i * PAGE_TOKENS : (i + 1) * PAGE_TOKENS]
-                mix = mixes[i * padded : (i + 1) * padded]
+                own = view(b + 4 * i * PAGE_TOKENS, PAGE_TOKENS, np.float32)
                 if len(profiles):
                     head_features = features[first_row + query_rows[i]][columns[i] // dim * len(profiles) :]
                     _add_relative(own, head_features, profiles, distance)
-                tops[i], totals[i] = _weigh(own, hidden, distance + 1, tops[i], totals[i], mix)
+                mix, total = mixes[i * padded : (i + 1) * padded], totals[i * LANES :]
+                tops[i] = _weigh(own, hidden, distance + 1, tops[i], total, mix)
             depth, c = min(PAGE_TOKENS, length - page * PAGE_TOKENS), address_of(mixes)
             call(shape[_ROUTINE], (b, 4 * PAGE_TOKENS, count, values, depth, padded // LANES, c, next_keys))
-        for i in range(count):
+            if page + 1 < stop and (page + 1) % shape[_SEGMENT]:
+                continue
+            for i in range(count):
+                row, weight = first_row + query_rows[i], lane_sum(load(totals, i * LANES))
+                if len(shares):
+                    share = shares[(row * q.shape[1] + columns[i]) // dim * parts + part]
+                    share[0], share[1] = tops[i], weight
+                    _scale(mixes[i * padded :], 1, share[2:])
+                else:
+                    result = out[row][columns[i] : columns[i] + dim]
+                    _merge(kept[2 * i :], result, tops[i], weight, mixes[i * padded :])
+                tops[i] = -np.inf
+            clear(mixes[: count * padded])
+            clear(totals[: count * LANES])
+        for i in range(0 if len(shares) else count):
             result = out[first_row + query_rows[i]][columns[i] : columns[i] + dim]
-            _scale(mixes[i * padded :], np.float32(1) / totals[i], result)
+            _scale(result, np.float32(1) / kept[2 * i + 1], result)
+
+
+@task
+def _merge_shares(query: int, shares: Rows, out: Rows) -> None:
+    dim, kept = shares.shape[1] - 2, stack(2, np.float32)
+    result, parts = view(address_of(out) + 4 * query * dim, dim, np.float32), len(shares) * dim // out.size
+    kept[0], kept[1] = -np.inf, 0
+    clear(result)
+    for part in range(query * parts, (query + 1) * parts):
+        _merge(kept, result, shares[part, 0], shares[part, 1], shares[part][2:])
+    _scale(result, np.float32(1) / kept[1], result)
 
 
 @kernel
@@ -310,8 +347,12 @@ def _attend(
     scale: Float32,
     features: Rows,
     profiles: Rows,
+    shares: Rows,
     out: Rows,
 ) -> None:
-    tasks = len(stretches) * shape[_KV_HEADS]
+    tasks, queries = len(stretches) * shape[_KV_HEADS], q.size // shape[_HEAD_DIM]
     spread(board, tasks, _remember(shape, stretches, pages, offset, k, v))
-    spread(board, tasks, _attend_some(shape, stretches, pages, offset, q, scale, features, profiles, out))
+    job = _attend_some(shape, stretches, pages, offset, q, scale, features, profiles, shares, out)
+    spread(board, tasks * max(1, len(shares) // queries), job)
+    if len(shares):
+        spread(board, queries, _merge_shares(shares, out))

@@ -10,9 +10,11 @@ from typing import Any
 
 from llvmlite import ir
 
-from coli.kernels.encodings import E4M3, E8M0, QUADS, Encoding, Field
+from coli.kernels import panels
+from coli.kernels.encodings import Encoding
 from coli.kernels.isa import (
     BYTES,
+    CACHE_LINE,
     FLOATS,
     HALF_BITS,
     INTS,
@@ -23,19 +25,13 @@ from coli.kernels.isa import (
     Generic,
     f32,
     filled,
-    i8,
     i32,
     i64,
 )
 from coli.kernels.jit import routine
+from coli.kernels.unpacking import Quad, Unpacker, finished
 
-CACHE_LINE = 64
 READ_AHEAD = 3072  # bytes: enough to hide the latency of memory from a lone row
-_SCALE_BYTES = ir.VectorType(i8, LANES)
-# What the sums of a matrix with byte scales are off by: levels count halves, and E4M3 is read as a float16.
-UNITS = {E8M0: 0.5, E4M3: 0.5 * 256}
-
-_Quad = tuple[ir.Value, list[ir.Value]]
 
 
 class _TileProduct:
@@ -45,6 +41,8 @@ class _TileProduct:
         self.isa, self.b, self.encoding, self.groups = isa, isa.b, encoding, groups
         self.seven_bits = bool(encoding.levels)
         self.small = encoding.bits == 4 and max(map(abs, encoding.levels)) <= SMALL_WEIGHT
+        if encoding.quantized:
+            self.unpacker = Unpacker(isa, encoding, SMALL_RUN if self.small else 2)
         of_floats = self._mixed_group if encoding.quantized else self._float_group
         self._group = self._integer_group if encoding.integer_inputs else of_floats
 
@@ -83,58 +81,11 @@ class _TileProduct:
             for weight, total in zip(weights, row_sums, strict=True):  # unfused, as on a GPU
                 self.b.store(self.b.fadd(self.b.load(total), self.b.fmul(weight, value)), total)
 
-    def _quads(self, w: list[ir.Value], upcoming: ir.Value, bias: int) -> Iterator[_Quad]:
-        """Emits the loop over a group. Yields each quad's number, and each tile's weights plus `bias`."""
-        isa, encoding = self.isa, self.encoding
-        run = QUADS[encoding.bits]
-        if self.small:
-            run = [
-                [field._replace(vector=n) for field in quad] for n in range(SMALL_RUN // 2) for quad in run
-            ]
-        steps = encoding.group // (4 * len(run))
-        with isa.loop(0, steps) as step:
-            self._fetch(upcoming, step, len(w) * encoding.block_bytes // steps)
-            starts = [isa.at(tile, step, encoding.code_bytes // steps) for tile in w]
-            for quad, fields in enumerate(run):
-                yield (
-                    isa.at(i64(quad), step, len(run)),
-                    [self._unpack(start, fields, bias) for start in starts],
-                )
+    def _quads(self, w: list[ir.Value], upcoming: ir.Value, bias: int) -> Iterator[Quad]:
+        size = len(w) * self.encoding.block_bytes // self.unpacker.steps
+        return self.unpacker.quads(w, bias, lambda step: self._fetch(upcoming, step, size))
 
-    def _unpack(self, start: ir.Value, fields: list[Field], bias: int) -> ir.Value:
-        isa, b = self.isa, self.b
-        if not self.encoding.levels:
-            return b.add(isa.load(isa.at(start, fields[0].vector, 4 * LANES), BYTES), filled(BYTES, bias))
-        codes = BYTES(None)
-        for vector, shift, width, low in fields:
-            moved = b.lshr(isa.load(isa.at(start, vector, 4 * LANES), INTS), filled(INTS, shift - low))
-            codes = b.or_(codes, b.and_(b.bitcast(moved, BYTES), filled(BYTES, 2**width - 1 << low)))
-        return isa.lookup([level + bias for level in self.encoding.levels], codes)
-
-    def _weight_scales(self, w: list[ir.Value]) -> list[ir.Value]:
-        isa, starts = self.isa, [self.isa.at(tile, self.encoding.code_bytes) for tile in w]
-        if self.encoding.scale_bytes == 4:
-            return [isa.load(start, FLOATS) for start in starts]
-        if self.encoding.scale_bytes == 2:
-            return [isa.from_halves(isa.load(start, HALF_BITS)) for start in starts]
-        return [self._byte_scales(isa.load(start, _SCALE_BYTES)) for start in starts]
-
-    def _byte_scales(self, stored: ir.Value) -> ir.Value:
-        isa, b = self.isa, self.b
-        if self.encoding.byte_scales == E4M3:  # a float16 with one more bit of exponent, which stays clear
-            moved = b.shl(b.sext(stored, HALF_BITS), filled(HALF_BITS, 7))
-            return isa.from_halves(b.and_(moved, filled(HALF_BITS, 0xBF80)))
-        exponents = b.shl(b.zext(stored, INTS), filled(INTS, 23))  # but byte 0 is a subnormal, not zero
-        return b.bitcast(isa.call("llvm.smax.v16i32", INTS, exponents, filled(INTS, 1 << 22)), FLOATS)
-
-    def finished(self, total: ir.Value, factor: ir.Value) -> ir.Value:
-        """With what applies to the whole matrix. Any factor lies at that address."""
-        if not self.encoding.byte_scales:
-            return total
-        total = self.b.fmul(total, filled(FLOATS, UNITS[self.encoding.byte_scales]))
-        return self.b.fmul(total, self.isa.load(factor, FLOATS)) if self.encoding.factor_bytes else total
-
-    def _add_dots(self, sums: list[list[ir.Value]], x: list[ir.Value], quads: list[_Quad]) -> None:
+    def _add_dots(self, sums: list[list[ir.Value]], x: list[ir.Value], quads: list[Quad]) -> None:
         isa, b = self.isa, self.b
         for row, row_sums in zip(x, sums, strict=True):
             inputs = [b.bitcast(isa.splat(isa.load(isa.at(row, quad, 4), i32)), BYTES) for quad, _ in quads]
@@ -154,14 +105,14 @@ class _TileProduct:
             b.mul(isa.splat(isa.load(isa.at(row, group + 4), i32)), filled(INTS, bias)) for row in x
         ]
         sums = [[isa.variable(correction) for _ in w] for correction in corrections]
-        run: list[_Quad] = []
+        run: list[Quad] = []
         for quad in self._quads(w, upcoming, bias):
             run.append(quad)
             if not self.small or len(run) == SMALL_RUN:
                 self._add_dots(sums, x, run)
                 run = []
         weight_scales, input_scales = (
-            self._weight_scales(w),
+            [self.unpacker.scales(tile) for tile in w],
             [isa.splat(isa.load(isa.at(row, group), f32)) for row in x],
         )
         return [
@@ -182,7 +133,7 @@ class _TileProduct:
                 on_top = (b.shl(b.bitcast(codes, INTS), filled(INTS, 24 - 8 * byte)) for codes in quads)
                 weights = [b.sitofp(b.ashr(codes, filled(INTS, 24)), FLOATS) for codes in on_top]
                 self._add_column(sums, weights, [isa.at(row, isa.at(first, 2 * byte), 4) for row in x])
-        scales = self._weight_scales(w)
+        scales = [self.unpacker.scales(tile) for tile in w]
         return [
             [b.fmul(b.load(total), scale) for total, scale in zip(row, scales, strict=True)] for row in sums
         ]
@@ -214,8 +165,14 @@ def tile_product(encoding: Encoding, instructions: type[Generic] = NATIVE) -> An
             for row, values in zip(row_indices, results, strict=True):
                 for tile, value in zip(indices, values, strict=True):
                     place = isa.at(isa.at(out, row, out_stride), tile, 4 * LANES)
-                    isa.store(place, product.finished(value, factor))
+                    isa.store(place, finished(isa, encoding, value, factor))
 
+        if panels.suits(encoding, instructions):
+            with b.if_then(b.icmp_signed(">=", rows, i64(isa.least_panel_rows))):
+                panels.PanelProduct(isa, encoding).emit(
+                    weights, tiles, groups, addresses, rows, out, out_stride
+                )
+            tiles = b.select(b.icmp_signed(">=", rows, i64(isa.least_panel_rows)), i64(0), tiles)
         with b.if_else(b.icmp_signed("==", rows, i64(1))) as (one_row, many_rows):
             with one_row, isa.loop(0, tiles) as tile:  # memory is the limit, and likes one straight stream
                 block([tile], i64(0), 1, READ_AHEAD)

@@ -3,7 +3,8 @@
 A matrix is cut into tiles of 16 rows, and a tile into blocks of `group` columns. A block is a run of
 64-byte vectors in which each row has a 32-bit lane to itself, so that no sum crosses lanes. Floats take a
 vector a column. Codes come in quads, the four even or the four odd columns of eight, with a byte of the lane
-for each column; `QUADS` says which bits of those bytes. After the codes come the rows' 16 scales.
+for each column; `QUADS` says which bits of those bytes. Trellis codes first become codes of four bits.
+After the codes come the rows' 16 scales.
 A matrix that has a factor of its own ends in one more vector: that float32, in every lane.
 
 Rows and columns that don't fill a block are padding, which the products ignore.
@@ -15,6 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from coli.kernels.trellis import codes_of, first_chain
 
 TILE = 16
 E8M0, E4M3 = "F8_E8M0", "F8_E4M3"  # scales of one byte: a power of two, and a small float
@@ -33,6 +36,7 @@ class Field(NamedTuple):
 # By bits a weight, the shortest run of quads that fills whole vectors.
 QUADS: dict[int, list[list[Field]]] = {
     8: [[Field(0, 0, 8)], [Field(1, 0, 8)]],
+    6: [*([Field(vector, 0, 6)] for vector in range(3)), [Field(v, 6, 2, low=2 * v) for v in range(3)]],
     4: [[Field(0, 0, 4)], [Field(0, 4, 4)]],
     3: [
         *([Field(vector, shift, 3)] for vector in range(3) for shift in (0, 3)),
@@ -42,6 +46,7 @@ QUADS: dict[int, list[list[Field]]] = {
 }
 
 
+_EVEN_64 = tuple(range(-32, 32))  # too many to look up
 _E2M1_HALVES = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 
@@ -65,13 +70,16 @@ class Encoding:
     scale_bytes: int = 2
     float_inputs: bool = False  # a choice at run time, not stored: inputs skip their rounding to int8
     byte_scales: str | None = None  # the type of scales of one byte. With them, the levels count halves.
+    trellis: bool = False  # see trellis.py
 
     def __post_init__(self) -> None:
         ascending = list(self.levels) == sorted(set(self.levels) & set(range(-64, 64)))
         usual = ascending and self.scale_bytes in (2, 4) and self.byte_scales is None
         fp4 = self.levels == _E2M1_HALVES and self.scale_bytes == 1 and self.byte_scales in (E8M0, E4M3)
         known = self.bits in (*QUADS, 32) and self.group in (16, 32, 64)
-        if not (known and (usual or fp4) and len(self.levels) == (2**self.bits if self.bits < 8 else 0)):
+        known &= not self.trellis or (self.bits < 4 and self.group == 64 and self.scale_bytes == 2)
+        counted = len(self.levels) == (2 ** (self.bits + self.trellis) if self.bits < 8 else 0)
+        if not (known and (usual or fp4) and counted and (self.bits != 6 or self.levels == _EVEN_64)):
             raise ValueError(f"no kernel reads {self}")
         if self.quantized and self.group % (4 * len(QUADS[self.bits])):
             raise ValueError(f"the codes of {self} don't fill whole vectors")
@@ -79,6 +87,11 @@ class Encoding:
     @property
     def quantized(self) -> bool:
         return self.bits < 32
+
+    @property
+    def code_bits(self) -> int:
+        """As the codes lie in their quads."""
+        return 4 if self.trellis else self.bits
 
     @property
     def only_published(self) -> bool:
@@ -128,14 +141,18 @@ class Encoding:
         own = np.ascontiguousarray(words[tile, :, :, lane])  # [rows, groups, vectors]
         if not self.quantized:
             return own.view(np.float32).reshape(len(rows), -1)
-        quads = QUADS[self.bits]
-        runs = own.view(np.uint8).reshape(-1, len(quads) * self.bits // 8, 4)
+        scales = self.scales(tiles)[tile, :, lane]
+        if self.trellis:
+            first, second = np.split(np.moveaxis(own, -1, 0), 2)
+            before = first_chain(scales.view(np.uint16).astype(np.uint32))
+            own = np.stack([*codes_of(before, *first), *codes_of(first[0], *second)], axis=-1)
+        quads = QUADS[self.code_bits]
+        runs = np.ascontiguousarray(own).view(np.uint8).reshape(-1, len(quads) * self.code_bits // 8, 4)
         codes = np.zeros((len(runs), len(quads), 4), np.uint8)
         for quad, fields in enumerate(quads):
             for vector, shift, width, low in fields:
                 codes[:, quad] |= (runs[:, vector] >> shift & 2**width - 1) << low
         values = np.array(self.levels, np.int8)[codes] if self.levels else codes.view(np.int8)
-        scales = self.scales(tiles)[tile, :, lane]
         scales = byte_values(self.byte_scales)[scales] / 2 if self.byte_scales else scales.astype(np.float32)
         in_order = values.reshape(-1, 2, 4).swapaxes(1, 2).reshape(*scales.shape, -1)
         return (in_order * scales[..., None]).reshape(len(rows), -1)
@@ -143,10 +160,11 @@ class Encoding:
 
 F32 = Encoding("f32", 32)
 Q8 = Encoding("q8", 8)
+Q6 = Encoding("q6", 6, levels=_EVEN_64)
 # The levels are fitted to Granite's experts by benchmarks/fit_levels.py.
 Q4 = Encoding("q4", 4, levels=(-64, -47, -36, -28, -21, -15, -9, -4, 1, 7, 13, 19, 26, 34, 44, 57))
-Q3 = Encoding("q3", 3, levels=(-63, -38, -22, -9, 3, 15, 29, 49))
-Q2 = Encoding("q2", 2, levels=(-64, -22, 10, 48))
+Q3 = Encoding("q3", 3, 64, (-63, -44, -33, -25, -19, -14, -9, -5, 0, 4, 9, 14, 20, 26, 35, 49), trellis=True)
+Q2 = Encoding("q2", 2, 64, (-62, -33, -18, -7, 3, 13, 25, 45), trellis=True)
 MXFP4 = Encoding("mxfp4", 4, 32, _E2M1_HALVES, 1, byte_scales=E8M0)
 NVFP4 = Encoding("nvfp4", 4, 16, _E2M1_HALVES, 1, byte_scales=E4M3)
-ENCODINGS = {encoding.name: encoding for encoding in (Q4, Q8, F32, Q3, Q2, MXFP4, NVFP4)}
+ENCODINGS = {encoding.name: encoding for encoding in (Q4, Q8, F32, Q3, Q2, MXFP4, NVFP4, Q6)}

@@ -6,9 +6,12 @@ import numpy as np
 
 from coli.kernels.activations import swiglu
 from coli.kernels.isa import LANES
-from coli.kernels.jit import Float32, Rows, kernel
+from coli.kernels.jit import Float32, Ints, Rows, kernel
 from coli.kernels.native import address_of, call
+from coli.kernels.team import ceil_div, spread, task, team
 from coli.kernels.vector import absolute, exp, load, maximum, root, splat, store
+
+_GATED_VALUES = 8192  # for each task
 
 
 def sigmoid(x: Rows) -> Rows:
@@ -74,10 +77,17 @@ def gated(gate: Rows, up: Rows, activation: Any = None) -> Rows:
     """silu(gate) * up, or another of the activations, in the place of `gate`."""
     if gate.shape != up.shape:
         raise ValueError(f"a gate {gate.shape} doesn't fit {up.shape}")
-    _gated.run((activation or swiglu()).address, gate, up)
+    _gated.run(team.board(), (activation or swiglu()).address, gate, up)
     return gate
 
 
+@task
+def _gate_some(index: int, activation: int, gate: Rows, up: Rows) -> None:
+    first = index * _GATED_VALUES
+    count = min(_GATED_VALUES, gate.size - first)
+    call(activation, (address_of(gate) + 4 * first, address_of(up) + 4 * first, count))
+
+
 @kernel
-def _gated(activation: int, gate: Rows, up: Rows) -> None:
-    call(activation, (address_of(gate), address_of(up), gate.size))
+def _gated(board: Ints, activation: int, gate: Rows, up: Rows) -> None:
+    spread(board, ceil_div(gate.size, _GATED_VALUES), _gate_some(activation, gate, up))

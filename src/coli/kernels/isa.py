@@ -13,7 +13,7 @@ from numba.core import cgutils
 
 from coli.kernels.jit import TARGET
 
-LANES = 16
+LANES, CACHE_LINE = 16, 64
 SMALL_WEIGHT, SMALL_RUN = 16, 4  # with a bias of 16, so many pairs of products still add up in 16 bits
 i8, i16, i32, i64, f32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 BYTES, SHORTS = ir.VectorType(i8, 4 * LANES), ir.VectorType(i16, 2 * LANES)
@@ -40,6 +40,12 @@ class Generic:
     attention_queries: ClassVar[tuple[int, ...]] = (2, 1)
     lane_rows: ClassVar[tuple[int, ...]] = (3, 1)
     small_bias: ClassVar[int] = 0  # what `small_dots` wants added to each weight
+    shifted: ClassVar[ir.VectorType] = INTS  # the narrowest lanes that shift quickly
+    # For panels.py: the blocks, from how many rows on, and what `panel_pair` gives and `panel_dots` takes.
+    panel_rows: ClassVar[tuple[int, ...]] = ()
+    least_panel_rows: ClassVar[int] = 8
+    pair_vectors: ClassVar[int] = 2
+    panel_input_bias: ClassVar[int] = 0
 
     def __init__(self, builder: ir.IRBuilder) -> None:
         self.b = builder
@@ -68,6 +74,25 @@ class Generic:
         for weight, value in zip(weights, inputs, strict=True):
             total = self.dot(total, weight, value, True)
         return total
+
+    @classmethod
+    def wants_panels(cls, levels: Sequence[int]) -> bool:
+        return bool(cls.panel_rows and levels)
+
+    def panel_pair(self, even: ir.Value, odd: ir.Value) -> list[ir.Value]:
+        """What a panel holds for two quads of signed weights that fit seven bits."""
+        return [even, odd]
+
+    def panel_dots(self, total: ir.Value, pair: list[ir.Value], inputs: list[ir.Value]) -> ir.Value:
+        return self.dot(self.dot(total, pair[0], inputs[0], True), pair[1], inputs[1], True)
+
+    def _on_halves(self, operation: Callable[..., ir.Value], *arguments: ir.Value) -> ir.Value:
+        def half(vector: ir.Value, which: int) -> ir.Value:
+            count = vector.type.count // 2
+            return self.pick(vector, range(which * count, (which + 1) * count))
+
+        low, high = (operation(*(half(a, which) for a in arguments)) for which in (0, 1))
+        return self.pick(low, range(2 * low.type.count), high)
 
     def _split_lanes(self, vector: ir.Value, kind: ir.VectorType) -> tuple[ir.Value, ir.Value]:
         lanes, half = self.b.bitcast(vector, kind), filled(kind, kind.element.width // 2)
@@ -136,6 +161,13 @@ class Generic:
     def variable(self, value: ir.Value) -> ir.Value:
         return cgutils.alloca_once_value(self.b, value)
 
+    def scratch(self, size: int) -> ir.Value:
+        """The address of so many bytes on the stack."""
+        with self.b.goto_entry_block():
+            room = self.b.alloca(i8, size)
+        room.align = CACHE_LINE
+        return self.b.ptrtoint(room, i64)
+
     @contextmanager
     def loop(self, start: Any, stop: Any, step: int = 1) -> Iterator[ir.Value]:
         start, stop = (i64(value) if isinstance(value, int) else value for value in (start, stop))
@@ -159,6 +191,9 @@ class Avx2(Generic):
     attention_vectors = 2
     lane_rows: ClassVar[tuple[int, ...]] = (6, 2, 1)
     small_bias = SMALL_WEIGHT
+    panel_rows: ClassVar[tuple[int, ...]] = (2, 1)
+    pair_vectors = 3
+    panel_input_bias = 128
 
     @staticmethod
     def bias(seven_bits: bool) -> int:
@@ -184,17 +219,32 @@ class Avx2(Generic):
 
         return self.b.add(total, self._on_halves(summed, *weights, *inputs))
 
+    @classmethod
+    def wants_panels(cls, levels: Sequence[int]) -> bool:
+        return max(map(abs, levels), default=0) > SMALL_WEIGHT  # `small_dots` does better
+
+    def panel_pair(self, even: ir.Value, odd: ir.Value) -> list[ir.Value]:
+        """With what the inputs' bias adds to four products. Taken off, it leaves a sum that fits 16 bits."""
+        both = self.b.add(even, odd)
+        added = self.by_halves("llvm.x86.avx2.pmadd.ub.sw", SHORTS, filled(BYTES, 128), both)
+        return [even, odd, self.b.bitcast(added, BYTES)]
+
+    def panel_dots(self, total: ir.Value, pair: list[ir.Value], inputs: list[ir.Value]) -> ir.Value:
+        def summed(*halves: ir.Value) -> ir.Value:
+            even, odd, added, x_even, x_odd = halves
+            shorts, ints = ir.VectorType(i16, LANES), ir.VectorType(i32, LANES // 2)
+            first, second = (
+                self.call("llvm.x86.avx2.pmadd.ub.sw", shorts, *each)
+                for each in ((x_even, even), (x_odd, odd))
+            )
+            four = self.b.add(self.b.sub(first, self.b.bitcast(added, shorts)), second)
+            return self.call("llvm.x86.avx2.pmadd.wd", ints, four, filled(shorts, 1))
+
+        return self.b.add(total, self._on_halves(summed, *pair, *inputs))
+
     def by_halves(self, name: str, result: ir.VectorType, *arguments: ir.Value) -> ir.Value:
         kind = ir.VectorType(result.element, result.count // 2)
         return self._on_halves(partial(self.call, name, kind), *arguments)
-
-    def _on_halves(self, operation: Callable[..., ir.Value], *arguments: ir.Value) -> ir.Value:
-        def half(vector: ir.Value, which: int) -> ir.Value:
-            count = vector.type.count // 2
-            return self.pick(vector, range(which * count, (which + 1) * count))
-
-        low, high = (operation(*(half(a, which) for a in arguments)) for which in (0, 1))
-        return self.pick(low, range(2 * low.type.count), high)
 
 
 class AvxVnni(Avx2):
@@ -202,6 +252,10 @@ class AvxVnni(Avx2):
     needs = Avx2.needs | {"avxvnni"}
     small_bias = 128
     small_dots = Generic.small_dots
+
+    @classmethod
+    def wants_panels(cls, levels: Sequence[int]) -> bool:
+        return False
 
     @staticmethod
     def bias(seven_bits: bool) -> int:
@@ -227,6 +281,32 @@ class Avx512Vnni(AvxVnni):
         return self.call("llvm.x86.avx512.vpdpbusd.512", INTS, total, weights, inputs)
 
 
-INSTRUCTION_SETS = (Avx512Vnni, AvxVnni, Avx2, Generic)
+class Neon(Generic):
+    """32 registers of 16 bytes, and the dot product of Armv8.2: Apple's chips, and Graviton from 2 on."""
+
+    name = "neon"
+    needs = frozenset({"dotprod"})
+    rows = (4, 2, 1)
+    attention_vectors = 2
+    lane_rows = (6, 2, 1)
+    shifted = BYTES
+    panel_rows = (5, 2, 1)
+    least_panel_rows = 5
+
+    def lookup(self, table: Sequence[int], codes: ir.Value) -> ir.Value:
+        entries = ir.VectorType(i8, 16)(list(table) * (16 // len(table)))
+        return self._by_quarters(
+            partial(self.call, "llvm.aarch64.neon.tbl1.v16i8", entries.type, entries), codes
+        )
+
+    def dot(self, total: ir.Value, weights: ir.Value, inputs: ir.Value, seven_bits: bool) -> ir.Value:
+        dot = partial(self.call, "llvm.aarch64.neon.sdot.v4i32.v16i8", ir.VectorType(i32, 4))
+        return self._by_quarters(dot, total, weights, inputs)
+
+    def _by_quarters(self, operation: Callable[..., ir.Value], *arguments: ir.Value) -> ir.Value:
+        return self._on_halves(partial(self._on_halves, operation), *arguments)
+
+
+INSTRUCTION_SETS = (Avx512Vnni, AvxVnni, Avx2, Neon, Generic)
 # Chosen from Numba's target, not from the CPU: an intrinsic that the target lacks aborts the process.
 NATIVE = next(isa for isa in INSTRUCTION_SETS if isa.needs <= FEATURES)

@@ -5,10 +5,11 @@ kernels reach through its address, so that one kernel serves every encoding.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Generic, ParamSpec, TypeVar, cast
+from typing import Annotated, Any, ClassVar, Generic, ParamSpec, TypeVar, cast
 
 import numba
 import numpy as np
@@ -50,8 +51,24 @@ def _compile(compiler: Callable[..., Any], function: Callable[..., Any], name: s
 class Kernel(Generic[P, R]):
     """A function that is compiled, or loaded from disk, on its first call. It releases the GIL."""
 
+    _all: ClassVar[list["Kernel[Any, Any]"]] = []
+
     def __init__(self, function: Callable[P, R]) -> None:
         self._function = function
+        self._all.append(self)
+
+    @classmethod
+    @contextmanager
+    def observed(cls, wrap: Callable[[str, Callable[..., Any]], Callable[..., Any]]) -> Iterator[None]:
+        """Meanwhile each kernel that is loaded runs as wrap(its module's name, itself)."""
+        plain = {each: each.run for each in cls._all if "run" in vars(each)}
+        try:
+            for each, run in plain.items():
+                each.run = wrap(each._function.__module__, run)
+            yield
+        finally:
+            for each, run in plain.items():
+                each.run = run
 
     @cached_property
     def run(self) -> Callable[P, R]:

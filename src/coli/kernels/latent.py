@@ -2,6 +2,7 @@
 
 Sixteen heads are the lanes of a vector, so both products are matrix products even for a lone token, and no
 sum crosses lanes. A query walks its keys in order, a fixed number at a time, alone or in any batch.
+As in `attention.py`, it does so in segments, which different threads may take.
 """
 
 from dataclasses import dataclass
@@ -11,17 +12,19 @@ import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
-from coli.kernels.attention import PAGE_TOKENS, Places, clear, write_row
+from coli.kernels.attention import MOST_SHARED_ROWS, PAGE_TOKENS, Places, clear, write_row
 from coli.kernels.blocks import lane_product
 from coli.kernels.isa import LANES, NATIVE, Generic
 from coli.kernels.jit import Bytes, Float32, Floats, IntRows, Ints, Rows, helper, kernel
 from coli.kernels.native import address_of, call, stack, view
 from coli.kernels.team import ceil_div, spread, task, team
-from coli.kernels.vector import exp, load, maximum, splat, store
+from coli.kernels.vector import exp, first_lane, load, maximum, splat, store
 
 MAX_WIDTH = 1024
 KEYS = 48  # at a time: a multiple of every block of rows
+SEGMENT = 5 * KEYS
 LANE_VALUES, KEY_VALUES, SCORES = MAX_WIDTH * LANES, KEYS * MAX_WIDTH, KEYS * LANES
+_SHARE_VALUES = LANE_VALUES + 2 * LANES
 ROUTINE, WIDTH, VALUE_BYTES, OFFSET, TOKENS = range(5)
 
 HeadRows: TypeAlias = Annotated[NDArray[np.float32], types.float32[:, :, ::1]]
@@ -116,7 +119,13 @@ def _attention(
             raise ValueError(f"a window over {keys.shape} doesn't fit queries {q.shape}")
         recent = keys.reshape(-1).view(np.uint8)
     out = np.empty((count, heads, values), np.float32)
-    _attend.run(team.board(), fields, pages, places, selection, recent, stretches, sinks, q, scale, out)
+    groups, segments = count * -(-heads // LANES), 0
+    if count <= MOST_SHARED_ROWS and team.outnumbers(groups):
+        most = min(int(places[:, 1].max()) + 1, selection.shape[1] or 2**62) + int(stretches[:, 1].max())
+        segments = -(-most // SEGMENT)
+    shares = np.empty((groups * segments * (segments > 1), (values + 2) * LANES), np.float32)
+    state = fields, pages, places, selection, recent, stretches
+    _attend.run(team.board(), *state, sinks, q, scale, shares, out)
     return out.reshape(count, -1)
 
 
@@ -172,9 +181,57 @@ def score(state: Ints, keys: Floats, count: int, lanes: Floats, scores: Floats) 
     )
 
 
+@helper
+def _begin(kept: Floats, sinks: Floats, group: int) -> None:
+    """A vector of highest scores, one of sums of weights, and one for each value."""
+    clear(kept)
+    store(kept, 0, load(sinks, group * LANES) if len(sinks) else splat(-np.inf))
+    store(kept, LANES, splat(1 if len(sinks) else 0))
+
+
+@helper
+def _merge(kept: Floats, share: Floats) -> None:
+    highest = maximum(load(kept, 0), load(share, 0))
+    earlier, own = exp(load(kept, 0) - highest), exp(load(share, 0) - highest)
+    store(kept, 0, highest)
+    for i in range(LANES, len(kept), LANES):
+        store(kept, i, load(kept, i) * earlier + load(share, i) * own)
+
+
+@helper
+def _conclude(kept: Floats, out: Rows) -> None:
+    """Into up to 16 heads [heads, values]."""
+    for i in range(2 * LANES, len(kept), LANES):
+        store(kept, i, load(kept, i) / load(kept, LANES))
+    for head in range(min(LANES, len(out))):
+        for i in range(out.shape[1]):
+            out[head, i] = kept[(2 + i) * LANES + head]
+
+
+@helper
+def _add_keys(state: Ints, keys: Floats, count: int, queries: Floats, share: Floats) -> None:
+    scores, mixes, top = stack(SCORES, np.float32), share[2 * LANES :], load(share, 0)
+    score(state, keys, count, queries, scores)
+    for i in range(count):
+        top = maximum(top, load(scores, i * LANES))
+    if first_lane(load(share, 0) < top) < LANES:
+        fade = exp(load(share, 0) - top)
+        for i in range(LANES, len(share), LANES):
+            store(share, i, load(share, i) * fade)
+    total = load(share, LANES)
+    for i in range(0, count * LANES, LANES):
+        weight = exp(load(scores, i) - top)
+        store(scores, i, weight)
+        total += weight
+    store(share, 0, top)
+    store(share, LANES, total)
+    factors, values = address_of(keys), len(mixes) // LANES
+    call(state[ROUTINE], (factors, 4, 4 * state[WIDTH], values, address_of(scores), count, address_of(mixes)))
+
+
 @task
 def _attend_some(
-    index: int,
+    task_index: int,
     state: Ints,
     pages: IntRows,
     places: IntRows,
@@ -184,55 +241,52 @@ def _attend_some(
     sinks: Floats,
     q: HeadRows,
     scale: float,
+    shares: Rows,
     out: HeadRows,
 ) -> None:
-    row, group = divmod(index, ceil_div(q.shape[1], LANES))
-    row = len(q) - 1 - row  # the longest walks start first
-    own_pages, position, values = pages[places[row, 0]], places[row, 1], out.shape[2]
-    queries, mixes = stack(LANE_VALUES, np.float32), stack(LANE_VALUES, np.float32)[: values * LANES]
-    keys, scores = stack(KEY_VALUES, np.float32), stack(SCORES, np.float32)
+    """A row and 16 heads. With `shares`, one segment of that, which it leaves there."""
+    groups = ceil_div(q.shape[1], LANES)
+    index, part = divmod(task_index, max(1, len(shares) // (len(q) * groups)))
+    row, group = len(q) - 1 - index // groups, index % groups  # the longest walks start first
+    own_pages, position = pages[places[row, 0]], places[row, 1]
+    queries, keys = stack(LANE_VALUES, np.float32), stack(KEY_VALUES, np.float32)
+    kept = stack(_SHARE_VALUES, np.float32)[: shares.shape[1]]
+    share = shares[task_index] if len(shares) else stack(_SHARE_VALUES, np.float32)[: len(kept)]
     heads_to_lanes(q[row][group * LANES :], scale, queries)
-    clear(mixes)
     sparse = 0 < selection.shape[1] <= position
     by_key, near = state[WIDTH] * state[VALUE_BYTES], stretches[row, 1]
     window = address_of(recent) + stretches[row, 0] * by_key
-    length, top, total = near + (selection.shape[1] if sparse else position + 1), splat(-np.inf), splat(0)
-    if len(sinks):
-        top, total = load(sinks, group * LANES), splat(1)
+    length = near + (selection.shape[1] if sparse else position + 1)
 
-    for first in range(0, length, KEYS):
-        count = min(KEYS, length - first)
-        for i in range(count):
-            far = first + i - near
-            if first + i < near:
-                address = window + (first + i) * by_key
-            else:
-                address = _address(
-                    state, own_pages, min(max(selection[row, far], 0), position) if sparse else far
-                )
-            _fetch_from(state, address, keys, i)
-        score(state, keys, count, queries, scores)
-        earlier_top = top
-        for i in range(count):
-            top = maximum(top, load(scores, i * LANES))
-        fade = exp(earlier_top - top)
-        total = total * fade
-        for i in range(0, len(mixes), LANES):
-            store(mixes, i, load(mixes, i) * fade)
-        for i in range(0, count * LANES, LANES):
-            weight = exp(load(scores, i) - top)
-            store(scores, i, weight)
-            total += weight
-        call(
-            state[ROUTINE],
-            (address_of(keys), 4, 4 * state[WIDTH], values, address_of(scores), count, address_of(mixes)),
-        )
+    _begin(kept, sinks, group)
+    for start in range(part * SEGMENT, (part + 1) * SEGMENT if len(shares) else length, SEGMENT):
+        _begin(share, sinks[:0], 0)
+        for first in range(start, min(start + SEGMENT, length), KEYS):
+            count = min(KEYS, length - first)
+            for i in range(count):
+                far = first + i - near
+                if first + i < near:
+                    address = window + (first + i) * by_key
+                else:
+                    entry = min(max(selection[row, far], 0), position) if sparse else far
+                    address = _address(state, own_pages, entry)
+                _fetch_from(state, address, keys, i)
+            _add_keys(state, keys, count, queries, share)
+        if not len(shares):
+            _merge(kept, share)
+    if not len(shares):
+        _conclude(kept, out[row][group * LANES :])
 
-    for i in range(0, len(mixes), LANES):
-        store(mixes, i, load(mixes, i) / total)
-    for head in range(min(LANES, q.shape[1] - group * LANES)):
-        for i in range(values):
-            out[row, group * LANES + head, i] = mixes[i * LANES + head]
+
+@task
+def _merge_shares(index: int, sinks: Floats, shares: Rows, out: HeadRows) -> None:
+    groups, kept = ceil_div(out.shape[1], LANES), stack(_SHARE_VALUES, np.float32)[: shares.shape[1]]
+    parts = len(shares) // (len(out) * groups)
+    _begin(kept, sinks, index % groups)
+    for part in range(index * parts, (index + 1) * parts):
+        if shares[part, LANES] != 0:  # or the segment lies beyond this row's keys
+            _merge(kept, shares[part])
+    _conclude(kept, out[len(out) - 1 - index // groups][index % groups * LANES :])
 
 
 @kernel
@@ -247,9 +301,11 @@ def _attend(
     sinks: Floats,
     q: HeadRows,
     scale: Float32,
+    shares: Rows,
     out: HeadRows,
 ) -> None:
     tasks = len(q) * ceil_div(q.shape[1], LANES)
-    spread(
-        board, tasks, _attend_some(state, pages, places, selection, recent, stretches, sinks, q, scale, out)
-    )
+    job = _attend_some(state, pages, places, selection, recent, stretches, sinks, q, scale, shares, out)
+    spread(board, max(tasks, len(shares)), job)
+    if len(shares):
+        spread(board, tasks, _merge_shares(sinks, shares, out))

@@ -1,5 +1,7 @@
 """Tiled matrices times rows of floats."""
 
+from typing import Any
+
 import numpy as np
 
 from coli.kernels.blocks import tile_product
@@ -7,6 +9,7 @@ from coli.kernels.encodings import TILE, Encoding
 from coli.kernels.isa import LANES, NATIVE, Generic
 from coli.kernels.jit import Bytes, Floats, Ints, Rows, helper, kernel
 from coli.kernels.native import address_of, call, stack, view
+from coli.kernels.panels import MOST_ROWS
 from coli.kernels.team import ceil_div, spread, task, task_size, team
 from coli.kernels.vector import (
     absolute,
@@ -22,7 +25,7 @@ from coli.kernels.vector import (
 
 # What compiled code knows of a matrix is a row of integers with these fields.
 ROUTINE, GROUP, INPUT_BYTES, INTEGER_INPUTS, GROUPS, TILES, TILE_BYTES, START, FACTOR = range(9)
-ROW_CHUNK = 64  # rows that go through the weights together, while their inputs stay in the cache
+ROW_CHUNK = MOST_ROWS  # rows that go through the weights together, while their inputs stay in the cache
 
 
 def describe(
@@ -69,6 +72,9 @@ class Matrix:
         self.encoding, self.rows, self.columns, self.heads = encoding, rows, columns, heads
         self._fields = np.array(describe(encoding, rows, columns, data.ctypes.data, isa))
         self._prepared_bytes = heads * encoding.prepared_bytes(columns)
+        self._address, self._width = self._fields.ctypes.data, len(self.tiles) * TILE
+        plain = heads == 1 and self._width == rows
+        self.inputs_kind = (encoding.group, encoding.integer_inputs, columns) if plain else None
 
     def __call__(self, x: Rows) -> Rows:
         """x [n, heads * columns] times the transpose of the weights: [n, heads * rows]."""
@@ -77,7 +83,7 @@ class Matrix:
             raise ValueError(
                 f"rows of {columns} values don't fit {self.heads} matrices of {self.columns} columns"
             )
-        out = np.empty((count, len(self.tiles) * TILE), np.float32)
+        out = np.empty((count, self._width), np.float32)
         _multiply.run(
             team.board(), self._fields, self.heads, x, np.empty(count * self._prepared_bytes, np.uint8), out
         )
@@ -91,6 +97,19 @@ class Matrix:
         """Some rows of the weights, as floats."""
         values = np.ascontiguousarray(self.encoding.decode_rows(self.tiles, rows)[:, : self.columns])
         return values * self.factor if len(self.factor) else values
+
+
+def products(x: Rows, first: Any, second: Any, third: Any = None) -> list[Rows]:
+    """What each matrix gives for x. If they take the same inputs, that is one job for the team."""
+    matrices = (first, second) if third is None else (first, second, third)
+    kind = getattr(first, "inputs_kind", None)  # a matrix that lies elsewhere has none
+    for matrix in matrices:
+        if not kind or getattr(matrix, "inputs_kind", None) != kind or x.shape[1] != matrix.columns:
+            return [each(x) for each in matrices]
+    outs = [np.empty((len(x), matrix.rows), np.float32) for matrix in matrices]
+    prepared, last = np.empty(len(x) * first._prepared_bytes, np.uint8), third._address if third else 0
+    _multiply_all.run(team.board(), first._address, second._address, last, x, prepared, *outs[:2], outs[-1])
+    return outs
 
 
 class Preparer:
@@ -159,7 +178,7 @@ def _prepare_some(index: int, size: int, matrix: Ints, heads: int, x: Rows, out:
 
 @helper
 def prepare_rows(board: Ints, matrix: Ints, heads: int, x: Rows, out: Bytes) -> None:
-    size = task_size(board, len(x), 8)
+    size = task_size(board, len(x), 2)
     spread(board, ceil_div(len(x), size), _prepare_some(size, matrix, heads, x, address_of(out)))
 
 
@@ -168,8 +187,8 @@ def _prepare_all(board: Ints, matrix: Ints, heads: int, x: Rows, out: Bytes) -> 
     prepare_rows(board, matrix, heads, x, out)
 
 
-@task
-def _multiply_some(index: int, size: int, matrix: Ints, heads: int, prepared: int, out: Rows) -> None:
+@helper
+def _multiply_part(index: int, size: int, matrix: Ints, heads: int, prepared: int, out: Rows) -> None:
     share, part = divmod(index, ceil_div(matrix[TILES], size))
     chunk, head = divmod(share, heads)
     row, tiles = chunk * ROW_CHUNK, min(size, matrix[TILES] - part * size)
@@ -180,9 +199,43 @@ def _multiply_some(index: int, size: int, matrix: Ints, heads: int, prepared: in
     multiply_tiles(matrix, 0, tile, tiles, inputs, address_of(out[row]) + 4 * TILE * tile, out.shape[1])
 
 
+_multiply_some = task(_multiply_part.py_func)  # type: ignore[attr-defined]
+
+
 @kernel
 def _multiply(board: Ints, matrix: Ints, heads: int, x: Rows, prepared: Bytes, out: Rows) -> None:
     prepare_rows(board, matrix, heads, x, prepared)
-    size = task_size(board, heads * matrix[TILES], 2)
+    size = task_size(board, heads * matrix[TILES], min(2, len(x)))
     tasks = ceil_div(len(x), ROW_CHUNK) * heads * ceil_div(matrix[TILES], size)
     spread(board, tasks, _multiply_some(size, matrix, heads, address_of(prepared), out))
+
+
+@helper
+def _tasks(matrix: Ints, size: int, rows: int) -> int:
+    return ceil_div(rows, ROW_CHUNK) * ceil_div(matrix[TILES], size)
+
+
+@task
+def _multiply_one_of(
+    index: int, size: int, a: Ints, b: Ints, c: Ints, prepared: int, out_a: Rows, out_b: Rows, out_c: Rows
+) -> None:
+    matrix, out = a, out_a
+    if index >= _tasks(a, size, len(out)):
+        index, matrix, out = index - _tasks(a, size, len(out)), b, out_b
+        if index >= _tasks(b, size, len(out)):
+            index, matrix, out = index - _tasks(b, size, len(out)), c, out_c
+    _multiply_part(index, size, matrix, 1, prepared, out)
+
+
+@kernel
+def _multiply_all(
+    board: Ints, first: int, second: int, third: int, x: Rows, prepared: Bytes, a: Rows, b: Rows, c: Rows
+) -> None:
+    """The matrices are given by the addresses of their fields. Without a third, that is 0."""
+    one, two = view(first, FACTOR + 1, np.int64), view(second, FACTOR + 1, np.int64)
+    three = view(third if third else second, FACTOR + 1, np.int64)
+    prepare_rows(board, one, 1, x, prepared)
+    size = task_size(board, one[TILES] + two[TILES] + (three[TILES] if third else 0), min(2, len(x)))
+    tasks = _tasks(one, size, len(x)) + _tasks(two, size, len(x))
+    tasks += _tasks(three, size, len(x)) if third else 0
+    spread(board, tasks, _multiply_one_of(size, one, two, three, address_of(prepared), a, b, c))

@@ -23,13 +23,13 @@ from coli.kernels.matmul import (
     prepared_bytes,
 )
 from coli.kernels.native import address_of, call, stack
-from coli.kernels.team import ceil_div, spread, task, task_size, team
+from coli.kernels.team import THREADS, ceil_div, spread, task, task_size, team
 from coli.kernels.vector import absolute, first_lane, load, store, where
 
 ONE = 2.0**32  # in fixed point
 LARGEST_TERM = 2.0**24  # so that 128 of them can't overflow
 _GATE, _UP, _DOWN = range(3)
-_SLAB = 128  # outputs that a task holds at once, for each row: a multiple of every group size
+_SLAB = 128  # outputs that a task holds at once, for each row. Half of it is still whole groups.
 _SLAB_TILES, _SLAB_VALUES = _SLAB // TILE, _SLAB * ROW_CHUNK
 
 
@@ -168,7 +168,7 @@ def _begin(
         bounds[expert] -= 1
         pairs[bounds[expert]] = pair
     prepare_rows(board, fields[_GATE], 1, x, inputs)
-    size = task_size(board, len(x), 16)
+    size = task_size(board, len(x), 4)
     spread(board, ceil_div(len(x), size), _clear_some(size, sums))
     return count
 
@@ -176,6 +176,7 @@ def _begin(
 @task
 def _expand(
     index: int,
+    size: int,
     fields: IntRows,
     width: int,
     activation: int,
@@ -188,13 +189,13 @@ def _expand(
     middles: int,
 ) -> None:
     """A slab of an expert's middle, activation(gate·x, up·x), prepared for its down matrix."""
-    job, slab = divmod(index, ceil_div(width, _SLAB))
+    job, slab = divmod(index, ceil_div(width, size))
     expert, record, down = work[0, job], memory + work[1, job], fields[_DOWN]
     own = fields[3 * expert :]
     gate, up = stack(_SLAB_VALUES, np.float32), stack(_SLAB_VALUES, np.float32)
-    addresses, columns = stack(ROW_CHUNK, np.int64), min(_SLAB, width - slab * _SLAB)
-    tile, tiles = slab * _SLAB_TILES, ceil_div(columns, TILE)
-    middles += slab * _SLAB // down[GROUP] * down[INPUT_BYTES]
+    addresses, columns = stack(ROW_CHUNK, np.int64), min(size, width - slab * size)
+    tile, tiles = slab * size // TILE, ceil_div(columns, TILE)
+    middles += slab * size // down[GROUP] * down[INPUT_BYTES]
     for first in range(bounds[expert], bounds[expert + 1], ROW_CHUNK):
         rows = addresses[: min(ROW_CHUNK, bounds[expert + 1] - first)]
         for i in range(len(rows)):
@@ -276,8 +277,9 @@ def _add(
         if not (0 <= work[0, job] < len(bounds) - 1 and 0 <= work[1, job] <= len(memory) - record_bytes):
             return False
     base, x, middle = address_of(memory), address_of(inputs), address_of(middles)
-    expand = _expand(fields, width, activation, base, work, bounds, pairs, gates.shape[1], x, middle)
-    spread(board, jobs * ceil_div(width, _SLAB), expand)
+    slab = _SLAB if jobs * width >= 4 * board[THREADS] * _SLAB else _SLAB // 2
+    expand = _expand(slab, fields, width, activation, base, work, bounds, pairs, gates.shape[1], x, middle)
+    spread(board, jobs * ceil_div(width, slab), expand)
     down = fields[_DOWN]
     size = task_size(board, down[TILES], 2)
     contract = _contract(size, fields, base, work, bounds, pairs, gates, middle, sums)
@@ -317,5 +319,5 @@ def _finish_some(index: int, size: int, sums: IntRows, out: Rows) -> None:
 
 @kernel
 def _finish(board: Ints, sums: IntRows, out: Rows) -> None:
-    size = task_size(board, len(out), 16)
+    size = task_size(board, len(out), 4)
     spread(board, ceil_div(len(out), size), _finish_some(size, sums, out))

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from coli.kernels import viterbi
 from coli.kernels.encodings import QUADS, TILE, Encoding
 from coli.kernels.isa import LANES
 from coli.kernels.jit import Bytes, Floats, IntRows, Ints, Rows, helper, kernel
@@ -32,17 +33,29 @@ from coli.kernels.vector import (
 LARGEST_WEIGHT = 1e6  # its scale must fit a float16
 _LARGEST_GROUP = 64
 # Where the candidates put a group's largest weight, as a share of the outermost level at either end.
-_REACHES = {16: (0.80, 1.25), 8: (0.80, 1.55), 4: (0.90, 2.20), 0: (1, 1)}  # by the number of levels
+_REACHES = {
+    64: (0.88, 1.05),
+    16: (0.80, 1.25),
+    8: (0.80, 1.55),
+    4: (0.90, 2.20),
+    0: (1, 1),
+}  # by the number of levels
 _CANDIDATES = 2 * LANES
 
 
-def quantize(weights: Rows, encoding: Encoding) -> Bytes:
-    """The tiles of a matrix [rows, columns] of finite floats."""
+def quantize(weights: Rows, encoding: Encoding, importance: Floats | None = None) -> Bytes:
+    """The tiles of a matrix [rows, columns] of finite floats. `importance` weighs each column's error."""
     out = np.zeros(encoding.size(*weights.shape), np.uint8)
     if encoding.only_published:
         raise ValueError(f"{encoding.name} is only read, never written")
-    tables = *_tables(encoding.levels), packing(encoding)
-    _quantize.run(team.board(), weights, encoding.bits, encoding.group, *tables, out)
+    columns = weights.shape[1]
+    weighing = np.zeros(columns + -columns % encoding.group, np.float32)
+    weighing[:columns] = 1 if importance is None else importance
+    if encoding.trellis:
+        viterbi.encode(weights, weighing, encoding, out)
+    else:
+        tables = *_tables(encoding.levels), packing(encoding)
+        _quantize.run(team.board(), weights, weighing, encoding.bits, encoding.group, *tables, out)
     return out
 
 
@@ -99,7 +112,7 @@ def _divide(x: Vector, by: Vector) -> Vector:
 
 
 @helper
-def _search_scale(x: Floats, tried: Floats) -> float:
+def _search_scale(x: Floats, importance: Floats, tried: Floats) -> float:
     """Of the candidates' least-squares scales, the one that leaves the least error."""
     peak, steps = splat(_peak(x)), stack(_LARGEST_GROUP, np.int8)
     for i in range(0, len(x), LANES):
@@ -111,8 +124,9 @@ def _search_scale(x: Floats, tried: Floats) -> float:
             address_of(tried) + np.int64(np.uint8(steps[i])) * 4 * _CANDIDATES, _CANDIDATES, np.float32
         )
         level, mirrored = load(levels, 0), load(levels, LANES)
-        overlap, mirrored_overlap = overlap + level * x[i], mirrored_overlap + mirrored * x[i]
-        energy, mirrored_energy = energy + level * level, mirrored_energy + mirrored * mirrored
+        weighed, mirrored_weighed = level * importance[i], mirrored * importance[i]
+        overlap, mirrored_overlap = overlap + weighed * x[i], mirrored_overlap + mirrored_weighed * x[i]
+        energy, mirrored_energy = energy + weighed * level, mirrored_energy + mirrored_weighed * mirrored
     scale, mirrored_scale = overlap / energy, mirrored_overlap / mirrored_energy
     explained, mirrored_explained = scale * overlap, mirrored_scale * mirrored_overlap
     scale = where(explained < mirrored_explained, mirrored_scale, scale)
@@ -121,9 +135,11 @@ def _search_scale(x: Floats, tried: Floats) -> float:
 
 
 @helper
-def _encode(x: Floats, bits: int, tried: Floats, codes: Bytes, fields: IntRows, lane: int) -> float:
+def _encode(
+    x: Floats, importance: Floats, bits: int, tried: Floats, codes: Bytes, fields: IntRows, lane: int
+) -> float:
     """Write a row's codes into its lane of a block, which starts at the address `lane`. Returns the scale."""
-    scale: Any = _search_scale(x, tried) if bits < 8 else abs(_peak(x)) / np.float32(127)
+    scale: Any = _search_scale(x, importance, tried) if bits < 8 else abs(_peak(x)) / np.float32(127)
     stored, steps = as_half(splat(scale)), stack(_LARGEST_GROUP, np.int8)
     for i in range(0, _LARGEST_GROUP, LANES):
         scaled = evens_first(_divide(load(x, i), stored))
@@ -140,6 +156,7 @@ def _encode(x: Floats, bits: int, tried: Floats, codes: Bytes, fields: IntRows, 
 def _quantize_tile(
     tile: int,
     weights: Rows,
+    importance: Floats,
     bits: int,
     group: int,
     tried: Floats,
@@ -155,7 +172,9 @@ def _quantize_tile(
         for lane in range(min(TILE, len(weights) - tile * TILE)):
             x = weights[tile * TILE + lane][index * group : (index + 1) * group]
             if bits < 32:
-                scales[lane] = _encode(x, bits, tried, codes, fields, block + 4 * lane)
+                scales[lane] = _encode(
+                    x, importance[index * group :], bits, tried, codes, fields, block + 4 * lane
+                )
             else:
                 for column in range(len(x)):
                     view(block, group * LANES, np.float32)[column * LANES + lane] = x[column]
@@ -167,6 +186,7 @@ def _quantize_tile(
 def _quantize(
     board: Ints,
     weights: Rows,
+    importance: Floats,
     bits: int,
     group: int,
     tried: Floats,
@@ -176,6 +196,5 @@ def _quantize(
 ) -> None:
     tiles = ceil_div(len(weights), TILE)
     block_bytes = len(out) // (tiles * ceil_div(weights.shape[1], group))
-    spread(
-        board, tiles, _quantize_tile(weights, bits, group, tried, codes, fields, address_of(out), block_bytes)
-    )
+    job = _quantize_tile(weights, importance, bits, group, tried, codes, fields, address_of(out), block_bytes)
+    spread(board, tiles, job)

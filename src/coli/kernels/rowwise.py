@@ -18,7 +18,7 @@ from coli.kernels.vector import (
     where,
 )
 
-_LEAST_ROWS = 16  # fewer aren't worth another thread's while
+_LEAST_ROWS = 4  # fewer aren't worth another thread's while
 
 
 def rms_norm(x: Rows, weight: Floats, eps: float) -> Rows:
@@ -133,7 +133,7 @@ def _rotate(board: Ints, x: Rows, turns: Rows) -> None:
 
 def softmax(x: Rows) -> Rows:
     out = np.empty(x.shape, np.float32)
-    _softmax.run(x, out)
+    _softmax.run(team.board(), x, out)
     return out
 
 
@@ -156,12 +156,18 @@ def exponentiate(row: Floats, shift: float, out: Floats) -> float:
     return lane_sum(total)
 
 
-@kernel
-def _softmax(x: Rows, out: Rows) -> None:
-    for row in range(len(x)):
+@task
+def _softmax_some(index: int, size: int, x: Rows, out: Rows) -> None:
+    for row in range(index * size, min((index + 1) * size, len(x))):
         total = exponentiate(x[row], largest(x[row]), out[row])
         for i in range(0, x.shape[1], LANES):
             store(out[row], i, load(out[row], i) / total)
+
+
+@kernel
+def _softmax(board: Ints, x: Rows, out: Rows) -> None:
+    size = task_size(board, len(x), _LEAST_ROWS)
+    spread(board, ceil_div(len(x), size), _softmax_some(size, x, out))
 
 
 def top_k(scores: Rows, k: int) -> tuple[IntRows, Rows]:
@@ -170,14 +176,14 @@ def top_k(scores: Rows, k: int) -> tuple[IntRows, Rows]:
     if not 0 < k <= width:
         raise ValueError(f"can't choose {k} of {width}")
     chosen, values = np.empty((count, k), np.int64), np.empty((count, k), np.float32)
-    _top_k.run(scores, np.empty(width, np.float32), chosen, values)
+    _top_k.run(team.board(), scores, np.empty((-(-count // _LEAST_ROWS), width), np.float32), chosen, values)
     return chosen, values
 
 
-@kernel
-def _top_k(scores: Rows, left: Floats, chosen: IntRows, values: Rows) -> None:
-    lowest = np.finfo(np.float32).min
-    for row in range(len(scores)):
+@task
+def _top_k_some(index: int, scores: Rows, scratch: Rows, chosen: IntRows, values: Rows) -> None:
+    lowest, left = np.finfo(np.float32).min, scratch[index]
+    for row in range(index * _LEAST_ROWS, min((index + 1) * _LEAST_ROWS, len(scores))):
         for i in range(0, len(left), LANES):  # a NaN ranks last, and the choices stay distinct
             store(left, i, maximum(lowest, load(scores[row], i)))
         for rank in range(chosen.shape[1]):
@@ -188,3 +194,8 @@ def _top_k(scores: Rows, left: Floats, chosen: IntRows, values: Rows) -> None:
                     break
             chosen[row, rank], values[row, rank] = place, scores[row, place]
             left[place] = -np.inf
+
+
+@kernel
+def _top_k(board: Ints, scores: Rows, scratch: Rows, chosen: IntRows, values: Rows) -> None:
+    spread(board, len(scratch), _top_k_some(scores, scratch, chosen, values))

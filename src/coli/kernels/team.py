@@ -106,6 +106,7 @@ def ceil_div(count: int, size: int) -> int:
 @helper
 def task_size(board: Ints, items: int, least: int) -> int:
     """How many items to give a task: a multiple of `least`, with a few tasks a thread for balance."""
+    least = max(1, least)
     return least * max(1, items // (least * 4 * board[THREADS]))
 
 
@@ -173,6 +174,10 @@ class Team:
             for _, alarm in self._helpers[: self._board[THREADS] - 1]:
                 alarm.set()
         return self._board
+
+    def outnumbers(self, tasks: int) -> bool:
+        """Whether so many tasks are too few to keep the threads evenly busy."""
+        return bool(tasks < 2 * self._board[THREADS])
 
     def helper_ids(self) -> list[int]:
         """The system's ids of the helpers now in use."""

@@ -1,6 +1,7 @@
 """Parts that several families share."""
 
 import math
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from coli.kernels.attention import Attention, Places
 from coli.kernels.gates import gated, share_out, sigmoid
 from coli.kernels.jit import Floats, IntRows, Ints, Rows
 from coli.kernels.latent import Selection, TokenRows, latent_attention
-from coli.kernels.matmul import Matrix
+from coli.kernels.matmul import Matrix, products
 from coli.kernels.rowwise import rms_norm, rope_turns, rotate, softmax, top_k
 from coli.models.batch import Batch
 from coli.models.config import DecoderConfig, GroupedQueryConfig
@@ -112,7 +113,7 @@ class RotaryAttention:
 
 
 def mlp(x: Rows, gate: Matrix, up: Matrix, down: Matrix, activation: Any = None) -> Rows:
-    return down(gated(gate(x), up(x), activation))
+    return down(gated(*products(x, gate, up), activation=activation))
 
 
 def sigmoid_router(
@@ -140,11 +141,12 @@ def attention_tensors(config: GroupedQueryConfig, prefix: str, published: str = 
     """A pre-norm layer's two norms and four projections, under their usual names."""
     hidden = config.hidden_size
     queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
+    values = Tensor(f"{prefix}.self_attn.v_proj.weight", (keys, hidden), Role.DENSE, published=published)
     return {
         "input_norm": Tensor(f"{prefix}.input_layernorm.weight", (hidden,), Role.VECTOR),
         "q": Tensor(f"{prefix}.self_attn.q_proj.weight", (queries, hidden), Role.DENSE, published=published),
         "k": Tensor(f"{prefix}.self_attn.k_proj.weight", (keys, hidden), Role.DENSE, published=published),
-        "v": Tensor(f"{prefix}.self_attn.v_proj.weight", (keys, hidden), Role.DENSE, published=published),
+        "v": replace(values, sensitive=keys < queries),
         "o": Tensor(f"{prefix}.self_attn.o_proj.weight", (hidden, queries), Role.DENSE, published=published),
         "post_attention_norm": Tensor(f"{prefix}.post_attention_layernorm.weight", (hidden,), Role.VECTOR),
     }

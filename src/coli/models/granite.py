@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from coli.checkpoint.table import Expert, LayerTable, Role, Table, Tensor
 from coli.kernels.jit import Rows
+from coli.kernels.matmul import products
 from coli.kernels.rowwise import accumulate, rms_norm
 from coli.models.base import Model, Routed
 from coli.models.batch import Batch
@@ -72,7 +73,7 @@ class Granite(Model[GraniteConfig]):
     def layer(self, index: int, x: Rows, batch: Batch) -> Rows:  # x: [rows, hidden]
         config, w = self.config, self.weights.layer(index)
         h = rms_norm(x, w.input_norm, config.rms_norm_eps)
-        attended = self.attention(index, w.q(h), w.k(h), w.v(h), batch)
+        attended = self.attention(index, *products(h, w.q, w.k, w.v), batch)
         accumulate(x, w.o(attended), config.residual_multiplier)
 
         routed = self.experts.start(index, *self.route(w, x))  # reads begin here

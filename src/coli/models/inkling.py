@@ -5,7 +5,7 @@ Short convolutions follow keys, values and both sublayers. Shared experts have g
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple, Self
@@ -19,6 +19,7 @@ from coli.kernels.attention import MAX_HEAD_DIM, Attention, Relative
 from coli.kernels.blends import blend
 from coli.kernels.gates import share_out, sigmoid
 from coli.kernels.jit import Ints, Rows
+from coli.kernels.matmul import products
 from coli.kernels.rowwise import rms_norm, top_k
 from coli.memory.pages import pages_for
 from coli.models.base import Drafting, Model, Routed, by_depth
@@ -244,9 +245,10 @@ class Inkling(Model[InklingConfig]):
     def attention(self, place: Place, w: SimpleNamespace, x: Rows, piece: Piece) -> Rows:
         config, eps = self.config, self.config.rms_norm_eps
         h = rms_norm(x, w.input_norm, eps)
-        q, features = norm_heads(w.q(h), w.q_norm, eps), w.features(h)
-        k = norm_heads(_smoothed(piece, place, w, "k", w.k(h)), w.k_norm, eps)
-        v = _smoothed(piece, place, w, "v", w.v(h))
+        q, k, v = products(h, w.q, w.k, w.v)
+        q, features = norm_heads(q, w.q_norm, eps), w.features(h)
+        k = norm_heads(_smoothed(piece, place, w, "k", k), w.k_norm, eps)
+        v = _smoothed(piece, place, w, "v", v)
         if place.offset is not None and (floor := config.log_scaling_n_floor):  # sharper in a long context
             lengths = (piece.positions - place.earliest + 1).tolist()
             sharpness = np.array(
@@ -333,7 +335,7 @@ def _layer_table(
         "input_norm": vector("attn_norm.weight", hidden),
         "q": matrix("attn.wq_du.weight", heads * dim, hidden),
         "k": matrix("attn.wk_dv.weight", kv_heads * dim, hidden),
-        "v": matrix("attn.wv_dv.weight", kv_heads * dim, hidden),
+        "v": replace(matrix("attn.wv_dv.weight", kv_heads * dim, hidden), sensitive=kv_heads < heads),
         "q_norm": vector("attn.q_norm.weight", dim),
         "k_norm": vector("attn.k_norm.weight", dim),
         "features": matrix("attn.wr_du.weight", heads * config.d_rel, hidden),

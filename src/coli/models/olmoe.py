@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from coli.checkpoint.table import Expert, LayerTable, Role, Table, Tensor
 from coli.kernels.jit import Rows
+from coli.kernels.matmul import products
 from coli.kernels.rowwise import accumulate, rms_norm
 from coli.models.base import Model, Routed
 from coli.models.batch import Batch
@@ -64,9 +65,9 @@ class Olmoe(Model[OlmoeConfig]):
     def layer(self, index: int, x: Rows, batch: Batch) -> Rows:  # x: [rows, hidden]
         config, w = self.config, self.weights.layer(index)
         h = rms_norm(x, w.input_norm, config.rms_norm_eps)
-        q = rms_norm(w.q(h), w.q_norm, config.rms_norm_eps)  # over all heads together
-        k = rms_norm(w.k(h), w.k_norm, config.rms_norm_eps)
-        v = w.v(h)
+        q, k, v = products(h, w.q, w.k, w.v)
+        q = rms_norm(q, w.q_norm, config.rms_norm_eps)  # over all heads together
+        k = rms_norm(k, w.k_norm, config.rms_norm_eps)
         if config.clip_qkv:
             q, k, v = (values.clip(-config.clip_qkv, config.clip_qkv) for values in (q, k, v))
         accumulate(x, w.o(self.attention(index, q, k, v, batch)))

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from coli.checkpoint.table import FP8, Expert, LayerTable, Role, Table, Tensor
 from coli.kernels.jit import Rows
+from coli.kernels.matmul import products
 from coli.kernels.rowwise import accumulate, rms_norm
 from coli.models.base import Model, Routed
 from coli.models.batch import Batch
@@ -77,8 +78,9 @@ class Qwen(Model[QwenConfig]):
     def layer(self, index: int, x: Rows, batch: Batch) -> Rows:  # x: [rows, hidden]
         eps, w = self.config.rms_norm_eps, self.weights.layer(index)
         h = rms_norm(x, w.input_norm, eps)
-        q, k = norm_heads(w.q(h), w.q_norm, eps), norm_heads(w.k(h), w.k_norm, eps)
-        accumulate(x, w.o(self.attention(index, q, k, w.v(h), batch)))
+        q, k, v = products(h, w.q, w.k, w.v)
+        q, k = norm_heads(q, w.q_norm, eps), norm_heads(k, w.k_norm, eps)
+        accumulate(x, w.o(self.attention(index, q, k, v, batch)))
 
         routed = self.experts.start(index, *self.route(w, x))  # reads begin here
         self.look_ahead(index, x)

@@ -26,7 +26,7 @@ class Cuda(Program):
     operations: ClassVar = {
         **{
             f"word {sign}": f"uint32({{}} {sign} {{}})"
-            for sign in ("+", "-", "*", "//", "%", "&", "|", "<<", ">>")
+            for sign in ("+", "-", "*", "//", "%", "&", "|", "^", "<<", ">>")
         },
         "word <": "{} < {}",
         "word ==": "{} == {}",

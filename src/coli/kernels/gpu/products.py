@@ -6,10 +6,13 @@ row's outputs go. The arguments are the place of the first job, and the numbers 
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 
-from coli.kernels.blocks import UNITS
 from coli.kernels.encodings import E4M3, QUADS, TILE, Encoding, Field
 from coli.kernels.gpu.program import Kind, Program, Value, dot, maximum, minimum, where
+from coli.kernels.trellis import codes_of, first_chain
+from coli.kernels.unpacking import UNITS
 
 MANY_ROWS = 8
 _OWN_TILES = 2  # of a thread, with many rows
@@ -41,7 +44,7 @@ class _Writer:
         self.job, self.lane = jobs + p.job * (2 + 2 * rows), p.thread % TILE
         self.start = p.work[self.job]
         self.inputs = [p.work[self.job + 2 + row] for row in range(rows)]
-        if encoding.levels:
+        if encoding.bits <= 4:
             self.look_up = p.levels(encoding.levels)
 
     def one_row(self) -> None:
@@ -88,7 +91,7 @@ class _Writer:
         offset = group * (encoding.input_bytes // 4)
         x, kind = [row + offset for row in self.inputs], Kind.WORD if encoding.integer_inputs else Kind.FLOAT
         sums = [[p.variable(0, kind) for _ in tiles] for _ in x]
-        for index, weights in self._steps([block + self.lane for block in blocks]):
+        for index, weights in self._steps(blocks):
             for row, row_sums in zip(x, sums, strict=True):
                 word = p.work[row + index]
                 for weight, total in zip(weights, row_sums, strict=True):
@@ -97,7 +100,7 @@ class _Writer:
                     )
         if not encoding.quantized:
             return [list(row) for row in sums]
-        scales = [self._scale(block + encoding.code_bytes // 4) for block in blocks]
+        scales = [self._scale(block) for block in blocks]
         if not encoding.integer_inputs:
             return [[total * scale for total, scale in zip(row, scales, strict=True)] for row in sums]
         input_scales = [p.work[row + encoding.group // 4].as_float for row in x]
@@ -106,19 +109,25 @@ class _Writer:
             for row, input_scale in zip(sums, input_scales, strict=True)
         ]
 
-    def _steps(self, lanes: list[Value]) -> Iterator[tuple[Value, list[Value]]]:
+    def _steps(self, blocks: list[Value]) -> Iterator[tuple[Value, list[Value]]]:
         """Writes the loop over a group. Yields a word of the inputs, and what each tile multiplies it by."""
-        p, encoding = self.p, self.encoding
+        p, encoding, lanes = self.p, self.encoding, [block + self.lane for block in blocks]
         if not encoding.quantized:
             with p.loop(encoding.group) as column:
                 yield column, [p.weights[lane + column * TILE].as_float for lane in lanes]
             return
-        run = QUADS[encoding.bits]
+        run, chains = QUADS[encoding.code_bits], []
+        if encoding.trellis:
+            run = [[field._replace(vector=n) for field in quad] for n in range(4) for quad in run]
+            chains = [p.variable(first_chain(self._stored_scale(block))) for block in blocks]
         vectors = len(run) * encoding.bits // 8
         with p.loop(encoding.group // (4 * len(run))) as step:
             words = [
                 [p.weights[lane + (step * vectors + n) * TILE] for n in range(vectors)] for lane in lanes
             ]
+            for tile, chain in enumerate(chains):
+                latest, words[tile] = words[tile][0], codes_of(chain, *words[tile])
+                chain.set(latest)
             for quad in range(0, len(run), 2):
                 pairs = [self._unpack(own, run[quad], run[quad + 1]) for own in words]
                 for odd in (0, 1):
@@ -133,17 +142,20 @@ class _Writer:
         """The weights of two quads, as signed bytes."""
         if self.encoding.bits == 8:
             return words[0], words[1]
-        if self.encoding.bits == 4:
-            return self.look_up(words[0])
-        codes = self.p.value(0, Kind.WORD)
-        for half, fields in ((0, even), (4, odd)):
-            for vector, shift, width, low in fields:
-                codes |= (words[vector] >> shift & 0x01010101 * (2**width - 1)) << low + half
-        return self.look_up(codes)
+        if self.encoding.code_bits == 4:
+            return self.look_up(words[even[0].vector])
+        evens, odds = _codes(words, even), _codes(words, odd)
+        if self.encoding.bits == 6:  # 32 less, with no borrow between bytes
+            return evens + 0x60606060 ^ 0x80808080, odds + 0x60606060 ^ 0x80808080
+        return self.look_up(evens | odds << 4)
 
-    def _scale(self, scales: Value) -> Value:
-        size = self.encoding.scale_bytes
-        stored = self.p.weights[scales + self.lane * size // 4] >> self.lane * size % 4 * 8
+    def _stored_scale(self, block: Value) -> Value:
+        """In the low bits."""
+        start = self.lane * self.encoding.scale_bytes
+        return self.p.weights[block + self.encoding.code_bytes // 4 + start // 4] >> start % 4 * 8
+
+    def _scale(self, block: Value) -> Value:
+        size, stored = self.encoding.scale_bytes, self._stored_scale(block)
         if size == 4:
             return stored.as_float
         if size == 2:
@@ -151,6 +163,11 @@ class _Writer:
         if self.encoding.byte_scales == E4M3:
             return _from_half((stored & 128) << 8 | (stored & 127) << 7)
         return maximum((stored & 255) << 23, 1 << 22).as_float
+
+
+def _codes(words: list[Value], fields: list[Field]) -> Value:
+    parts = [(words[at] >> shift & 0x01010101 * (2**width - 1)) << low for at, shift, width, low in fields]
+    return reduce(or_, parts)
 
 
 def _signed_byte(word: Value) -> Value:

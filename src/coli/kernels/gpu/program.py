@@ -40,7 +40,8 @@ class Value:
     __radd__, __rsub__ = _binary("+", swapped=True), _binary("-", swapped=True)
     __rmul__, __rtruediv__ = _binary("*", swapped=True), _binary("/", swapped=True)
     __floordiv__, __mod__, __lshift__, __rshift__ = _binary("//"), _binary("%"), _binary("<<"), _binary(">>")
-    __and__, __or__, __lt__, equals = _binary("&"), _binary("|"), _binary("<"), _binary("==")
+    __and__, __or__, __xor__ = _binary("&"), _binary("|"), _binary("^")
+    __lt__, equals = _binary("<"), _binary("==")
 
     def __bool__(self) -> bool:
         raise TypeError("only the GPU knows this value: use `when` or `where`")

@@ -49,7 +49,7 @@ class Wgsl(Program):
     operations: ClassVar = {
         **{
             f"word {sign}": f"{{}} {sign} {{}}"
-            for sign in ("+", "-", "*", "%", "&", "|", "<<", ">>", "<", "==")
+            for sign in ("+", "-", "*", "%", "&", "|", "^", "<<", ">>", "<", "==")
         },
         **{f"float {sign}": f"bitcast<f32>(bitcast<u32>({{}} {sign} {{}}) ^ zero)" for sign in "+-*"},
         "word //": "{} / {}",
