@@ -196,3 +196,22 @@ def test_released_memory_leaves_the_process_and_spares_what_is_before_it():
     before = psutil.Process().memory_info().rss
     release(buffer[10_000_001:])
     assert before - psutil.Process().memory_info().rss > 35_000_000 and buffer[:10_000_001].all()
+
+
+@pytest.mark.parametrize("share", [1.6, 1.8])
+def test_a_prompt_reads_ahead_in_borrowed_slots_and_returns_them(squeezed, expected, share, monkeypatch):
+    delays, slots = random.Random(0), []
+    with squeezed(share, prefetch=True) as engine:
+        cache, memory = engine.runner.cache, engine.runner.memory
+        disturb(monkeypatch, lambda _: time.sleep(delays.random() / 2000))
+
+        def watch():
+            quotas = [policy.quota for policy in cache.policies]
+            offsets = [at for own, n in zip(cache._slots.offsets, quotas, strict=True) for at in own[:n]]
+            everything = [*offsets, *cache._slots.staging()]
+            assert len(set(everything)) == len(everything) == sum(memory._placement.quotas) + 3
+            slots.append((len(everything) - len(offsets), cache.traffic.foreseen))
+
+        assert same_bits(in_steps(engine, watch), expected)
+    for rows, (staging, foreseen), (_, before) in zip(STEPS[1:], slots[1:], slots, strict=False):
+        assert (staging > 3 and foreseen > before) if rows >= 100 else staging == 3

@@ -13,6 +13,7 @@ from coli.kernels.jit import IntRows, Rows
 from coli.kernels.mixture import ExpertLayout, Mixture
 from coli.memory.cache import ExpertCache, Wave
 from coli.memory.hierarchy import Hierarchy
+from coli.memory.lookahead import LEAST_BLOCK_ROWS
 
 
 class Choice(NamedTuple):
@@ -56,10 +57,13 @@ class CpuExperts:
         return self._memory.guessing and layer in self._layers
 
     def expect(self, layer: int, chosen: IntRows, certain: bool = False) -> None:
-        self._cache.guess(layer, likeliest_first(chosen), certain)
+        self._cache.guess(layer, likeliest_first(chosen), certain or len(chosen) >= LEAST_BLOCK_ROWS)
 
 
 def likeliest_first(chosen: IntRows) -> list[int]:
+    if len(chosen) >= LEAST_BLOCK_ROWS:  # an expert that only one row would choose is too often not needed
+        counts = np.bincount(chosen.ravel())
+        return list(np.argsort(-counts, kind="stable")[: np.count_nonzero(counts > 1)].tolist())
     return list(dict.fromkeys(chosen.T.ravel().tolist()))
 
 

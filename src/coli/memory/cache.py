@@ -1,18 +1,20 @@
 """The expert cache: one buffer of slots, a policy for each layer, and staging for what isn't admitted."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from typing import NamedTuple
 
 from coli.checkpoint.store import Stored
 from coli.memory.lookahead import Trust
+from coli.memory.plan import dealt
 from coli.memory.policy import LayerPolicy
 from coli.memory.reads import Read, ReadQueue, Urgency
 from coli.memory.slots import Slots
 from coli.memory.traffic import Traffic
 
 Wave = tuple[list[int], list[int]]  # experts that are in memory, and their offsets there
+_LARGEST_WAVE = 8  # of arrivals: their staging is held until all are computed, and the disk waits for it
 
 
 class _Arrival(NamedTuple):
@@ -191,7 +193,7 @@ class ExpertCache:
                 return
             arrivals = []
             for read in self._reads.wait([*fetch.reads, *(self._spoiled if fetch.waiting else ())]):
-                if read in fetch.reads:
+                if read in fetch.reads and len(arrivals) < _LARGEST_WAVE:
                     read.check()
                     arrivals.append(fetch.reads.pop(read))
             wave = [arrival.expert for arrival in arrivals], [arrival.offset for arrival in arrivals]
@@ -224,8 +226,13 @@ class ExpertCache:
     def warming(self) -> list[Read]:
         return [read for layer in self._warming for _, read in layer.values() if not read.done]
 
-    def resize(self, quotas: Sequence[int]) -> None:
-        """Memory beyond the new quotas goes back to the system. The least valuable experts leave."""
+    def resize(self, quotas: Sequence[int], borrowed: int = 0) -> None:
+        """Memory beyond the new quotas goes back to the system. The least valuable experts leave.
+
+        Of their slots, so many are `borrowed` for staging.
+        """
+        affordable, kept = quotas, Counter(islice(dealt(tuple(quotas)), sum(quotas) - borrowed))
+        quotas = [kept[layer] for layer in range(len(quotas))]
         if self._torn:
             self.recover()
         layers = set(range(len(self.policies)))
@@ -235,7 +242,7 @@ class ExpertCache:
         for layer, (policy, offsets) in enumerate(zip(self.policies, self._slots.offsets, strict=True)):
             for _, old, new in policy.resize(quotas[layer]) if quotas[layer] != policy.quota else ():
                 self._slots.copy(layer, offsets[old], offsets[new])
-        self._slots.fit(quotas)
+        self._slots.fit(quotas, affordable)
         self._clear_staging()
         self._torn = set()
 

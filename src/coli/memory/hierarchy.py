@@ -1,9 +1,11 @@
 """Disk, dense weights, expert cache, GPUs and attention state as one memory, rearranged between passes."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from operator import sub
 
 from coli.checkpoint.store import Store
 from coli.devices import DeviceFailure
@@ -22,6 +24,8 @@ from coli.memory.weights import Weights
 from coli.progress import Progress
 
 SECONDS_BETWEEN_SAVES = 60.0
+# A prompt reads ahead into slots that it borrows: up to a part of the cache, and of one layer's misses.
+_BORROWED_OF_CACHE, _BORROWED_OF_MISSES = 0.25, 0.4
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,7 @@ class Hierarchy:
         self.lookahead, self.guessing = Lookahead(learning.prefetch, needs.slot), False
         self._lends, self._demand = bool(plan.lent_bytes), (0, LEAST_BLOCK, 0)
         self._unfinished, self._learns, self._saved = False, True, time.monotonic()
-        self._loaded = False
+        self._loaded, self._borrowed, self.layout = False, 0, store.layout
 
     def _new_weights(self) -> Weights:
         needs = self.plan.needs
@@ -111,6 +115,7 @@ class Hierarchy:
             max(states, self.pool.states),
         )
         self._placement = self.plan.placement(*self._demand) if self._lends else self.plan.at_start
+        self._borrowed = 0
         self.cache.resize(self._placement.quotas)
         self.weights = self._new_weights()
         self.weights.stream(self._placement.streamed)
@@ -124,9 +129,13 @@ class Hierarchy:
         self._unfinished = True
         room = max(self.paused_rows, 2 * rows) if self.paused_rows else max(rows, 1)
         room = min(room + -room % LEAST_BLOCK, max(rows, self.plan.block_rows))
-        if self._lends and (demand := (self.pool.extent, room, self.pool.states)) != self._demand:
+        demand = self.pool.extent, room, self.pool.states
+        if (self._lends and demand != self._demand) or not self._placement:
             self._make_room(*demand)
-        self.guessing, traffic = timed and self.lookahead.wanted(rows), self.cache.traffic
+        elif (borrowed := self._to_borrow(self._placement, room)) != self._borrowed:
+            self._resize(self._placement, borrowed)
+        in_block = bool(self._borrowed) and self.lookahead.wanted_for_block(rows)
+        self.guessing, traffic = in_block or (timed and self.lookahead.wanted(rows)), self.cache.traffic
         began, waited, missed = time.perf_counter(), self.waited, traffic.missed_bytes
         yield
         if timed:
@@ -155,13 +164,25 @@ class Hierarchy:
             self.pool.trim()
         if rows < rows_before or states < states_before or not before:
             return_free_memory()
-        placement = self.plan.placement(pages, rows, states)
+        placement = self.plan.placement(pages, rows, states) if self._lends else self.plan.at_start
         if not before or placement.streamed != before.streamed:
             self.weights.stream(placement.streamed)
-        if not before or placement.quotas != before.quotas:
-            self.cache.resize(placement.quotas)
-            self.cache.warm()
+        borrowed = self._to_borrow(placement, rows)
+        if not before or (placement.quotas, borrowed) != (before.quotas, self._borrowed):
+            self._resize(placement, borrowed)
         self._demand, self._placement = (pages, rows, states), placement
+
+    def _to_borrow(self, placement: Placement, rows: int) -> int:
+        if not self.lookahead.wanted_for_block(rows):
+            return 0
+        absent = max(map(sub, self.plan.needs.cacheable, placement.quotas))
+        return min(int(_BORROWED_OF_CACHE * sum(placement.quotas)), math.ceil(_BORROWED_OF_MISSES * absent))
+
+    def _resize(self, placement: Placement, borrowed: int) -> None:
+        self._placement = None  # unknown, should this be interrupted
+        self.cache.resize(placement.quotas, borrowed)
+        self.cache.warm()
+        self._placement, self._borrowed = placement, borrowed
 
     def read_with(self, threads: int, direct: bool) -> None:
         self.cache.recover()  # which leaves no read under way

@@ -8,6 +8,7 @@ import math
 from typing import NamedTuple
 
 MOST_ROWS = 8  # a larger pass needs more experts than an idle moment could fetch
+LEAST_BLOCK_ROWS = 64  # from here on, attention leaves the disk idle for long enough to fetch many
 LARGE_EXPERT_BYTES = 4_000_000  # beside such a read, the cost of a guess is small: lookahead starts on
 _FIRST_BELIEF = 0.03
 _TRIAL_COST = 0.004  # the share of all time that trials may lose, once the gain is known
@@ -42,11 +43,16 @@ class Trust:
 class Lookahead:
     def __init__(self, forced: bool | None, expert_bytes: int) -> None:
         self.forced = forced
+        self._in_blocks = expert_bytes >= LARGE_EXPERT_BYTES if forced is None else forced
         self.gain = _FIRST_BELIEF if expert_bytes >= LARGE_EXPERT_BYTES else -_FIRST_BELIEF
         self._trials, self._until_trial = 0, _LEAST_GAP
         self._before: Timing | None = None
         self._trial: Timing | None = None
         self._all_cached = False
+
+    def wanted_for_block(self, rows: int) -> bool:
+        """Among so many rows the favourites are all but certain, so this needs no trial."""
+        return self._in_blocks and rows >= LEAST_BLOCK_ROWS
 
     def wanted(self, rows: int) -> bool:
         """For the next pass."""

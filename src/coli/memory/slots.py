@@ -2,6 +2,7 @@
 
 Staging comes first, and then the slots in the order in which they would be added, so that a smaller cache
 leaves the buffer's end free. Slots of the staging's size may trade places with it, which spares a copy.
+A long pass may borrow some of them as more staging.
 """
 
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ class Slots:
             self._homes[layer].append(end)
             end += sizes[layer]
         self.memory = allocate(end)
+        self._quotas, self._borrowed = tuple(quotas), set[int]()
         self.offsets = [list(homes) for homes in self._homes]  # by layer and slot
 
     def trades(self, layer: int) -> bool:
@@ -26,8 +28,10 @@ class Slots:
 
     def staging(self) -> list[int]:
         """The offsets that no slot has."""
-        places = self._places([len(homes) for homes in self._homes])
-        return sorted(places.difference(*self.offsets))
+        places = self._places(self._quotas) | self._borrowed
+        return sorted(
+            places.difference(*(own[:n] for own, n in zip(self.offsets, self._quotas, strict=True)))
+        )
 
     def _places(self, quotas: Sequence[int]) -> set[int]:
         homes = (homes[: quotas[layer]] for layer, homes in enumerate(self._homes) if self.trades(layer))
@@ -37,15 +41,23 @@ class Slots:
         size = self.sizes[layer]
         self.memory[target : target + size] = self.memory[source : source + size]
 
-    def fit(self, quotas: Sequence[int]) -> None:
-        """Gather so many slots of each layer, and give the rest back. No read may be under way."""
-        places, kept = self._places(quotas), [own[:n] for own, n in zip(self.offsets, quotas, strict=True)]
+    def fit(self, quotas: Sequence[int], affordable: Sequence[int]) -> None:
+        """Gather so many slots of each layer. Further `affordable` ones become staging, and the rest go back.
+
+        No read may be under way.
+        """
+        places = self._places(quotas)
+        kept = [own[: min(n, had)] for own, n, had in zip(self.offsets, quotas, self._quotas, strict=True)]
         vacant = sorted(places.difference(*kept))
         for layer in filter(self.trades, range(len(kept))):
             for slot, offset in enumerate(kept[layer]):
                 if offset not in places:
                     kept[layer][slot] = vacant.pop()
                     self.copy(layer, offset, kept[layer][slot])
+            kept[layer] += [
+                vacant.pop() for _ in range(quotas[layer] - len(kept[layer]))
+            ]  # homes may be taken
         self.offsets = [own + homes[len(own) :] for own, homes in zip(kept, self._homes, strict=True)]
-        ends = [self._homes[n][quota - 1] + self.sizes[n] for n, quota in enumerate(quotas) if quota]
+        self._quotas, self._borrowed = tuple(quotas), self._places(affordable) - places
+        ends = [self._homes[n][quota - 1] + self.sizes[n] for n, quota in enumerate(affordable) if quota]
         release(self.memory[max(ends, default=self._staging_bytes) :])
