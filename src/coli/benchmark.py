@@ -1,47 +1,76 @@
 """Speed on random tokens, measured as llama-bench does it."""
 
 from collections import deque
+from contextlib import nullcontext
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from coli.decoding.events import Stats
 from coli.decoding.generation import Generation, Rules
 from coli.decoding.meter import Meter, Phase
+from coli.decoding.sampler import Sampler, Sampling
 from coli.engine import Engine
 from coli.errors import ColiError, ContextOverflow, check_number
+from coli.models.batch import Sequence
+from coli.profiling import Profile
 
-_WARM_UP_STEPS = 4
+_WARM_UP_STEPS, _MEASURING = 4, "Measuring"
 
 
 def bench(
-    engine: Engine, prompt_tokens: int, decode_tokens: int, seed: int = 0, drafts: bool = False
+    engine: Engine,
+    prompt_tokens: int,
+    decode_tokens: int,
+    seed: int = 0,
+    drafts: bool = False,
+    depth: int = 0,
+    profiles: dict[str, Profile] | None = None,
 ) -> Stats:
-    """A prompt, then single tokens from an empty context, after a warm-up on other tokens.
+    """A prompt, then single tokens that follow `depth` others, after a warm-up on other tokens.
 
     `bytes_read` covers loading and the warm-up too; the other figures cover the two measured runs.
     Nothing can guess random tokens, so with `drafts` the model continues one token with its own likeliest.
+    `profiles` gains one for "prompt" and one for "decode". Sampling is timed for them alone.
     """
     check_number("-p", prompt_tokens, 0, 2**31, whole=True)
     check_number("-n", decode_tokens, 0, 2**31, whole=True)
+    check_number("-d", depth, 0, 2**31, whole=True)
+    if drafts and profiles is not None:
+        raise ColiError("A profile is of plain passes. Leave out --draft or --profile.")
     if not prompt_tokens + decode_tokens:
         raise ColiError("-p and -n are both 0, so there is nothing to measure. Raise one of them.")
-    if (longest := max(prompt_tokens, decode_tokens)) > engine.plan.ctx:
+    if (longest := max(prompt_tokens, decode_tokens and depth + decode_tokens)) > engine.plan.ctx:
         raise ContextOverflow(
             f"A run of {longest:,} tokens exceeds the context of {engine.plan.ctx:,}. "
             f"Shorten it, or {engine.way_to_fit(longest)}."
         )
     runner, random = engine.runner, np.random.default_rng(seed)
+    sample = Sampler(Sampling(temperature=1, top_p=0.95, seed=seed), np.empty(0, np.int64))
 
-    def run(label: str, meter: Meter, phase: Phase, steps: int, rows: int) -> None:
-        with runner.sequence() as sequence, runner.progress.task(label, steps * rows) as advance:
-            for tokens in random.integers(engine.vocab_size, size=(steps if rows else 0, rows)).tolist():
+    def draw(*shape: int) -> Any:
+        return random.integers(engine.vocab_size, size=shape).tolist()
+
+    def run(sequence: Sequence, label: str, meter: Meter, phase: Phase, steps: int, rows: int) -> None:
+        profile, (stage, _, name) = Profile(), label.partition(": ")
+        watched = profiles is not None and stage == _MEASURING
+        with (
+            runner.progress.task(label, steps * rows) as advance,
+            profile.watching(runner, steps, steps * rows, len(sequence.tokens)) if watched else nullcontext(),
+        ):
+            for tokens in draw(steps, rows):
                 with meter.step(phase, rows):
-                    runner.next_logits(sequence, tokens, advance)
+                    logits = runner.next_logits(sequence, tokens, advance)
+                if watched:
+                    with profile.sampling(len(logits)):
+                        sample(logits, len(sequence.tokens))
+        if watched and profiles is not None:
+            profiles[name] = profile
 
     def continue_with_drafts(meter: Meter, steps: int) -> None:
         rules = Rules(lambda logits, _: int(logits.argmax()), max_tokens=steps + 1)
-        job = Generation([int(random.integers(engine.vocab_size))], engine.plan.ctx, rules)
+        job = Generation(draw(max(1, depth)), engine.plan.ctx, rules)
         deque(engine.batcher.results(job), maxlen=0)
         meter.decode, meter.drafted, meter.accepted = job.meter.decode, job.meter.drafted, job.meter.accepted
 
@@ -49,14 +78,16 @@ def bench(
     if engine.cluster:
         engine.cluster.finish_warming()
     with runner.memory.history_frozen():
-        for label, steps in (
-            ("Warming up", min(decode_tokens, _WARM_UP_STEPS)),
-            ("Measuring", decode_tokens),
-        ):
+        for stage, steps in (("Warming up", min(decode_tokens, _WARM_UP_STEPS)), (_MEASURING, decode_tokens)):
             meter = Meter(runner, engine.synthetic)
-            run(f"{label}: prompt", meter, meter.prefill, 1, prompt_tokens)
+            if prompt_tokens:
+                with runner.sequence() as sequence:
+                    run(sequence, f"{stage}: prompt", meter, meter.prefill, 1, prompt_tokens)
             if drafts and steps:
                 continue_with_drafts(meter, steps)
-            else:
-                run(f"{label}: decode", meter, meter.decode, steps, 1)
+            elif steps:
+                with runner.sequence() as sequence:
+                    if depth and stage == _MEASURING:
+                        run(sequence, "Filling: context", meter, Phase(), 1, depth)
+                    run(sequence, f"{stage}: decode", meter, meter.decode, steps, 1)
     return replace(meter.stats(prompt_tokens, 0, decode_tokens), bytes_read=engine.bytes_read)
