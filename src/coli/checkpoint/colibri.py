@@ -3,22 +3,22 @@
 import re
 import time
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import xxhash
 
 from coli.checkpoint.companions import found_in
-from coli.checkpoint.files import FETCH_AGAIN, unreadable
+from coli.checkpoint.files import FETCH_AGAIN
 from coli.checkpoint.layout import Layout, Part, Record
 from coli.checkpoint.packed import BAND_BYTES, SCALES, Found, Packed
 from coli.checkpoint.precision import Precision
 from coli.checkpoint.published import CONFIG, INDEX
 from coli.checkpoint.safetensors import read_header
+from coli.checkpoint.shards import LocalShard
 from coli.checkpoint.source import Cost, Source
 from coli.checkpoint.store import Disk, Extent
 from coli.checkpoint.table import DRAFT, DRAFT_INDEXER, INDEXER, Role, Table, Tensor
@@ -41,10 +41,10 @@ def is_colibri(folder: Path) -> bool:
     return any(name.endswith(SCALES) for path in files for name in read_header(path, FETCH_AGAIN).entries)
 
 
-def _find_tensors(files: list[Path]) -> dict[str, Found]:
+def _find_tensors(shards: Iterable[LocalShard]) -> dict[str, Found]:
     found: dict[str, Found] = {}
-    for path in files:
-        size, entries = read_header(path, FETCH_AGAIN)
+    for shard in shards:
+        path, (size, entries) = shard.path, shard.header
         for name, entry in entries.items():
             if name in found:
                 raise ColiError(
@@ -56,7 +56,19 @@ def _find_tensors(files: list[Path]) -> dict[str, Found]:
 
 
 def stored_bytes(path: Path, tensor: str) -> bytes:
-    return _Buffered().borrow(_find_tensors([path])[tensor].extent).tobytes()
+    extent = _find_tensors([shard := LocalShard(path)])[tensor].extent
+    return shard.read(extent.start, extent.start + extent.size).tobytes()
+
+
+def _revision(folder: Path, shards: list[LocalShard]) -> str:
+    """Saved history, state and mirrors are known by it, so the way of sampling must stay."""
+    digest = xxhash.xxh3_128((folder / CONFIG).read_bytes())
+    for shard in shards:
+        size = shard.path.stat().st_size
+        digest.update(f"{shard.path.name} {size}".encode())
+        for start in range(0, size, max(_SAMPLE_BYTES, size // 16)):
+            digest.update(shard.read(start, min(size, start + _SAMPLE_BYTES)).data)
+    return digest.hexdigest()
 
 
 class ColibriFiles:
@@ -64,7 +76,8 @@ class ColibriFiles:
 
     def __init__(self, folder: Path, table: Table) -> None:
         self.folder, self.paths = folder, _weight_files(folder)
-        self.found = _find_tensors(self.paths)
+        self.shards = [LocalShard(path) for path in self.paths]
+        self.found = _find_tensors(self.shards)
         self.table = table.held_in(self.found, (DRAFT, INDEXER, DRAFT_INDEXER))
         remedy = f"Check that the weights and {CONFIG} are whole and come from the same model."
         wanted = dict.fromkeys(tensor.name for tensor in self.table.tensors())
@@ -88,11 +101,12 @@ class Colibri(Source):
     ) -> None:
         """`indexer` and `template` are files that make up for what the folder lacks."""
         self.folder, self.name, self.files = files.folder, name, files.paths
+        self.revision, self._disk = _revision(files.folder, files.shards), _Buffered()
         own = found_in(self.folder)
         self.companions = own + (
             [template] if template and not (self.folder / template.name).exists() else []
         )
-        found = _find_tensors([indexer]) | files.found if indexer else files.found
+        found = _find_tensors([LocalShard(indexer)]) | files.found if indexer else files.found
         table = table.held_in(found, (DRAFT, INDEXER, DRAFT_INDEXER))
         self._packed = {
             tensor.name: Packed.identify(tensor, found[tensor.name], found.get(tensor.name + SCALES))
@@ -122,18 +136,8 @@ class Colibri(Source):
         usual = Precision(experts, dense, fragile)
         return replace(usual, exceptions={t.identity: e for t, e in encodings if e != usual.of(t)})
 
-    @cached_property
-    def revision(self) -> str:  # type: ignore[override]
-        digest = xxhash.xxh3_128((self.folder / CONFIG).read_bytes())
-        for path in self.files:
-            size = path.stat().st_size
-            digest.update(f"{path.name} {size}".encode())
-            for start in range(0, size, max(_SAMPLE_BYTES, size // 16)):
-                digest.update(_Buffered().borrow(Extent(path, start, min(_SAMPLE_BYTES, size - start))).data)
-        return digest.hexdigest()
-
     def encode(self, part: Part) -> Iterator[Bytes]:
-        return self._packed[part.tensor.name].pieces(_Buffered(), part)
+        return self._packed[part.tensor.name].pieces(self._disk, part)
 
     def cost(self, parts: list[Part]) -> Cost:
         """From a trial on a few parts, which takes in the reading but not the writing."""
@@ -181,15 +185,13 @@ class _Scattered(NamedTuple):
 
 
 class _Buffered:
+    """The disk of a conversion. A run reads through its own, and so keeps no headers here."""
+
+    def __init__(self) -> None:
+        self._shard = cache(LocalShard)
+
     def read(self, extent: Extent, buffer: Bytes) -> None:
-        try:
-            with extent.path.open("rb") as file:
-                file.seek(extent.start)
-                if file.readinto(buffer[: extent.size].data) != extent.size:
-                    raise ColiError(f"{extent.path} became shorter while it was being read. {FETCH_AGAIN}")
-        except OSError as error:
-            raise unreadable(extent.path, error, FETCH_AGAIN) from error
+        buffer[: extent.size] = self.borrow(extent)
 
     def borrow(self, extent: Extent) -> Bytes:
-        self.read(extent, buffer := np.empty(extent.size, np.uint8))
-        return buffer
+        return self._shard(extent.path).read(extent.start, extent.start + extent.size)
