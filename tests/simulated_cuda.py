@@ -9,7 +9,7 @@ from stand_in_driver import Driver
 from support import Notices, same_bits
 
 import coli
-from coli import library
+from coli import budget
 from coli.devices import cards, cubins, cuda, discovery
 from coli.kernels.activations import clamped_swiglu, situ, swiglu
 from coli.kernels.encodings import ENCODINGS, Q4
@@ -36,7 +36,7 @@ print("activations")
 assert not (driver.memory[0] or driver.pinned or driver.contexts) and card.allocate(1 << 30) is None
 print("memory")
 
-library.check_device = lambda *_: None  # as the lines above have
+budget.check_device = lambda *_: None  # as the lines above have
 tokens, notices = [3, 1, 4], Notices()
 with coli.load(sys.argv[1]) as engine:
     expected = engine.logits(tokens)

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 from fake_machine import GB, V2, groups, nodes, probe, status
-from support import copy, edit_json
+from support import call_coli, copy, edit_json
 
 import coli
 from coli.cli import app, main
@@ -65,6 +65,16 @@ def run_check(name, model="no/model", machine=None, **settings):
 
 def failures(said):
     return [check for check, text in said.items() if "failure: " in text]
+
+
+def test_a_workers_share_is_checked_as_a_worker_would_use_it(container, doctor, tmp_path, capsys):
+    first, second = tmp_path / "first", tmp_path / "second"
+    for which, folder in (("1/2", first), ("2/2", second)):
+        call_coli(capsys, "share", which, folder, "-m", container)
+    said = doctor(second, "--deep")
+    assert not failures(said) and f"COLI_MODEL={second}" in said["cluster"]
+    assert "dense 0 B" in said["budget"] and "match their checksums" in said["checksums"]
+    assert failures(doctor(second, "--cluster=127.0.0.1")) == failures(doctor(first)) == ["cluster"]
 
 
 def flip_last_byte(path):

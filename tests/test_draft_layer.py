@@ -210,7 +210,7 @@ def test_placement_changes_no_draft_and_other_passes_read_nothing_of_it(guessabl
 
     with coli.load(guessable, history="off") as engine:
         expected = drafted_logits(engine, TOKENS)
-    monkeypatch.setattr("coli.library.make_plan", squeezed)
+    monkeypatch.setattr("coli.budget.make_plan", squeezed)
     with coli.load(guessable, draft=1, prefetch=True, history="off") as engine:
         assert bool(engine.plan.streamed_bytes) != bool(cached) == (0 < engine.plan.quotas[LAYERS] < EXPERTS)
         reads, files = engine.runner.memory.reads, set()
@@ -250,7 +250,7 @@ def test_a_run_the_plan_and_the_doctor_agree_on_loading_it(
 
 def test_a_budget_without_room_for_it_refuses_only_who_asked_for_drafts(guessable, monkeypatch):
     monkeypatch.setattr(
-        "coli.library.make_plan", lambda needs, *_: make_plan(needs, 10**6 if needs.drafts else 10**9)
+        "coli.budget.make_plan", lambda needs, *_: make_plan(needs, 10**6 if needs.drafts else 10**9)
     )
     with coli.load(guessable) as engine:
         assert not engine.runner.model.drafts

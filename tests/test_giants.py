@@ -246,7 +246,7 @@ def test_carried_state_stays_within_the_plan_and_the_least_of_it_serves_everyone
                 assert len(sequence.tokens) == first + 29
         assert 0.8 * engine.plan.needs.carried < max(sizes) <= engine.plan.needs.carried
     monkeypatch.setattr(
-        "coli.library.make_plan", lambda *given: replace(make_plan(*given), states=LEAST_STATES)
+        "coli.budget.make_plan", lambda *given: replace(make_plan(*given), states=LEAST_STATES)
     )
     with coli.load(tmp_path / "exact") as engine:
         assert {n: done.tokens for n, done in engine.batch(requests)} == expected
@@ -281,7 +281,7 @@ def test_a_synthetic_slice_goes_through_the_commands(family, tmp_path, capsys, m
 
 def test_a_long_prompt_leaves_only_its_last_snapshots_on_disk(tmp_path, monkeypatch):
     monkeypatch.setattr("coli.decoding.batcher.SECONDS_BETWEEN_SAVES", 0)
-    monkeypatch.setattr("coli.library.make_plan", lambda *given: replace(make_plan(*given), block_rows=48))
+    monkeypatch.setattr("coli.budget.make_plan", lambda *given: replace(make_plan(*given), block_rows=48))
     with exact(giants.save("kimi", tmp_path / "source"), tmp_path, home=tmp_path, save_state=True) as engine:
         list(engine.generate(TOKENS, max_tokens=3))
         page = engine.plan.needs.page

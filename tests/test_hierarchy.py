@@ -50,7 +50,7 @@ def squeezed(folder, monkeypatch, tmp_path):
             lacking = max(0, 1 - share) * needs.dense + min(1, 2 - share) * experts
             return replace(roomy, budget_bytes=int(roomy.bytes_in_use() - lacking))
 
-        monkeypatch.setattr("coli.library.make_plan", plan)
+        monkeypatch.setattr("coli.budget.make_plan", plan)
         return coli.load(folder, home=tmp_path, **settings)
 
     return load

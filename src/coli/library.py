@@ -1,38 +1,27 @@
 """From a model's name to its weights on disk and its family, ready to be planned and loaded."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from coli.budget import has_coarse_draft_layer, needs_of
 from coli.checkpoint.container import is_container, read_manifest
 from coli.checkpoint.files import read_json
 from coli.checkpoint.in_place import open_container
 from coli.checkpoint.layout import Layout
 from coli.checkpoint.published import CONFIG
 from coli.checkpoint.store import Store
-from coli.checkpoint.table import INDEXER, Role
-from coli.devices import Device
-from coli.devices.cards import Card, Search
-from coli.devices.selftest import check_device
+from coli.checkpoint.table import INDEXER
 from coli.errors import ColiError
 from coli.foreign import open_colibri
 from coli.kernels.selfcheck import Check, check_demand, check_kernels
 from coli.memory.needs import Needs
-from coli.memory.plan import BudgetTooSmall, Plan, make_plan
-from coli.memory.reads import READ_THREADS
-from coli.memory.vram.packing import plan_vram
-from coli.memory.vram.plan import VramPlan
 from coli.models import Family
 from coli.models.base import Model
 from coli.progress import Progress
 from coli.settings import Settings
 from coli.sources import runnable_folder
-
-INTERPRETER_BYTES = 150_000_000  # Python with coli's libraries imported, and room for small objects
-# With less of the experts cached the disk is saturated: drafts don't pay, and the cache needs the memory.
-LEAST_CACHED_FOR_DRAFTS = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -40,55 +29,6 @@ class Opened:
     store: Store
     model: Model[Any]
     template: Path | None = None  # a chat template to use if the model's folder has none
-
-
-def needs_of(model: Model[Any], layout: Layout, runtime: int) -> Needs:
-    longest, chosen = model.config.max_position_embeddings, model.config.num_experts_per_tok
-    return Needs.of(
-        layout,
-        model.page_bytes,
-        longest,
-        chosen,
-        runtime + model.extra_piece_bytes,
-        model.dense_rows,
-        model.extra_row_bytes,
-        model.drafts,
-        model.carried_bytes,
-    )
-
-
-def plan_model(
-    model: Model[Any], layout: Layout, store: Store | None, settings: Settings, plan: Callable[[Needs], Plan]
-) -> tuple[Model[Any], Plan]:
-    """The model to load, which may have gained its draft layer, and its plan."""
-    scratch = (settings.read_threads or READ_THREADS) * store.scratch_bytes if store else 0
-
-    def planned(model: Model[Any]) -> tuple[Model[Any], Plan]:
-        return model, plan(needs_of(model, layout, scratch))
-
-    if not (draft := layout.table.draft) or settings.draft == 0 or not _draft_experts_agree(layout):
-        return planned(model)
-    if settings.draft:
-        return planned(model.with_draft_layer(draft, settings.draft))
-    _, without = planned(model)
-    if (
-        not _has_coarse_draft_layer(layout)
-        and sum(without.quotas) >= LEAST_CACHED_FOR_DRAFTS * without.experts
-    ):
-        with suppress(BudgetTooSmall):
-            return planned(model.with_draft_layer(draft))
-    return model, without
-
-
-def _draft_experts_agree(layout: Layout) -> bool:
-    """A layer's experts share their prepared inputs. In colibri's containers, these may be unable to."""
-    encodings = {part.encoding for record in layout.draft_experts for part in record.parts}
-    return len({(encoding.group, encoding.integer_inputs) for encoding in encodings}) <= 1
-
-
-def _has_coarse_draft_layer(layout: Layout) -> bool:
-    tensors = layout.table.draft.tensors() if layout.table.draft else []
-    return any(layout.precision.of(tensor).bits < 8 for tensor in tensors if tensor.role is Role.FRAGILE)
 
 
 def open_model(settings: Settings, progress: Progress, affordable: Callable[[Needs], object]) -> Opened:
@@ -134,39 +74,6 @@ def check_share(store: Store, in_cluster: bool) -> None:
         )
 
 
-def plan_for(needs: Needs, budget: int, settings: Settings, grown: int = 0) -> Plan:
-    """`grown` is what the kernels, the tokenizer and the model's tables have added to the process."""
-    needs = replace(needs, runtime=needs.runtime + INTERPRETER_BYTES + grown)
-    return make_plan(needs, budget, settings.expert_cache, settings.ctx, settings.slots or 1)
-
-
-def find_gpus(model: Model[Any], layout: Layout, settings: Settings, ram: int, progress: Progress) -> Search:
-    """Those that compute this model just as the CPU does."""
-    records = [record for layer in layout.experts_in_use(drafts=True) for record in layer]
-    precision, size = layout.precision, needs_of(model, layout, 0).dense + sum(each.size for each in records)
-
-    def check(device: Device) -> None:
-        of_experts = {part.encoding for record in records for part in record.parts}
-        check_device(device, precision.encodings, of_experts, model.activation(), progress)
-
-    home = settings.home_folder
-    search = Search(settings.device, settings.vram, ram, size, precision.experts, check, home, progress)
-    search.run()
-    return search
-
-
-def plan_cards(
-    model: Model[Any], layout: Layout, alone: Plan, cards: list[Card], progress: Progress
-) -> VramPlan:
-    """Those that get nothing are let go."""
-    plan = plan_vram(alone, layout, model.config.num_experts_per_tok, cards, progress.notice)
-    for share in plan.shares:
-        share.card.device.chosen = True
-    for card in cards:
-        card.device.let_go()
-    return plan
-
-
 def sized_model(family: Family, layout: Layout, settings: Settings, progress: Progress) -> Model[Any]:
     """It has no weights yet."""
     config = _with_kept_keys(family.config, layout, settings, progress)
@@ -203,7 +110,7 @@ def _warn_of_coarse_weights(layout: Layout, progress: Progress) -> None:
             "These weights are int4 with one scale for a whole row, which loses much more than groups of 64. "
             "For better answers, use a g64 container or convert the original model."
         )
-    if _has_coarse_draft_layer(layout):
+    if has_coarse_draft_layer(layout):
         progress.notice(
             "The draft layer has 4 bits or fewer, so its guesses are useless. Answers are unaffected."
         )

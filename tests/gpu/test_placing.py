@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from support import Notices, random_tokens, same_bits
 
 import coli
+from coli.budget import needs_of
 from coli.checkpoint.layout import Layout
 from coli.checkpoint.precision import Precision
 from coli.devices import discovery
@@ -19,7 +20,6 @@ from coli.devices.cards import Card
 from coli.devices.speeds import Rates
 from coli.devices.wgpu import WgpuDevice
 from coli.kernels.encodings import F32, Q4, Q8
-from coli.library import needs_of
 from coli.memory.plan import make_plan
 from coli.memory.vram.packing import plan_vram
 from coli.memory.vram.pins import MOST_SAVED_SWAPS, PASSES_FOR_A_SWAP, Pins

@@ -81,7 +81,7 @@ def test_score_puts_the_prefix_before_each_window(glm):
 def test_a_fetched_template_serves_a_folder_that_has_none(glm_container, container, monkeypatch, tmp_path):
     (fetched := tmp_path / "fetched.jinja").write_text("fetched")
     monkeypatch.setattr(
-        "coli.engine.open_model", lambda *a: replace(library.open_model(*a), template=fetched)
+        "coli.loading.open_model", lambda *a: replace(library.open_model(*a), template=fetched)
     )
     for folder, used in ((glm_container, True), (container, False)):
         with coli.load(folder) as engine:

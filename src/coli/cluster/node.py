@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from coli.assembly import assemble, open_history
-from coli.checkpoint.store import Store
+from coli.budget import Planner
 from coli.cluster.lodging import settings_for
 from coli.cluster.offer import Offer
 from coli.cluster.placement import Facts
@@ -21,22 +21,15 @@ from coli.experts.cpu import Choice, CpuExperts
 from coli.kernels.jit import IntRows, Rows
 from coli.kernels.selfcheck import Check, check_demand, check_kernels, check_mixture
 from coli.kernels.team import team
-from coli.library import find_gpus, needs_of, open_store, plan_cards, plan_for, sized_model
+from coli.library import open_store, sized_model
 from coli.memory import machine
 from coli.memory.hierarchy import Hierarchy
-from coli.memory.needs import Needs
 from coli.memory.numa import Numa
-from coli.memory.plan import STREAMED_BLOCK
 from coli.memory.policy import Stake
-from coli.memory.reads import READ_THREADS
-from coli.models.base import Model
 from coli.profiles import tuned
 from coli.progress import StderrProgress
-from coli.settings import Settings
 
 KIND = f"{__name__}:Node"
-# For each value of a row: as it arrives and is prepared, its sum, and the copies of both in transit.
-_BYTES_OF_A_VALUE = 64
 _ROOM_SECONDS = 30.0  # a large call keeps its memory so long, since prompts and tokens take turns
 
 
@@ -54,23 +47,6 @@ class Reply(NamedTuple):
     bytes_read: int
 
 
-def _needs_of(model: Model[Any], store: Store, settings: Settings) -> Needs:
-    layout, (width, hidden) = store.layout, store.layout.expert_shape
-    if settings.draft and layout.table.draft:
-        model = model.with_draft_layer(layout.table.draft)
-    middles = model.config.num_experts_per_tok * layout.precision.experts.prepared_bytes(width)
-    return Needs(
-        runtime=(settings.read_threads or READ_THREADS) * store.scratch_bytes,
-        dense=0,
-        experts=needs_of(model, layout, 0).experts,
-        page=1,  # it has no attention state, but a plan divides by this
-        row=_BYTES_OF_A_VALUE * hidden + middles,
-        longest=STREAMED_BLOCK,
-        drafts=model.drafts,
-        experts_only=True,
-    )
-
-
 class Node:
     lasts = True
 
@@ -86,12 +62,7 @@ class Node:
         self._numa.pin(team.helper_ids())
         checks: list[Check] = [check_mixture, check_demand, *model.activation_checks()]
         check_kernels([layout.precision.experts], checks, progress)
-        gpus = find_gpus(model, layout, settings, budget, progress)
-
-        machine.return_free_memory()
-        needs, grown = _needs_of(model, store, settings), machine.rss_bytes()
-        alone = plan_for(needs, budget, replace(settings, ctx=None, slots=None), grown)
-        self._cards = plan_cards(model, layout, alone, gpus.cards, progress)
+        self._cards = Planner(model, layout, store, settings, budget, progress).for_worker()
         self._facts = facts_of(store, self._cards.ram, settings)
         self._memory: Hierarchy | None = None
         self._reported: tuple[float, ...] = (0,) * 5

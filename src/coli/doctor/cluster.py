@@ -1,5 +1,6 @@
 """The check of a cluster: its scheduler, and each worker as a run would find it."""
 
+import shlex
 from collections.abc import Iterator
 from contextlib import closing
 
@@ -11,6 +12,10 @@ from coli.library import check_share
 
 
 def nodes(exam: Exam) -> Iterator[Finding]:
+    if exam.is_workers and exam.model.store and not exam.settings.cluster:
+        folder = shlex.quote(str(exam.model.store.folder))
+        yield ok(f"This share is a worker's, and was checked as one. Start it with COLI_MODEL={folder}.")
+        return
     if store := exam.model.store:
         check_share(store, bool(exam.settings.cluster))
     if not exam.settings.cluster:

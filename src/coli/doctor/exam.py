@@ -1,22 +1,19 @@
 """What the checks share."""
 
-from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cached_property, partial
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
+from coli.budget import Planner
 from coli.chat.tokenizer import Tokenizer
-from coli.checkpoint.layout import Layout
 from coli.devices.cards import Search
 from coli.doctor.findings import Notices
 from coli.doctor.survey import Survey, survey
 from coli.errors import ColiError
-from coli.library import find_gpus, plan_cards, plan_for, plan_model, sized_model
-from coli.memory.machine import Machine, return_free_memory, rss_bytes
+from coli.library import sized_model
+from coli.memory.machine import Machine, rss_bytes
 from coli.memory.plan import Plan
 from coli.memory.reads import READ_THREADS
 from coli.memory.vram.plan import VramPlan
-from coli.models.base import Model
 from coli.progress import Progress
 from coli.settings import Settings
 
@@ -43,35 +40,37 @@ class Exam:
     def read_threads(self) -> int:
         return self.settings.read_threads or READ_THREADS
 
+    @property
+    def is_workers(self) -> bool:
+        """Whether the model is a share without dense weights, which only a cluster's worker can use."""
+        layout = self.model.layout
+        return bool(layout and layout.share and layout.absent and not layout.share.has_dense)
+
     @cached_property
-    def _sized(self) -> tuple[Model[Any], Layout] | None:
+    def _planner(self) -> Planner | None:
         if not ((family := self.model.family) and (layout := self.model.layout)):
             return None
         layout = layout.with_float_inputs() if self.settings.float_inputs else layout
-        return sized_model(family, layout, self.settings, Progress()), layout
+        model = sized_model(family, layout, self.settings, Progress())
+        budget = self.machine.budget(self.settings.ram, Progress())
+        return Planner(model, layout, self.model.store, self.settings, budget, self.gpu_notices)
 
-    @cached_property
-    def _budget(self) -> int:
-        return self.machine.budget(self.settings.ram, Progress())
-
-    @cached_property
+    @property
     def gpus(self) -> Search | None:
         """If the model is known."""
-        return self._sized and find_gpus(*self._sized, self.settings, self._budget, self.gpu_notices)
+        return self._planner.gpus if self._planner else None
 
     @cached_property
     def vram(self) -> VramPlan | None:
-        """The plan that a run would make, if the model is known. It raises what a run would."""
-        if not self._sized:
+        """The plan that a run or a worker would make, if the model is known. It raises what they would."""
+        if not (planner := self._planner):
             return None
-        (model, layout), settings, gpus = self._sized, self.settings, None
-        with suppress(ColiError):  # which the check of GPUs tells
-            gpus = self.gpus
-        return_free_memory()
-        grown = max(0, rss_bytes() - self._rss_before)
-        plan = partial(plan_for, budget=self._budget, settings=settings, grown=grown)
-        _, alone = plan_model(model, layout, self.model.store, settings, plan)
-        return plan_cards(model, layout, alone, gpus.cards if gpus else [], self.gpu_notices)
+        try:
+            _ = planner.gpus
+        except ColiError:  # which the check of GPUs tells
+            planner = replace(planner, settings=replace(self.settings, device="cpu"))
+        before = self._rss_before
+        return planner.for_worker(before) if self.is_workers else planner.for_run(before).vram
 
     @property
     def plan(self) -> Plan | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from coli.budget import Planner
 from coli.chat.tokenizer import has_tokenizer
 from coli.checkpoint.files import existing_parent
 from coli.checkpoint.precision import Precision
@@ -15,7 +16,7 @@ from coli.cluster.placement import GIGABIT, Facts
 from coli.errors import ColiError
 from coli.kernels.selfcheck import check_kernels
 from coli.kernels.team import team
-from coli.library import check_share, find_gpus, plan_cards, plan_for, plan_model, sized_model
+from coli.library import check_share, sized_model
 from coli.memory import machine
 from coli.memory.drives import read_speed
 from coli.memory.mirrors.opening import open_mirrors
@@ -99,16 +100,12 @@ def outlook(
         settings = tuned(settings, store, progress)
     layout = subject.layout.with_float_inputs() if settings.float_inputs else subject.layout
     model = sized_model(subject.family, layout, settings, progress)
-    budget, loaded = _budget(settings.ram, progress), _loaded_bytes(subject)
+    planner = Planner(model, layout, store, settings, _budget(settings.ram, progress), progress)
     encodings, threads = layout.precision.encodings, settings.threads or machine.default_threads()
     team.use(threads)
     check_kernels(encodings, (), progress)
-    before = machine.rss_bytes()
-    gpus = find_gpus(model, layout, settings, budget, progress)
-    loaded += max(0, machine.rss_bytes() - before) if gpus.cards else 0
-    model, alone = plan_model(model, layout, store, settings, lambda n: plan_for(n, budget, settings, loaded))
-    vram = plan_cards(model, layout, alone, gpus.cards, progress)
-    plan, needs = vram.ram, alone.needs
+    model, vram = planner.for_forecast(_loaded_bytes(subject))
+    plan, needs = vram.ram, vram.alone.needs
 
     drive = subject.expert_files[0].parent if subject.expert_files else settings.home_folder
     with progress.task("Measuring this machine", 1 + len(encodings)) as advance:

@@ -1,0 +1,43 @@
+"""`convert`: the public way from a checkpoint to a container."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from coli.checkpoint.precision import Precision
+from coli.kernels.team import team
+from coli.memory import machine
+from coli.progress import Progress, StderrProgress
+from coli.settings import Settings
+from coli.sources import convert_model
+
+PathOrName = str | os.PathLike[str]
+
+
+class Converted(NamedTuple):
+    folder: Path
+    precision: Precision
+    size_bytes: int
+    files_written: int  # 0 if the container was whole already
+
+
+def convert(
+    source: PathOrName,
+    destination: PathOrName,
+    *,
+    experts: str | None = None,
+    dense: str | None = None,
+    threads: int | None = None,
+    delete_source: bool = False,
+    progress: Progress | None = None,
+) -> Converted:
+    """Write a container from a folder or a hub id. Run again, it resumes, or mends what is damaged."""
+    settings = Settings.resolve({"model": source, "threads": threads}, os.environ)
+    team.use(settings.threads or machine.default_threads())
+    folder = Path(destination).expanduser()
+    progress = progress or StderrProgress()
+    container, written = convert_model(
+        settings.model, folder, experts, dense, settings.home_folder, progress, delete_source
+    )
+    size = sum((folder / file).stat().st_size for file in container.layout.files)
+    return Converted(folder, container.manifest.precision, size, written)
