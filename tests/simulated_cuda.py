@@ -1,5 +1,6 @@
 """A program for NUMBA_ENABLE_CUDASIM=1, which must be set before Numba is imported. It prints what passed."""
 
+import os
 import sys
 import warnings
 
@@ -40,9 +41,12 @@ budget.check_device = lambda *_: None  # as the lines above have
 tokens, notices = [3, 1, 4], Notices()
 with coli.load(sys.argv[1]) as engine:
     expected = engine.logits(tokens)
-with coli.load(sys.argv[1], device="cuda", history="off", progress=notices) as engine:
+os.environ |= {"COLI_DEVICE": "", "COLI_CUDA": "1"}  # colibri's name for --device cuda
+with coli.load(sys.argv[1], history="off", progress=notices) as engine:
     assert [share.quotas for share in engine.vram.shares] == [[4], [2]], engine.summary
-    assert same_bits(engine.logits(tokens), expected) and not notices.said
+    assert same_bits(engine.logits(tokens), expected) and notices.said == [
+        "Taking colibri's COLI_CUDA=1 as COLI_DEVICE=cuda."
+    ]
     assert engine.runner.cache.traffic.by_tier["cuda"] > 4
     print("cards")
     driver.lost.add(0)

@@ -73,7 +73,7 @@ def test_a_workers_share_is_checked_as_a_worker_would_use_it(container, doctor, 
         call_coli(capsys, "share", which, folder, "-m", container)
     said = doctor(second, "--deep")
     assert not failures(said) and f"COLI_MODEL={second}" in said["cluster"]
-    assert "dense 0 B" in said["budget"] and "match their checksums" in said["checksums"]
+    assert "dense" not in said["budget"] and "match their checksums" in said["checksums"]
     assert failures(doctor(second, "--cluster=127.0.0.1")) == failures(doctor(first)) == ["cluster"]
 
 

@@ -320,7 +320,7 @@ def test_a_trace_has_its_steps_and_goes_with_traces_that_lack_it(guessable, tmp_
 def test_a_mirror_changes_no_draft(guessable, tmp_path, capsys):
     with coli.load(guessable) as engine:
         expected = drafted_logits(engine, TOKENS[:11])
-    call_coli(capsys, "mirror", tmp_path / "staged", "-m", guessable, "--size", "10MB")
+    call_coli(capsys, "mirror", tmp_path / "staged", "-m", guessable, "--disk", "10MB")
     for mirror in (tmp_path / "staged", shutil.copytree(guessable, tmp_path / "copy")):
         with coli.load(guessable, mirror=mirror, disk_weights="1,9") as engine:
             assert same_bits(drafted_logits(engine, TOKENS[:11]), expected)

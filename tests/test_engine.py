@@ -183,10 +183,3 @@ def test_a_budget_beyond_the_machine_is_cut_down(container):
     with coli.load(container, ram="500000", progress=(notices := Notices())) as engine:
         assert engine.plan.budget_bytes < psutil.virtual_memory().total
     assert "--ram is 500 TB (a bare number means gigabytes)" in notices
-
-
-def test_load_takes_colibris_names(container, monkeypatch):
-    monkeypatch.setenv("SNAP", str(container))
-    monkeypatch.setenv("RAM_GB", "1.5")
-    with coli.load(progress=(notices := Notices())) as engine:
-        assert (engine.folder, engine.plan.budget_bytes, len(notices.said)) == (container, 1.5e9, 2)

@@ -66,6 +66,16 @@ def test_what_the_user_gave_is_not_tried(settings):
     assert [trial.change for trial in result.trials] == [{"direct": False}] and not result.profile
 
 
+def test_what_would_run_as_the_defaults_do_is_not_tried(settings, monkeypatch):
+    def tried():
+        return [trial.change for trial in tuning.tune(replace(settings, threads=1), Notices(), 6).trials]
+
+    monkeypatch.delattr("os.O_DIRECT")
+    for staging, changes in ((4, [{"read_threads": 2}]), (2, [])):
+        monkeypatch.setattr("coli.memory.plan.MOST_STAGING", staging)
+        assert tried() == changes
+
+
 def test_fewer_threads_are_not_kept_if_prompts_lose_more():
     decode = Comparison(0.05, 0.01)
     assert tuning.Trial({"threads": 1}, decode, Comparison(-0.01, 0.01)).kept

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,10 +20,7 @@ MAX_THREADS, MAX_READ_THREADS, MAX_SLOTS, MAX_DRAFT = 1024, 64, 4096, 64
 
 def _size(name: str, value: Any) -> int:
     if isinstance(value, str):
-        try:
-            return parse_size(value)
-        except ColiError as error:
-            raise ColiError(f"{name}: {error}") from None
+        return parse_size(value, name)
     check_number(name, value, 0, 2**62)
     return int(value)
 
@@ -89,100 +87,121 @@ def _setting(
     *,
     default: Any = None,
     short: str | None = None,
+    topic: str = "Model and memory",
 ) -> Any:
-    return field(default=default, metadata={"parse": parse, "metavar": metavar, "help": help, "short": short})
+    """`help` ends with the default in words, unless there is none or it is a plain on or off."""
+    if isinstance(default, bool):
+        help += f" Default: {'on' if default else 'off'}."
+    about = {"parse": parse, "metavar": metavar, "help": help, "short": short, "topic": topic}
+    return field(default=default, metadata=about)
+
+
+_of_passes = partial(_setting, topic="Batching, drafts and saved state")
+_of_cache = partial(_setting, topic="Expert cache")
+_of_machine = partial(_setting, topic="Drives and sockets")
+_of_output = partial(_setting, topic="Settings that change the output")
+_of_gpus = partial(_setting, topic="GPUs")
+_of_cluster = partial(_setting, topic="Cluster")
 
 
 @dataclass(frozen=True)
 class Settings:
-    """None leaves the choice to coli."""
+    """None leaves the choice to coli. `scripts/settings_page.py` writes the manual's page from this."""
 
     model: str = _setting(
         _name, "FOLDER|HUB_ID", "The model. Default: Granite 3.1 1B-A400M.", default=DEFAULT_MODEL, short="-m"
     )
     ram: int | None = _setting(
-        _size, "SIZE", "Memory for everything, such as 4GB. Default: 85% of what is free."
+        _size, "SIZE", "Memory for the whole process, such as 4GB. Default: 85% of what is free."
     )
     expert_cache: int | None = _setting(
         _size, "SIZE", "Memory for experts; 0 is valid. Default: what is left."
     )
     threads: int | None = _setting(
-        _count(MAX_THREADS), "N", "Threads for arithmetic. Default: one a core.", short="-t"
+        _count(MAX_THREADS), "N", "Threads for arithmetic. Default: one for each physical core.", short="-t"
     )
     ctx: int | None = _setting(
-        _count(2**31), "TOKENS", "Longest sequence. Default: up to 32,768, as memory allows."
+        _count(2**31), "TOKENS", "Longest sequence. Default: up to 32,768, as model and memory allow."
     )
     home: str | None = _setting(
-        _name, "FOLDER", "For converted models, history and profiles. Default: your cache folder."
+        _name, "FOLDER", "For converted models and all else that coli saves. Default: your cache folder."
     )
 
-    slots: int | None = _setting(
-        _count(MAX_SLOTS), "N", "Most sequences at once. Default: as many as fit the context together."
+    slots: int | None = _of_passes(
+        _count(MAX_SLOTS), "N", "Most sequences at once. Default: up to 256; in the server, 8."
     )
-    draft: int | None = _setting(
+    draft: int | None = _of_passes(
         _count(MAX_DRAFT, 0), "N", "Tokens guessed for each pass; 0 for none. Default: as measured to pay."
     )
-    grammar: str | None = _setting(_name, "FILE", "A GBNF grammar or a JSON Schema that answers must follow.")
-    grammar_draft: int = _setting(
+    grammar: str | None = _of_output(
+        _name, "FILE", "A GBNF grammar or a JSON Schema that answers must follow."
+    )
+    grammar_draft: int = _of_passes(
         _count(MAX_DRAFT, 0),
         "N",
         "Longest span that a grammar may force in one pass. Default: 24.",
         default=24,
     )
-    save_state: bool = _setting(
-        _switch, "", "Keep the state of prompts on disk, for later runs.", default=True
+    save_state: bool = _of_passes(
+        _switch, "", "Keep the attention state of prompts on disk, for later runs.", default=True
     )
-    state_cap: int | None = _setting(_size, "SIZE", "Most disk for that state, of all models. Default: 10GB.")
+    state_cap: int | None = _of_passes(
+        _size, "SIZE", "Most disk for that state, of all models. Default: 10GB."
+    )
 
-    history: str = _setting(
+    history: str = _of_cache(
         _choice("learn", "frozen", "off"),
         "learn|frozen|off",
         "Which experts were used: kept between runs, only read, or ignored. Default: learn.",
         default="learn",
     )
-    pin: str | None = _setting(_name, "FILE", "A .coli_usage file, whose hottest experts stay in memory.")
-    pin_budget: int | None = _setting(_size, "SIZE", "The part of the expert cache that is pinned.")
-    prefetch: bool | None = _setting(
-        _switch, "", "Read the next layer's likely experts early. Default: while that is measured to pay."
+    pin: str | None = _of_cache(_name, "FILE", "A .coli_usage file, whose hottest experts stay in memory.")
+    pin_budget: int | None = _of_cache(
+        _size, "SIZE", "The part of the expert cache that is pinned. Default: a sixteenth."
     )
-    trace: str | None = _setting(_name, "FILE", "Record the experts of each pass here, for `coli replay`.")
-    mirror: tuple[str, ...] = _setting(
+    prefetch: bool | None = _of_cache(
+        _switch, "", "Lookahead: read the next layer's likely experts early. Default: while that pays."
+    )
+    trace: str | None = _of_cache(_name, "FILE", "Record the experts of each pass here, for `coli replay`.")
+    mirror: tuple[str, ...] = _of_machine(
         _folders, "FOLDER,...", "Copies of the model on other drives, to share the reads.", default=()
     )
-    disk_weights: tuple[float, ...] | None = _setting(
+    disk_weights: tuple[float, ...] | None = _of_machine(
         _ratios, "N,N,...", "Speed of the model's drive and of each mirror's. Default: measured."
     )
-    read_threads: int | None = _setting(_count(MAX_READ_THREADS), "N", "Reads at a time. Default: 4.")
-    direct: bool | None = _setting(_switch, "", "Read past the system's page cache. Default: where allowed.")
-    numa: bool | None = _setting(
+    read_threads: int | None = _of_machine(_count(MAX_READ_THREADS), "N", "Reads at a time. Default: 4.")
+    direct: bool | None = _of_machine(
+        _switch, "", "Read past the system's page cache. Default: where allowed."
+    )
+    numa: bool | None = _of_machine(
         _switch, "", "Interleave weights over sockets and pin threads. Default: with several sockets."
     )
     tuned: bool = _setting(_switch, "", "Use the profile that `coli tune` saved.", default=True)
 
-    float_inputs: bool = _setting(
-        _switch, "", "Don't round inputs to 8 bits: slower, and changes the output.", default=False
+    float_inputs: bool = _of_output(
+        _switch, "", "Don't round the matrices' inputs to 8 bits, which is slower.", default=False
     )
-    dsa: bool = _setting(_switch, "", "Sparse attention; off changes the output.", default=True)
-    dsa_topk: int | None = _setting(
-        _count(2**31), "N", "Keys that sparse attention keeps; changes the output. Default: the model's."
+    dsa: bool = _of_output(_switch, "", "Sparse attention, in a model that has it.", default=True)
+    dsa_topk: int | None = _of_output(
+        _count(2**31), "N", "Keys that sparse attention keeps. Default: the model's."
     )
 
-    device: str = _setting(
+    device: str = _of_gpus(
         _choice("auto", "cpu", "cuda", "wgpu"),
         "auto|cpu|cuda|wgpu",
         "The kind of GPU to use. Default: auto, which takes one that is faster than the CPU.",
         default="auto",
     )
-    vram: tuple[int, ...] = _setting(
+    vram: tuple[int, ...] = _of_gpus(
         _sizes,
         "SIZE,...",
         "Memory to use on every GPU, or on each. Default: nearly all that is free.",
         default=(),
     )
 
-    cluster: str | None = _setting(_name, "ADDRESS", "A Dask scheduler, whose workers share the experts.")
-    cluster_cert: str | None = _setting(_name, "FILE", "The cluster's key, from `coli certificate`.")
-    cluster_insecure: bool = _setting(
+    cluster: str | None = _of_cluster(_name, "ADDRESS", "A Dask scheduler, whose workers share the experts.")
+    cluster_cert: str | None = _of_cluster(_name, "FILE", "The cluster's key, from `coli certificate`.")
+    cluster_insecure: bool = _of_cluster(
         _switch, "", "Do without TLS, though anyone on the network can then run code.", default=False
     )
 

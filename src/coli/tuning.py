@@ -4,6 +4,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,8 +15,9 @@ from coli.checkpoint.files import writing
 from coli.engine import Engine
 from coli.errors import check_number
 from coli.kernels.team import team
+from coli.memory.direct import UncachedFile
 from coli.memory.machine import Machine
-from coli.memory.plan import LEAST_CTX, MOST_STAGING
+from coli.memory.plan import LEAST_CTX, MOST_STAGING, Plan
 from coli.memory.reads import READ_THREADS
 from coli.planning.speeds import block_rate
 from coli.profiles import profile_path, save_profile
@@ -93,6 +95,7 @@ def tune(
 
 
 def _changes(settings: Settings, engine: Engine) -> Iterator[Values]:
+    """One that would run just as the defaults do could win only by chance, so it isn't tried."""
     if settings.threads is None:
         cores, here = engine.threads, Machine.probe()
         with_siblings = cores if here.cpu_quota else len(here.cpus)
@@ -100,9 +103,22 @@ def _changes(settings: Settings, engine: Engine) -> Iterator[Values]:
         yield from ({"threads": count} for count in sorted(counts, reverse=True))
     if engine.plan.held_experts < engine.plan.experts or engine.plan.streamed_bytes:
         if settings.read_threads is None:
-            yield from ({"read_threads": count} for count in (MOST_STAGING, READ_THREADS // 2))
-        if settings.direct is None:
+            most = _most_reads(engine.plan)
+            counts = {MOST_STAGING, READ_THREADS // 2}
+            differing = (count for count in counts if min(count, most) != min(READ_THREADS, most))
+            yield from ({"read_threads": count} for count in sorted(differing, reverse=True))
+        if settings.direct is None and _allows_direct(engine.store.expert_files[0]):
             yield {"direct": False}
+
+
+def _most_reads(plan: Plan) -> int:
+    """That can be under way at once. Without a cache, each expert that is read needs a staging slot."""
+    return MOST_STAGING if any(plan.quotas) or plan.streamed_bytes else plan.staging_slots
+
+
+def _allows_direct(path: Path) -> bool:
+    with closing(UncachedFile(path)) as file:
+        return file.direct
 
 
 class _Rig:

@@ -12,28 +12,33 @@ _SIZE, _BIT_RATE, _MILLISECONDS = (
 )
 
 
-def parse_size(text: str) -> int:
+def _refusal(text: str, name: str, what: str, example: str) -> ColiError:
+    subject = f"{name} is {text!r}, which" if name else repr(text)
+    return ColiError(f"{subject} is not {what}. Write it like {example}.")
+
+
+def parse_size(text: str, name: str = "") -> int:
     """Bytes in "200MB" (decimal) or "2GiB" (binary). A bare number is gigabytes."""
     match = _SIZE.fullmatch(text)
     if not match:
-        raise ColiError(f"{text!r} is not a size. Write it like 200MB or 1.5GB.")
+        raise _refusal(text, name, "a size", "200MB or 1.5GB")
     number, prefix, binary, plain_bytes = match.groups()
     power = _POWERS[(prefix or ("" if plain_bytes else "g")).lower()]
     unit: int = (1024 if binary else 1000) ** power
     return round(float(number) * unit)
 
 
-def parse_bit_rate(text: str) -> float:
+def parse_bit_rate(text: str, name: str = "") -> float:
     """Bytes a second in "1Gbit" or "300 Mbit/s"."""
     if not (match := _BIT_RATE.fullmatch(text)) or not float(match[1]):
-        raise ColiError(f"{text!r} is not a network's speed. Write it like 300Mbit or 2.5Gbit.")
+        raise _refusal(text, name, "a network's speed", "300Mbit or 2.5Gbit")
     return float(match[1]) * 1000.0 ** _POWERS[match[2].lower()] / 8
 
 
-def parse_milliseconds(text: str) -> float:
+def parse_milliseconds(text: str, name: str = "") -> float:
     """Seconds in "0.5" or "0.5ms"."""
     if not (match := _MILLISECONDS.fullmatch(text)):
-        raise ColiError(f"{text!r} is not a time in milliseconds. Write it like 0.5ms.")
+        raise _refusal(text, name, "a time in milliseconds", "0.5ms")
     return float(match[1]) / 1000
 
 

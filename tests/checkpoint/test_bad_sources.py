@@ -42,7 +42,7 @@ def refused(source, pattern):
         ("config.json", None, "config.json is missing. Copy"),
         ("config.json", lambda content: content[:50], "not valid JSON.*Copy"),
         ("config.json", lambda _: b"[]", "JSON object"),
-        ("generation_config.json", lambda _: b'{"top_p": 7}', "generation_config.json, top-p is 7"),
+        ("generation_config.json", lambda _: b'{"top_p": 7}', "generation_config.json, top_p is 7"),
         ("tokenizer.json", lambda _: POINTER, "LFS pointer"),
         ("tokenizer.json", lambda _: b"{}", "not a tokenizer"),
     ],

@@ -48,7 +48,7 @@ def test_a_mistake_is_found_before_the_model(command, capsys):
 
 def test_penalties_biases_stop_strings_and_logprobs(container, engine, capsys):
     options = {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.2, "logprobs": 2}
-    options |= {"max_tokens": 30}
+    options |= {"max_tokens": 30, "temperature": 0.5, "seed": 1}
     messages = [{"role": "user", "content": "sky"}]
     whole = ending(engine.chat(messages, logit_bias={0: -100, 70: 3}, **options))
     stop = re.findall(r"\w", whole.answer)[-1]

@@ -74,7 +74,7 @@ def test_a_reader_that_leaves_early_causes_no_noise(container):
         ([], b"caf\xe9", "not UTF-8 text (line 1)"),
         ([], b"x" * 17_000_000, "over the limit of 16 MB"),
         (["--file=nowhere"], b"", "Can't read nowhere"),
-        (["sky", "--temp=-1"], b"", "temperature is -1"),
+        (["sky", "--temp=-1"], b"", "--temperature is -1"),
         (["sky", "--ram=plenty"], b"", "not a size"),
         (["sky", "--ram=10MB"], b"", "10 MB is too small"),
         (["sky " * 50, "--ctx=40"], b"", "context holds 40"),

@@ -207,6 +207,17 @@ def test_a_missing_extra_driver_or_card(container, doctor, monkeypatch):
     assert not shares(container, device="auto")
 
 
+def test_colibris_names_keep_a_card_out_and_limit_what_it_holds(container, card, monkeypatch):
+    as_hardware(monkeypatch, card, gpus.INSTANT, 10**9)
+    monkeypatch.delenv("COLI_DEVICE")
+    (whole,) = shares(container)
+    monkeypatch.setenv("CUDA_EXPERT_GB", "0.0004")
+    (limited,) = shares(container)
+    assert limited.total_bytes <= 400_000 and 0 < sum(limited.quotas) < sum(whole.quotas)
+    monkeypatch.setenv("COLI_CUDA", "0")
+    assert not shares(container)
+
+
 def test_settings_and_colibris_names_for_them(container, card):
     assert Settings.resolve({"vram": "8GB, 0"}, {}).vram == (8 * 10**9, 0)
     settings = Settings.resolve({}, {"COLI_CUDA": "1", "CUDA_EXPERT_GB": "1.5"})

@@ -1,6 +1,7 @@
 """`coli serve` and `coli web` as processes."""
 
 import os
+import re
 import signal
 import sys
 
@@ -65,3 +66,12 @@ def test_web_opens_the_page_and_the_engine_does_not_outlive_the_server(container
 
 def test_a_model_that_does_not_load_ends_the_server():
     assert "./nowhere" in refusal("serve", "-m", "./nowhere", "--port=0")
+
+
+def test_a_budget_that_is_too_small_is_told_for_both_processes(container):
+    def floor(*command):
+        message = refusal(*command, "-m", container, "--ram=20MB")
+        assert "budget of 20 MB" in message
+        return int(re.search(r"Pass --ram (\d+)MB", message)[1])
+
+    assert floor("serve", "--port=0") - floor("run", "sky") >= 50

@@ -309,3 +309,17 @@ def test_a_body_as_windows_saves_it_and_half_an_emoji(site, encoding):
 def test_an_unknown_route_lists_the_known(site):
     with pytest.raises(openai.NotFoundError, match=CHAT):
         site.openai.embeddings.create(model="m", input="a")
+
+
+@pytest.mark.parametrize("route", DIALECTS)
+def test_an_integer_may_be_written_with_a_point(site, route):
+    usage = site.post(route, asking(route, most=2.0, temperature=0, top_k=5.0))["usage"]
+    assert usage.get("completion_tokens", usage.get("output_tokens")) == 2
+    assert "2.5" in site.post(route, asking(route, most=2.5), 400)["error"]["message"]
+
+
+def test_so_may_a_token(site):
+    texts = [
+        site.post(COMPLETIONS, asking(COMPLETIONS, ids, seed=1))["choices"] for ids in ([7.0, 8], [7, 8])
+    ]
+    assert texts[0] == texts[1]

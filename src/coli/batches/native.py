@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from coli.batches.requests import OPTIONS, Defaults, Fields, Id, refuse_unknown
 from coli.decoding.events import Done
+from coli.dialects.bodies import whole
 from coli.errors import ColiError
 from coli.grammar.definition import Grammar
 
@@ -22,7 +23,7 @@ def request(fields: Fields, defaults: Defaults, engine: "Engine") -> Fields:
     if ("prompt" in fields) == ("messages" in fields):
         raise ColiError('The line needs one of `prompt` and `messages`. Give it like {"prompt": "Hi"}.')
     refuse_unknown(fields, _KNOWN, "Leave it out, or move it into `metadata`.")
-    options = {name: fields[name] for name in _PASSED_ON if name in fields}
+    options = {name: whole(fields[name]) for name in _PASSED_ON if name in fields}
     match [name for name in _GRAMMARS if name in fields]:
         case [name]:
             options["grammar"] = _GRAMMARS[name](fields[name])

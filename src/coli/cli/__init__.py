@@ -3,7 +3,7 @@
 import gc
 import os
 import sys
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -12,8 +12,10 @@ from coli.cli.bench import bench
 from coli.cli.cache import cache
 from coli.cli.certificate import certificate
 from coli.cli.chat import chat
+from coli.cli.completion import completing
 from coli.cli.convert import convert
 from coli.cli.doctor import doctor
+from coli.cli.help import Command
 from coli.cli.mirror import mirror
 from coli.cli.plan import plan
 from coli.cli.replay import replay
@@ -29,7 +31,6 @@ from coli.terminal import note
 app = typer.Typer(
     help="Run Mixture-of-Experts models larger than your RAM, with experts streamed from disk.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 110},
@@ -53,7 +54,24 @@ for command in (
     replay,
     cache,
 ):
-    app.command()(command)
+    app.command(cls=Command)(completing(command))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"coli {version('coli')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:
@@ -61,9 +79,18 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        app(prog_name="coli")
+        sys.exit(app(prog_name="coli", standalone_mode=False))
+    except typer.TyperException as error:
+        if not sys.argv[1:]:
+            note(error.format_message())  # the help
+            sys.exit(2)
+        command = context.command_path if (context := getattr(error, "ctx", None)) else "coli"
+        cause = " ".join(error.format_message().split())
+        _fail(f"{cause}{'.' * (cause[-1] not in '.?')} See `{command} --help`.")
     except ColiError as error:
         _fail(str(error))
+    except typer.Abort:  # Typer's word for an EOFError
+        _fail("The input ended too early. Check the file or the pipe.")
     except MemoryError:
         _fail("The system ran out of memory. Close other programs, or lower --ram.")
     except OSError as error:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, Exit, Option
 
 from coli.cli.inputs import STDIN
-from coli.cli.options import Effort, System, Thinking, with_generation, with_settings
+from coli.cli.options import Effort, Raw, System, Thinking, chat_flags, with_generation, with_settings
 from coli.cli.output import start_engine
 from coli.cli.run import run
 from coli.decoding.events import labelled
@@ -56,14 +56,12 @@ def batch(
     system: System = None,
     thinking: Thinking = None,
     effort: Effort = None,
-    raw: Annotated[
-        bool, Option("--raw", help="Continue each prompt as it is, without the chat template.")
-    ] = False,
+    raw: Raw = False,
     as_json: Annotated[bool, Option("--json", help="With --prompt, print one JSON object instead.")] = False,
     settings: Settings,
     generation: dict[str, Any],
 ) -> None:
-    """Answer a file of prompts, many at once. After an interruption, the same command resumes."""
+    """Answer a file of prompts, many at once. Run again, it resumes."""
     switches: dict[str, Any] = {"thinking": thinking, "effort": effort}
     if prompt is not None:
         if file or output or kind or retry_failed:
@@ -78,9 +76,7 @@ def batch(
             **switches,
         )
         return
-    chat_flags = {"--system": system, "--think" if thinking else "--no-think": thinking, "--effort": effort}
-    if raw and (misplaced := [flag for flag, value in chat_flags.items() if value is not None]):
-        raise ColiError(f"--raw uses no chat template, so {misplaced[0]} has no place. Drop one of them.")
+    for_chat = chat_flags(raw, system, thinking, effort)
     if split != "auto" and not settings.cluster:
         raise ColiError("--split is for several machines. Pass --cluster too, or leave it out.")
     file, output = _checked_files(file, output)
@@ -102,7 +98,7 @@ def batch(
             defaults = Defaults(generation, system, thinking, effort, raw)
             job = Job(source, results, defaults, settings, retry_failed)
             # JSONL may hold only raw prompts, for a model that has no chat template.
-            is_chat = (source.kind == "text" and not raw) or any(v is not None for v in chat_flags.values())
+            is_chat = (source.kind == "text" and not raw) or bool(for_chat)
             _answer(job, results, settings, switches if is_chat else None, split)
     if job.failed or results.earlier_failures:
         raise Exit(1)

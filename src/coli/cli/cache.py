@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from coli.cli.options import AsJson
+from coli.cli.completion import one_of
+from coli.cli.options import AsJson, Home
 from coli.cli.output import print_json
 from coli.errors import ColiError
 from coli.progress import StderrProgress
@@ -17,19 +18,22 @@ from coli.units import format_size
 if TYPE_CHECKING:
     from coli.stored import Item
 
-_KINDS_HELP = (
-    "models, state, conversations, history, profiles, supplements, kernels or typed. "
-    "Default: list all kinds, but clear only state."
+# Spelled out, since `coli.stored` takes too long to import for help and completion.
+KIND_NAMES = "models", "state", "conversations", "history", "profiles", "supplements", "kernels", "typed"
+_WORDS = Argument(
+    metavar="[clear] KIND...",
+    help=f"Of {', '.join(KIND_NAMES)}. Default: list all kinds, but clear only state.",
+    autocompletion=one_of("clear", *KIND_NAMES),
 )
 
 
 def cache(
-    words: Annotated[list[str] | None, Argument(metavar="[clear] [KIND]...", help=_KINDS_HELP)] = None,
+    words: Annotated[list[str] | None, _WORDS] = None,
     *,
     only: Annotated[
         str | None, Option("--only", metavar="NAME", help="One model or conversation, as it is listed.")
     ] = None,
-    home: Annotated[str | None, Option("--home", metavar="FOLDER", help="coli's folder. [COLI_HOME]")] = None,
+    home: Home = None,
     as_json: AsJson = False,
 ) -> None:
     """List or clear what coli has stored."""
@@ -51,13 +55,15 @@ def cache(
             {
                 "kind": i.kind,
                 "name": i.name,
+                "size_bytes": i.bytes,
                 "bytes": i.bytes,
                 "modified": _date(i).isoformat(),
                 "about": i.about,
             }
             for i in items
         ]
-        print_json({"home": str(folder), "bytes": total, "cleared" if clearing else "items": described})
+        sizes = {"size_bytes": total, "bytes": total}
+        print_json({"home": str(folder), **sizes, "cleared" if clearing else "items": described})
         return
     for item in items:
         when, size = f"{_date(item):%Y-%m-%d %H:%M}", format_size(item.bytes)

@@ -6,14 +6,20 @@ from typing import Annotated
 
 from typer import Argument
 
+from coli.cli.options import AsJson
+from coli.cli.output import print_json
 from coli.terminal import note
 
 
-def certificate(file: Annotated[str, Argument(help="A new file.")] = "cluster.pem") -> None:
-    """Make a cluster's TLS certificate and key. Whoever has the file can run code on all its machines."""
+def certificate(
+    file: Annotated[str, Argument(help="A new file.")] = "cluster.pem", as_json: AsJson = False
+) -> None:
+    """Write a cluster's TLS certificate and key. Whoever has the file can run code on all its machines."""
     from coli.cluster.access import write_certificate
 
     write_certificate(path := Path(file).expanduser())
+    if as_json:
+        print_json({"path": str(path)})
     name = shlex.quote(str(path))
     tls = f"--tls-ca-file {name} --tls-cert {name} --no-dashboard --dashboard-address 127.0.0.1:0"
     note(

@@ -1,16 +1,16 @@
 """`coli chat`: a conversation at the terminal."""
 
 import sys
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from itertools import takewhile
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
+from coli.cli.completion import conversations
+from coli.cli.lines import piped_lines, typed_lines
 from coli.cli.options import Effort, System, Thinking, with_generation, with_settings
 from coli.cli.output import follow, interruptible, start_engine
 from coli.decoding.events import Done, Stats
@@ -20,8 +20,6 @@ from coli.settings import Settings
 from coli.terminal import note
 
 if TYPE_CHECKING:
-    from prompt_toolkit.history import History
-
     from coli.conversations import Conversations, Transcript, Turn
     from coli.engine import Engine
 
@@ -41,7 +39,13 @@ def chat(
     effort: Effort = None,
     resume: Annotated[bool, Option("--resume", help="Reopen this model's latest conversation.")] = False,
     reopen: Annotated[
-        str | None, Option("--conversation", metavar="ID", help="Reopen this one; `coli cache` lists them.")
+        str | None,
+        Option(
+            "--conversation",
+            metavar="ID",
+            help="Reopen this one; `coli cache` lists them.",
+            autocompletion=conversations,
+        ),
     ] = None,
     private: Annotated[bool, Option("--no-save", help="Write nothing about this chat to disk.")] = False,
     settings: Settings,
@@ -67,7 +71,7 @@ def chat(
             _recall(transcript)
         conversation = Conversation(engine, store, transcript, generation, settings.save_state)
         note(HELP)
-        for line in _typed_lines(None if private else settings.home_folder) if typed else _piped_lines():
+        for line in typed_lines(None if private else settings.home_folder) if typed else piped_lines():
             if line.strip() in (":q", ":quit"):
                 break
             try:
@@ -186,43 +190,3 @@ class Conversation:
 def _as_done(turn: "Turn") -> Done:
     no_figures = Stats(0, 0, 0, 0, 0, 0, 0, 0, 0, 0, {})
     return Done("length", turn.answer, turn.tokens, no_figures, turn.prompt, turn.reasoning)
-
-
-def _piped_lines() -> Iterator[str]:
-    sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)  # type: ignore[union-attr]
-    return (line.removesuffix("\n") for line in sys.stdin)
-
-
-def _typed_lines(home: Path | None) -> Iterator[str]:
-    from prompt_toolkit import PromptSession
-    from prompt_toolkit.key_binding import KeyBindings
-    from prompt_toolkit.output import create_output
-
-    keys = KeyBindings()
-    keys.add("escape", "enter")(lambda event: event.current_buffer.newline(copy_margin=False))
-    output = create_output(always_prefer_tty=True)  # so that stdout can be saved to a file
-    session = PromptSession[str]("> ", history=_history(home), key_bindings=keys, output=output)
-    while True:
-        try:
-            yield session.prompt()
-        except KeyboardInterrupt:
-            continue
-        except EOFError:
-            return
-
-
-def _history(home: Path | None) -> "History":
-    from prompt_toolkit.history import FileHistory, InMemoryHistory
-
-    from coli.conversations import TYPED_LINES
-
-    if home is None:
-        return InMemoryHistory()
-    path = home / TYPED_LINES
-    try:
-        home.mkdir(parents=True, exist_ok=True)
-        path.touch(mode=0o600)
-    except OSError as error:
-        note(f"What you type won't be remembered: can't write {path} ({error.strerror}).")
-        return InMemoryHistory()
-    return FileHistory(path)

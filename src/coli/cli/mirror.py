@@ -2,12 +2,13 @@
 
 import os
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from coli.cli.options import AsJson
+from coli.cli.options import AsJson, Home, Model
 from coli.cli.output import print_json
 from coli.progress import StderrProgress
 from coli.settings import Settings
@@ -17,11 +18,11 @@ from coli.units import format_size, parse_size
 
 def mirror(
     dest: Annotated[str, Argument(help="A new or empty folder on another drive, or an earlier mirror.")],
-    model: Annotated[
-        str | None, Option("--model", "-m", metavar="FOLDER|HUB_ID", help="The model. [COLI_MODEL]")
-    ] = None,
+    model: Model = None,
+    home: Home = None,
     size: Annotated[
-        str | None, Option("--size", metavar="SIZE", help="Stay within this. Default: what fits the drive.")
+        str | None,
+        Option("--disk", "--size", metavar="SIZE", help="Stay within this. Default: what fits the drive."),
     ] = None,
     pin: Annotated[
         str | None, Option("--pin", metavar="FILE", help="A .coli_usage file that says what is hot.")
@@ -31,27 +32,22 @@ def mirror(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Copy the hottest experts to another drive, to share the reads. Run again, it resumes or updates."""
-    limit = None if size is None else parse_size(size)
-    settings, progress = Settings.resolve({"model": model, "pin": pin}, os.environ, note), StderrProgress()
+    """Copy the hottest experts to another drive. Run again, it resumes or updates."""
+    limit = None if size is None else parse_size(size, "--disk")
+    settings = Settings.resolve({"model": model, "home": home, "pin": pin}, os.environ, note)
+    progress = StderrProgress()
 
+    from coli.assembly import open_history
     from coli.library import open_model
-    from coli.memory.learning.history import History
     from coli.memory.mirrors.staging import stage_mirror
 
     store = open_model(settings, progress, lambda _needs: None).store
-    counts, pinned = (
-        [len(layer) for layer in store.layout.experts],
-        Path(settings.pin) if settings.pin else None,
-    )
-    history = History.open(
-        settings.home_folder, store.revision, counts, "frozen", pinned, store.folder, progress
-    )
+    history = open_history(store, replace(settings, history="frozen"), progress)
     staged = stage_mirror(store, Path(dest).expanduser().absolute(), history.usage, limit, progress, verify)
-    if pinned:  # its counts are lifted above the history's, so a share of their sum says nothing
+    if settings.pin:  # its counts are lifted above the history's, so a share of their sum says nothing
         staged = staged._replace(usage_share=None)
     if as_json:
-        print_json({**staged._asdict(), "folder": str(staged.folder)})
+        print_json({**staged._asdict(), "folder": str(staged.folder), "held_experts": staged.experts})
     use = "" if staged.usage_share is None else f" with {staged.usage_share:.0%} of past use"
     mended = f", mended {staged.mended:,} file{'s' * (staged.mended > 1)}" if staged.mended else ""
     note(

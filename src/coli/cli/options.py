@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from coli import aliases
+from coli.cli.completion import one_of
 from coli.cli.inputs import chosen_grammar
 from coli.errors import ColiError, check_number
 from coli.settings import Settings, flag_name, variable_name
@@ -23,29 +24,44 @@ Thinking = Annotated[
     bool | None, Option("--think/--no-think", help="Reason before answering. Default: the model's way.")
 ]
 Effort = Annotated[
-    str | None, Option("--effort", metavar="LEVEL", help="How hard to reason; GLM has high and max.")
-]
-
-_GENERATION = {
-    "temperature": (float, "--temp", "Temperature; 0 takes the likeliest token. Default: the model's."),
-    "top_p": (float, "--top-p", "Keep the likeliest tokens that together reach this probability."),
-    "top_k": (int, "--top-k", "Keep this many of the likeliest tokens; 0 keeps all."),
-    "min_p": (float, "--min-p", "Drop tokens less likely than this share of the likeliest."),
-    "seed": (int, "--seed", "The same seed gives the same answer."),
-    "repetition_penalty": (
-        float,
-        "--repetition-penalty",
-        "Above 1, discourages tokens that have come before.",
+    str | None,
+    Option(
+        "--effort",
+        metavar="LEVEL",
+        help="How hard to reason; GLM has high and max. Default: the model's.",
+        autocompletion=one_of("minimal", "low", "medium", "high", "max"),
     ),
-    "presence_penalty": (float, "--presence-penalty", "Taken once from the logits of the answer's tokens."),
-    "frequency_penalty": (float, "--frequency-penalty", "Taken from them for each time that they came."),
-    "logit_bias": (list[str], "--logit-bias", "ID=BIAS: add to a token's logit; -100 bans it. Repeatable."),
-    "stop": (list[str], "--stop", "End the answer before this text. Repeatable."),
-    "logprobs": (int, "--logprobs", "For JSON output: log probabilities, with so many alternatives."),
-    "json_schema": (str, "--json-schema", "A JSON Schema that answers must follow: a file, or its text."),
-    "regex": (str, "--regex", "A regular expression that answers must match."),
-    "max_tokens": (int, "--max-tokens", "Cut an answer off after this many tokens."),
+]
+Raw = Annotated[bool, Option("--raw", help="Continue the text as it is, without the chat template.")]
+EXPERT_ENCODINGS, DENSE_ENCODINGS = "q2|q3|q4|q8|f32", "q4|q8|f32"
+
+# Each has the flag of its name.
+_GENERATION: dict[str, tuple[Any, str, str]] = {
+    "max_tokens": (int, "N", "Cut an answer off after this many tokens."),
+    "temperature": (float, "X", "0 takes the likeliest token. Default: the model's."),
+    "top_p": (float, "X", "Keep the likeliest tokens that together reach this probability."),
+    "top_k": (int, "N", "Keep this many of the likeliest tokens; 0 keeps all."),
+    "min_p": (float, "X", "Drop tokens less likely than this share of the likeliest."),
+    "seed": (int, "N", "The same seed gives the same answer."),
+    "repetition_penalty": (float, "X", "Above 1, discourages tokens that have come before."),
+    "presence_penalty": (float, "X", "Taken once from the logits of the answer's tokens."),
+    "frequency_penalty": (float, "X", "Taken from them for each time that they came."),
+    "logit_bias": (list[str], "ID=BIAS", "Add to a token's logit; -100 bans it. Repeatable."),
+    "stop": (list[str], "TEXT", "End the answer before this text. Repeatable."),
+    "logprobs": (int, "N", "For JSON output: log probabilities, with so many alternatives."),
+    "json_schema": (str, "FILE|TEXT", "A JSON Schema that answers must follow."),
+    "regex": (str, "PATTERN", "A regular expression that answers must match."),
 }
+_SHORTER = {"temperature": ["--temp"]}
+
+
+def chat_flags(raw: bool, system: str | None, thinking: bool | None, effort: str | None) -> list[str]:
+    """Those that were given. They need the chat template."""
+    flags = {"--system": system, "--think" if thinking else "--no-think": thinking, "--effort": effort}
+    given = [flag for flag, value in flags.items() if value is not None]
+    if raw and given:
+        raise ColiError(f"--raw uses no chat template, so {given[0]} has no place. Drop one of them.")
+    return given
 
 
 def _flag_group(
@@ -72,26 +88,36 @@ def _flag_group(
     return decorate
 
 
+def _setting_flag(name: str, under_topic: bool = False) -> Any:
+    (about,) = (setting.metadata for setting in fields(Settings) if setting.name == name)
+    flag, topic = flag_name(name), about["topic"] if under_topic else None
+    names = filter(None, (flag, about["short"])) if about["metavar"] else [f"{flag}/--no-{flag[2:]}"]
+    help = f"{about['help']} [{variable_name(name)}]"
+    return Option(*names, metavar=about["metavar"] or None, help=help, rich_help_panel=topic)
+
+
+# For the commands that load no model, and so take no other settings.
+Model = Annotated[str | None, _setting_flag("model")]
+Home = Annotated[str | None, _setting_flag("home")]
+
+
 def _setting_flags() -> dict[str, Any]:
-    flags = {}
+    flags: dict[str, Any] = {}
     for setting in fields(Settings):
-        about = setting.metadata
-        flag, help = flag_name(setting.name), f"{about['help']} [{variable_name(setting.name)}]"
-        if not about["metavar"]:
-            flags[setting.name] = Annotated[bool | None, Option(f"{flag}/--no-{flag[2:]}", help=help)]
-        else:
-            names = filter(None, (flag, about["short"]))
-            flags[setting.name] = Annotated[str | None, Option(*names, metavar=about["metavar"], help=help)]
+        kind: Any = str if setting.metadata["metavar"] else bool
+        flags[setting.name] = Annotated[kind | None, _setting_flag(setting.name, under_topic=True)]
     for flag in aliases.FALSE_FRIENDS:
         flags[flag[2:]] = Annotated[str | None, Option(flag, hidden=True)]
     return flags
 
 
 def _generation_flags() -> dict[str, Any]:
-    flags: dict[str, Any] = {
-        name: Annotated[kind | None, Option(flag, help=help)]
-        for name, (kind, flag, help) in _GENERATION.items()
-    }
+    flags: dict[str, Any] = {}
+    for name, (kind, metavar, help) in _GENERATION.items():
+        names = flag_name(name), *_SHORTER.get(name, ())
+        flags[name] = Annotated[
+            kind | None, Option(*names, metavar=metavar, help=help, rich_help_panel="Answers")
+        ]
     for flag, name in aliases.FLAGS.items():
         flags[flag[2:]] = Annotated[_GENERATION[name][0] | None, Option(flag, hidden=True)]
     return flags
@@ -128,15 +154,19 @@ def _checked_generation(options: Values, others: Values) -> Values:
     for flag, name in aliases.FLAGS.items():
         if (value := options.pop(flag[2:])) is not None and options[name] is None:
             options[name] = value
-            note(f"Taking colibri's {flag} {value} as {_GENERATION[name][1]} {value}.")
+            note(f"Taking colibri's {flag} {value} as {flag_name(name)} {value}.")
     # A mistake here shouldn't wait for a model to load.
     options |= {"logit_bias": _biases(options["logit_bias"]), "stop": options["stop"] or None}
-    Sampling(**{each.name: options[each.name] for each in fields(Sampling)})
-    StopStrings(options["stop"])
-    check_number("logprobs", options["logprobs"], 0, MAX_TOP, whole=True)
+    try:
+        Sampling(**{each.name: options[each.name] for each in fields(Sampling)})
+        StopStrings(options["stop"])
+        check_number("logprobs", options["logprobs"], 0, MAX_TOP, whole=True)
+        check_number("max_tokens", options["max_tokens"], 0, 2**62, whole=True)
+    except ColiError as error:  # it names the keyword, but a flag was typed
+        name, space, rest = str(error).partition(" ")
+        raise ColiError((flag_name(name) if name in _GENERATION else name) + space + rest) from None
     file, others["grammar"] = others["grammar"], None  # it may be a pipe, which can be read only once
     options["grammar"] = chosen_grammar(file, options.pop("json_schema"), options.pop("regex"))
-    check_number("max-tokens", options["max_tokens"], 0, 2**62, whole=True)
     return options
 
 

@@ -1,12 +1,14 @@
 """`coli plan`: what goes where, and how fast it will be."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from coli.cli.options import AsJson, with_settings
+from coli.cli.completion import models
+from coli.cli.options import DENSE_ENCODINGS, EXPERT_ENCODINGS, AsJson, with_settings
 from coli.cli.output import print_json
 from coli.errors import ColiError, check_number
 from coli.progress import StderrProgress
@@ -27,15 +29,27 @@ _REMEDIES = {
 @with_settings
 def plan(
     source: Annotated[
-        str | None, Argument(help="A config.json, a folder or a hub id. Default: the model.")
+        str | None,
+        Argument(
+            metavar="CONFIG",
+            help="A config.json, or a model's folder or hub id. Default: --model.",
+            autocompletion=models,
+        ),
     ] = None,
     *,
     experts: Annotated[
-        str | None, Option("--experts", metavar="q2|q3|q4|q8|f32", help="As if converted to this.")
+        str | None, Option("--experts", metavar=EXPERT_ENCODINGS, help="As if converted to this.")
     ] = None,
-    dense: Annotated[str | None, Option("--dense", metavar="q4|q8|f32", help="The same.")] = None,
+    dense: Annotated[
+        str | None, Option("--dense", metavar=DENSE_ENCODINGS, help="As if converted to this.")
+    ] = None,
     disk_speed: Annotated[
-        str | None, Option("--disk-speed", metavar="SIZE", help="A second's reads. Default: measured.")
+        str | None,
+        Option(
+            "--disk-speed",
+            metavar="SIZE",
+            help="What the drive reads in a second, such as 3GB. Default: measured.",
+        ),
     ] = None,
     nodes: Annotated[
         int | None,
@@ -46,24 +60,26 @@ def plan(
         Option("--network", metavar="SPEED", help="The cluster's, such as 10Gbit. Default: 1Gbit."),
     ] = None,
     latency: Annotated[
-        str | None, Option("--latency", metavar="MS", help="Its ping in ms. Default: measured, or 0.3.")
+        str | None,
+        Option("--latency", metavar="TIME", help="Its ping, such as 0.5ms. Default: measured, or 0.3ms."),
     ] = None,
     as_json: AsJson = False,
     settings: Settings,
 ) -> None:
     """Show what goes where and how fast it will be. No weights are downloaded."""
-    speed = None if disk_speed is None else parse_size(disk_speed.lower().removesuffix("/s"))
+    speed = None if disk_speed is None else parse_size(re.sub(r"/[sS]$", "", disk_speed), "--disk-speed")
     if speed == 0:
         raise ColiError("--disk-speed is 0. Give what the drive reads in a second, such as 3GB.")
     check_number("--nodes", nodes, 1, MOST_NODES, whole=True)
     if (network or latency) and not (nodes or settings.cluster):
         raise ColiError("--network and --latency describe a cluster. Pass --nodes N or --cluster too.")
-    wiring = parse_bit_rate(network or "1Gbit"), None if latency is None else parse_milliseconds(latency)
+    bandwidth = parse_bit_rate(network or "1Gbit", "--network")
+    ping = None if latency is None else parse_milliseconds(latency, "--latency")
     from coli.planning.outlook import outlook
 
     if source is not None:
         settings = replace(settings, model=Settings.resolve({"model": source}, {}).model)
-    result = outlook(settings, StderrProgress(), experts, dense, speed, nodes, *wiring)
+    result = outlook(settings, StderrProgress(), experts, dense, speed, nodes, bandwidth, ping)
     if as_json:
         print_json(result.figures())
     else:

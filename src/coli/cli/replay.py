@@ -17,18 +17,24 @@ def replay(
     slots: Annotated[
         str | None,
         Option(
-            "--slots", metavar="N,N,...", help="Slots a layer. Default: from a 32nd to half of the experts."
+            "--cache-slots",
+            "--slots",
+            metavar="N,N,...",
+            help="Cached experts a layer. Default: from a 32nd to half of them.",
         ),
     ] = None,
     history: Annotated[
-        Path | None, Option("--history", metavar="TRACE", help="Start with the history of this other run.")
+        Path | None,
+        Option(
+            "--history-trace", "--history", metavar="TRACE", help="Start with the history of this other run."
+        ),
     ] = None,
     decode_only: Annotated[
         bool, Option("--decode-only", help="Count only passes of a single token.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Replay a routing trace through the cache policy, beside LRU and the optimum."""
+    """Give a recorded run's hit rates for other cache sizes."""
     from coli.memory.learning.replay import replay as hit_rates
     from coli.memory.learning.traces import read_trace
 
@@ -44,10 +50,12 @@ def replay(
     results = []
     with progress.task("Replaying", len(sizes)) as advance:
         for size in sizes:
-            results.append({"slots": size, **hit_rates(trace, size, usage, decode_only)._asdict()})
+            rates = hit_rates(trace, size, usage, decode_only)._asdict()
+            results.append({"cache_slots": size, "slots": size, **rates})
             advance(1)
     if as_json:
-        print_json({"experts": experts, "passes": max(map(len, trace.layers)), "hit_rates": results})
+        counts = {"experts_per_layer": experts, "experts": experts}
+        print_json({**counts, "passes": max(map(len, trace.layers)), "hit_rates": results})
         return
     print(f"{'slots':>6}{'coli':>8}{'LRU':>8}{'Belady':>8}")
     for result in results:
@@ -57,5 +65,5 @@ def replay(
 def _sizes(text: str) -> list[int]:
     words = re.findall(r"[^,;\s]+", text)
     if not words or not all(word.isdecimal() and len(word) < 7 for word in words):
-        raise ColiError(f"--slots is {text!r}. Give whole numbers below a million, such as 4,8,16.")
+        raise ColiError(f"--cache-slots is {text!r}. Give whole numbers below a million, such as 4,8,16.")
     return list(map(int, words))

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from coli.cli.inputs import STDIN, read_beside_prompt, read_input
-from coli.cli.options import AsJson, Effort, System, Thinking, with_generation, with_settings
+from coli.cli.options import AsJson, Effort, Raw, System, Thinking, chat_flags, with_generation, with_settings
 from coli.cli.output import follow, interruptible, print_json, start_engine
 from coli.errors import ColiError
 from coli.settings import Settings
@@ -27,17 +27,13 @@ def run(
     system: System = None,
     thinking: Thinking = None,
     effort: Effort = None,
-    raw: Annotated[
-        bool, Option("--raw", help="Continue the text as it is, without the chat template.")
-    ] = False,
+    raw: Raw = False,
     as_json: AsJson = False,
     settings: Settings,
     generation: dict[str, Any],
 ) -> None:
     """Answer a prompt, given as an argument, a file or a pipe."""
-    chat_flags = {"--system": system, "--think" if thinking else "--no-think": thinking, "--effort": effort}
-    if raw and (misplaced := [flag for flag, value in chat_flags.items() if value is not None]):
-        raise ColiError(f"--raw uses no chat template, so {misplaced[0]} has no place. Drop one of them.")
+    chat_flags(raw, system, thinking, effort)
     piped = sys.stdin is not None and not sys.stdin.isatty()
     if file is None and (prompt == STDIN or (prompt is None and piped)):
         prompt, file = None, STDIN

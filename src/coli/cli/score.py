@@ -23,12 +23,12 @@ def score(
         str | None, Option("--against", metavar="FOLDER|HUB_ID", help="A reference model, for KL divergence.")
     ] = None,
     window: Annotated[
-        int | None, Option("--window", min=2, help="Tokens scored together. Default: 512.")
+        int | None, Option("--window", metavar="TOKENS", min=2, help="Tokens scored together. Default: 512.")
     ] = None,
     as_json: AsJson = False,
     settings: Settings,
 ) -> None:
-    """Measure perplexity on a text, and KL against another container."""
+    """Measure perplexity on a text, and KL against another model."""
     text = read_input(file)
     from coli import scoring
     from coli.memory.machine import memory_budget
@@ -45,7 +45,7 @@ def score(
         reference = others[0] if others else None
         result = scoring.score(engine, text, reference, window)
     if as_json:
-        print_json(asdict(result))
+        print_json({"scored_tokens": result.tokens, **asdict(result)})
     else:
         lines = [f"perplexity {result.perplexity:.3f} over {result.tokens:,} tokens"]
         if reference:

@@ -14,14 +14,15 @@ from coli.settings import Settings
 from coli.terminal import note
 
 SLOTS = 8
-_SERVER_BYTES = 80_000_000  # of --ram go to the process that speaks HTTP
 _HOURS = 6  # that a client should be ready to wait
 
 
 def _command(opens_page: bool, about: str) -> Callable[..., None]:
     def command(
         *,
-        host: Annotated[str, Option("--host", help="The address to listen on.")] = "127.0.0.1",
+        host: Annotated[
+            str, Option("--host", metavar="ADDRESS", help="The address to listen on.")
+        ] = "127.0.0.1",
         port: Annotated[int, Option("--port", min=0, max=65535, help="0 takes any free one.")] = 8000,
         key: Annotated[
             str | None,
@@ -31,10 +32,12 @@ def _command(opens_page: bool, about: str) -> Callable[..., None]:
             bool, Option("--no-api-key", help="Let the whole network use the server without a key.")
         ] = False,
         hosts: Annotated[
-            list[str] | None, Option("--allow-host", metavar="NAME", help="A further name of this server.")
+            list[str] | None,
+            Option("--allow-host", metavar="NAME", help="A further name of this server. Repeatable."),
         ] = None,
         origins: Annotated[
-            list[str] | None, Option("--cors", metavar="ORIGIN", help="Let pages of this site call the API.")
+            list[str] | None,
+            Option("--cors", metavar="ORIGIN", help="Let pages of this site call the API. Repeatable."),
         ] = None,
         max_queue: Annotated[
             int, Option("--max-queue", min=0, max=100_000, help="Requests that may wait for a slot.")
@@ -48,12 +51,14 @@ def _command(opens_page: bool, about: str) -> Callable[..., None]:
         generation: dict[str, Any],
     ) -> None:
         import asyncio
+        import logging
 
         from coli.server import serving
         from coli.server.access import Access
         from coli.server.exchange import Patience
         from coli.server.link import Link
-        from coli.server.wire import Start
+        from coli.server.metrics import LOG
+        from coli.server.wire import SERVER_BYTES, Start
 
         if key is not None and not (key.isascii() and key.isprintable() and key and key == key.strip()):
             raise ColiError("The API key can't be sent in a header. Use visible ASCII characters.")
@@ -71,11 +76,15 @@ def _command(opens_page: bool, about: str) -> Callable[..., None]:
                 origin.strip().rstrip("/") for entry in origins or () for origin in entry.split(",")
             )
             access = Access(key, (host, *(hosts or ()), *any_name), sites)
-            ram = settings.ram and max(0, settings.ram - _SERVER_BYTES)
-            settings = replace(settings, slots=settings.slots or SLOTS, ram=ram)
-            start = Start(settings, generation | {"logprobs": None}, {"thinking": thinking, "effort": effort})
+            ram, switches = settings.ram, {"thinking": thinking, "effort": effort}
+            settings = replace(
+                settings, slots=settings.slots or SLOTS, ram=ram and max(0, ram - SERVER_BYTES)
+            )
+            start = Start(settings, generation | {"logprobs": None}, switches, ram)
             link, url = Link(start, max_queue), serving.url_of(listener)
             server = serving.Server(link, access, Patience(queue_timeout or None))
+            LOG.addHandler(logging.StreamHandler())
+            LOG.setLevel(logging.INFO)
             listener.listen()
             note(f"Listening on {url}; loading the model.")
             if opens_page:

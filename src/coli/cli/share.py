@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from coli.checkpoint.share import MOST_PARTS, Share
-from coli.cli.options import AsJson
+from coli.cli.options import AsJson, Home, Model
 from coli.cli.output import print_json
 from coli.errors import ColiError, check_number
 from coli.progress import StderrProgress
@@ -23,9 +23,8 @@ def share(
         str, Argument(metavar="PART", help="Such as 2/4. Part 1 is the driver's, with the dense weights.")
     ],
     dest: Annotated[str, Argument(help="A new or empty folder, or an earlier try at the same share.")],
-    model: Annotated[
-        str | None, Option("--model", "-m", metavar="FOLDER|HUB_ID", help="The model. [COLI_MODEL]")
-    ] = None,
+    model: Model = None,
+    home: Home = None,
     copies: Annotated[int, Option("--copies", metavar="N", help="How many parts hold each expert.")] = 1,
     weights: Annotated[
         str | None,
@@ -36,7 +35,7 @@ def share(
     """Write one machine's part of a model, for a cluster. Give every part the same flags."""
     part, ratios = _parsed(which, weights)
     Share("", part, ratios, copies)  # a mistake here shouldn't wait for the model
-    settings, progress = Settings.resolve({"model": model}, os.environ, note), StderrProgress()
+    settings, progress = Settings.resolve({"model": model, "home": home}, os.environ, note), StderrProgress()
 
     from coli.cluster.staging import stage_share
     from coli.library import open_model
@@ -49,7 +48,8 @@ def share(
     count, size = sum(map(len, layout.experts)), sum((folder / file).stat().st_size for file in layout.files)
     held = count - sum(map(len, layout.lacking(drafts=False)))
     if as_json:
-        print_json({"folder": str(folder), "experts": held, "expert_count": count, "size_bytes": size})
+        counts = {"held_experts": held, "experts": held, "expert_count": count}
+        print_json({"folder": str(folder), **counts, "size_bytes": size})
     quoted = shlex.quote(str(folder))
     use = f"Run the driver with -m {quoted}" if part == 1 else f"Start its worker with COLI_MODEL={quoted}"
     note(f"{folder}: {layout.share}, {held:,} of {count:,} experts, {format_size(size)}\n{use}")

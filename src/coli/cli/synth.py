@@ -4,14 +4,17 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from coli.cli.options import AsJson
+from coli.cli.completion import models
+from coli.cli.options import DENSE_ENCODINGS, EXPERT_ENCODINGS, AsJson
 from coli.cli.output import print_json
 from coli.terminal import note
 from coli.units import format_size
 
 
 def synth(
-    config: Annotated[str, Argument(help="A config.json, or a model's folder or hub id.")],
+    config: Annotated[
+        str, Argument(help="A config.json, or a model's folder or hub id.", autocompletion=models)
+    ],
     dest: Annotated[str, Argument(help="A new or empty folder, or an earlier try at the same model.")],
     layers: Annotated[int | None, Option("--layers", metavar="N", help="Keep the first N layers.")] = None,
     disk: Annotated[
@@ -24,18 +27,23 @@ def synth(
         str | None,
         Option(
             "--experts",
-            metavar="q4|q8|f32|q3|q2|mxfp4|nvfp4",
-            help="Default: as published if that is 4-bit, else q4.",
+            metavar=f"{EXPERT_ENCODINGS}|mxfp4|nvfp4",
+            help="Their encoding. Default: as published if that is 4-bit, else q4.",
         ),
     ] = None,
     dense: Annotated[
-        str | None, Option("--dense", metavar="q4|q8|f32", help="Default: what the whole model would get.")
+        str | None,
+        Option(
+            "--dense",
+            metavar=DENSE_ENCODINGS,
+            help="That part's encoding. Default: what the whole model would get.",
+        ),
     ] = None,
     no_draft_layer: Annotated[bool, Option("--no-draft-layer", help="Leave the draft layer out.")] = False,
     seed: Annotated[int, Option("--seed", help="The same seed gives the same bytes.")] = 0,
     as_json: AsJson = False,
 ) -> None:
-    """Write a model with random weights, to rehearse its speed before downloading it."""
+    """Write a model with random weights, to rehearse its speed."""
     from coli.synthetic import command
 
     result = command.synth(

@@ -24,7 +24,7 @@ def tune(
     as_json: AsJson = False,
     settings: Settings,
 ) -> None:
-    """Try the settings that affect only speed, and save the best for later runs."""
+    """Find the fastest settings, and save them for later runs."""
     from coli import tuning
     from coli.profiles import as_flags
 

@@ -41,13 +41,13 @@ class Sampling:
 
     def __post_init__(self) -> None:
         check_number("temperature", self.temperature, 0, 1000)
-        check_number("top-k", self.top_k, 0, 2**31, whole=True)
-        check_number("top-p", self.top_p, 0, 1)
-        check_number("min-p", self.min_p, 0, 1)
+        check_number("top_k", self.top_k, 0, 2**31, whole=True)
+        check_number("top_p", self.top_p, 0, 1)
+        check_number("min_p", self.min_p, 0, 1)
         check_number("seed", self.seed, -(2**63), 2**64 - 1, whole=True)
-        check_number("repetition-penalty", self.repetition_penalty, 0.01, 100)
-        check_number("presence-penalty", self.presence_penalty, -2, 2)
-        check_number("frequency-penalty", self.frequency_penalty, -2, 2)
+        check_number("repetition_penalty", self.repetition_penalty, 0.01, 100)
+        check_number("presence_penalty", self.presence_penalty, -2, 2)
+        check_number("frequency_penalty", self.frequency_penalty, -2, 2)
         if self.logit_bias is not None:
             object.__setattr__(self, "logit_bias", _checked_bias(self.logit_bias))
 

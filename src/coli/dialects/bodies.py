@@ -21,17 +21,20 @@ Stops = Annotated[list[_Stop], Field(max_length=64)]
 _BILLING = re.compile(r"x-anthropic-billing-header:.*\n*")
 
 
+def whole(value: Any) -> Any:
+    """JSON has one kind of number, so 2.0 is an integer too. Some clients can't write it otherwise."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**64 else value
+
+
 class Part(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
-        return (
-            {key: value for key, value in given.items() if value is not None}
-            if isinstance(given, dict)
-            else given
-        )
+    def _tidied(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {key: whole(value) for key, value in given.items() if value is not None}
 
 
 class Body(Part):

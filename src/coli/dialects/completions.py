@@ -3,11 +3,11 @@
 from collections import Counter
 from typing import TYPE_CHECKING, Annotated
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from coli.decoding.events import Done, Event, Text
 from coli.dialects.ask import Ask, Fields
-from coli.dialects.bodies import TopLogprobs
+from coli.dialects.bodies import TopLogprobs, whole
 from coli.dialects.choices import ChoicesBody, ChoicesReply, finish_reason
 from coli.dialects.reply import Frames
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from coli.decoding.logprobs import Logprob
 
 _Some = Field(min_length=1)
-_Tokens = Annotated[list[int], _Some]
+_Tokens = Annotated[list[Annotated[int, BeforeValidator(whole)]], _Some]
 
 
 class CompletionBody(ChoicesBody):

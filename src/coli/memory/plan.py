@@ -36,6 +36,10 @@ class BudgetTooSmall(ColiError):
     def shared_by(self, models: int) -> "BudgetTooSmall":
         return BudgetTooSmall(self.budget * models, self.floor * models, self.fixed)
 
+    def beside(self, others: int, whole: int | None) -> "BudgetTooSmall":
+        """For a `whole` budget, of which another process takes so many bytes."""
+        return BudgetTooSmall(self.budget if whole is None else whole, self.floor + others, self.fixed)
+
     def __str__(self) -> str:
         megabytes = math.ceil(self.floor / 1e7 + 0.5) * 10  # with a margin: the interpreter's share varies
         return (
@@ -174,13 +178,14 @@ class Plan:
         together = f", {self.pool_tokens:,} for all sequences" if self.further_pages else ""
         drafts = " with the draft layer" if self.needs.drafts else ""
         lent = f"; the weights give up to {format_size(self.lent_bytes)} back when it is needed"
-        return (
-            f"{format_size(self.total_bytes)} of {format_size(self.budget_bytes)}: "
-            f"dense {format_size(self.dense_bytes)}{drafts}{streamed}, "
-            f"expert cache {format_size(self.expert_cache_bytes)} ({sum(self.quotas)} of {self.experts}), "
-            f"context {format_size(self.state_bytes)} ({self.ctx:,} tokens{together}), "
-            f"other {format_size(self.runtime_bytes + self.work_bytes)}{lent if self.lent_bytes else ''}"
-        )
+        parts = [
+            f"dense {format_size(self.dense_bytes)}{drafts}{streamed}",
+            f"expert cache {format_size(self.expert_cache_bytes)} ({sum(self.quotas):,} of {self.experts:,})",
+            f"context {format_size(self.state_bytes)} ({self.ctx:,} tokens{together})",
+            f"other {format_size(self.runtime_bytes + self.work_bytes)}{lent if self.lent_bytes else ''}",
+        ]
+        held = parts[1::2] if self.needs.experts_only else parts
+        return f"{format_size(self.total_bytes)} of {format_size(self.budget_bytes)}: {', '.join(held)}"
 
 
 def make_plan(

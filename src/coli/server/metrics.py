@@ -1,5 +1,6 @@
 """The log line of each request, and the figures for Prometheus."""
 
+import logging
 import time
 from collections.abc import Iterator
 
@@ -9,8 +10,9 @@ from prometheus_client.registry import Collector
 
 from coli.server.exchange import Record
 from coli.server.link import Link
-from coli.terminal import note
+from coli.terminal import printable
 
+LOG = logging.getLogger("coli.requests")
 _SECONDS = (0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000, 10_000)
 _POLLED = ("/health", "/metrics", "/live", "/static")
 _OF_NODES: list[tuple[str, type[CounterMetricFamily | GaugeMetricFamily], str, str]] = [
@@ -53,7 +55,7 @@ class Metrics(Collector):
             line += f" | prompt {usage.prompt:,} ({usage.cached:,} cached) | answer {usage.generated:,}"
             line += f" | first token {record.first_token:.2f} s"
         if route not in _POLLED or record.status in (401, 403):
-            note(line)
+            LOG.info(printable(line))
 
     def text(self) -> bytes:
         return generate_latest(self._registry)

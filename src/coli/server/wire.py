@@ -10,6 +10,7 @@ from coli.dialects.reply import Accepted, PromptProgress
 from coli.settings import Settings
 
 LENGTH_BYTES = 8
+SERVER_BYTES = 80_000_000  # of --ram go to the process that speaks HTTP
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Start:
     settings: Settings
     defaults: Fields = field(default_factory=dict)  # for what a request leaves open
     switches: Fields = field(default_factory=dict)  # the same, of the chat template
+    ram: int | None = None  # as the user gave it, for both processes
 
 
 class Submit(NamedTuple):

@@ -19,6 +19,7 @@ from coli.dialects.ask import ApiError, Ask, Fields
 from coli.dialects.reply import Accepted, PromptProgress, scored_tokens
 from coli.engine import Engine
 from coli.errors import ColiError
+from coli.memory.plan import BudgetTooSmall
 from coli.progress import Advance, Progress, StderrProgress
 from coli.server import wire
 from coli.server.gauges import Gauges, about
@@ -51,6 +52,8 @@ class Worker:
         threading.Thread(target=self._listen, args=(give_up,), daemon=True).start()
         try:
             self._engine = Engine(self._start.settings, StderrProgress(), self._planned)
+        except BudgetTooSmall as error:
+            return self._send(wire.LoadFailed(str(error.beside(wire.SERVER_BYTES, self._start.ram))))
         except ColiError as error:
             return self._send(wire.LoadFailed(str(error)))
         with (

@@ -57,7 +57,7 @@ def synth(
 
     `disk` is bytes, or text such as "45GB". The same arguments give the same bytes.
     """
-    disk = parse_size(disk) if isinstance(disk, str) else disk
+    disk = parse_size(disk, "--disk") if isinstance(disk, str) else disk
     _check_options(disk, layout, experts, dense, seed)
     folder, progress = Path(destination).expanduser(), progress or StderrProgress()
     original = Original.find(os.fspath(config))

@@ -120,7 +120,7 @@ class _Staging:
         mended, written = len(listed) - len(index.checksums), sum(map(size_of, lacking))
         unwanted = present.keys() - {dest / record_file(name) for name in index.checksums.values()}
         dropped = sum(present[path] for path in unwanted)
-        require_space(dest, max(0, written - dropped), "The mirror", "give a smaller --size")
+        require_space(dest, max(0, written - dropped), "The mirror", "give a smaller --disk")
         index.write(dest)  # first, so that it never lists a file that is gone
         for path in unwanted:
             path.unlink(missing_ok=True)
@@ -161,11 +161,11 @@ class _Staging:
         least = format_size(size_of(ranked[0]))
         if limit is not None:
             raise ColiError(
-                f"--size is {format_size(limit)}, and one expert takes {least}. Give a larger size."
+                f"--disk is {format_size(limit)}, and one expert takes {least}. Give a larger size."
             )
         raise ColiError(
             f"{self._dest} has {format_size(drive.free)} free, {format_size(margin)} must stay free, "
-            f"and one expert takes {least}. Free some space, or give --size."
+            f"and one expert takes {least}. Free some space, or give --disk."
         )
 
     def _sound(self, checksums: dict[Ranges, str]) -> dict[Ranges, str]:

@@ -48,6 +48,7 @@ class Share:
             "total_bytes": self.total_bytes,
             "dense_bytes": self.dense_bytes,
             "expert_bytes": self.expert_bytes,
+            "held_experts": sum(self.quotas),
             "experts": sum(self.quotas),
         }
 
