@@ -1,6 +1,6 @@
 PYTHON := scripts/python test
 
-.PHONY: test gpu lint format
+.PHONY: test gpu lint format docs check-docs
 
 test:
 	@$(PYTHON) -m pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
@@ -18,3 +18,9 @@ lint:
 format:
 	@$(PYTHON) -m ruff check --fix-only .
 	@$(PYTHON) -m ruff format .
+
+docs:
+	@$(PYTHON) scripts/settings_page.py
+
+check-docs:
+	@$(PYTHON) scripts/check_docs.py $(ARGS)
