@@ -101,8 +101,9 @@ def open_index(folder: Path, create: bool = False) -> Iterator["Index | None"]:
     if not path.exists():
         yield None
         return
+    address = f"{path.absolute().as_uri()}?mode=rw"
     try:
-        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=rw", LOCK_SECONDS, uri=True)) as db:
+        with closing(sqlite3.connect(address, timeout=LOCK_SECONDS, uri=True)) as db:
             db.execute("PRAGMA synchronous = OFF")  # safe against a kill; a power cut may cost the state
             ready = db.execute("PRAGMA user_version").fetchone()[0]
             if create and not ready:
