@@ -1,5 +1,6 @@
 """A program for NUMBA_ENABLE_CUDASIM=1, which must be set before Numba is imported. It prints what passed."""
 
+import os
 import sys
 import warnings
 
@@ -9,7 +10,7 @@ from stand_in_driver import Driver
 from support import Notices, same_bits
 
 import coli
-from coli import library
+from coli import budget
 from coli.devices import cards, cubins, cuda, discovery
 from coli.kernels.activations import clamped_swiglu, situ, swiglu
 from coli.kernels.encodings import ENCODINGS, Q4
@@ -36,13 +37,16 @@ print("activations")
 assert not (driver.memory[0] or driver.pinned or driver.contexts) and card.allocate(1 << 30) is None
 print("memory")
 
-library.check_device = lambda *_: None  # as the lines above have
+budget.check_device = lambda *_: None  # as the lines above have
 tokens, notices = [3, 1, 4], Notices()
 with coli.load(sys.argv[1]) as engine:
     expected = engine.logits(tokens)
-with coli.load(sys.argv[1], device="cuda", history="off", progress=notices) as engine:
+os.environ |= {"COLI_DEVICE": "", "COLI_CUDA": "1"}  # colibri's name for --device cuda
+with coli.load(sys.argv[1], history="off", progress=notices) as engine:
     assert [share.quotas for share in engine.vram.shares] == [[4], [2]], engine.summary
-    assert same_bits(engine.logits(tokens), expected) and not notices.said
+    assert same_bits(engine.logits(tokens), expected) and notices.said == [
+        "Taking colibri's COLI_CUDA=1 as COLI_DEVICE=cuda."
+    ]
     assert engine.runner.cache.traffic.by_tier["cuda"] > 4
     print("cards")
     driver.lost.add(0)
