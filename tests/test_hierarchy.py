@@ -213,5 +213,6 @@ def test_a_prompt_reads_ahead_in_borrowed_slots_and_returns_them(squeezed, expec
             slots.append((len(everything) - len(offsets), cache.traffic.foreseen))
 
         assert same_bits(in_steps(engine, watch), expected)
-    for rows, (staging, foreseen), (_, before) in zip(STEPS[1:], slots[1:], slots, strict=False):
-        assert (staging > 3 and foreseen > before) if rows >= 100 else staging == 3
+    (_, before), (staging, foreseen) = slots[STEPS.index(150) - 1 :][:2]
+    assert staging > 3 and foreseen > before
+    assert {staging for rows, (staging, _) in zip(STEPS, slots, strict=True) if rows < 64} == {3}

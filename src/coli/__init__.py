@@ -8,6 +8,7 @@ from coli.grammar.definition import Grammar
 from coli.progress import Progress
 
 if TYPE_CHECKING:
+    from coli.calibration import calibrate
     from coli.decoding.events import Call, Done, Reasoning, Stats, Text, ToolArguments, ToolCall
     from coli.engine import Engine, convert, load
     from coli.synthetic.command import synth
@@ -25,6 +26,7 @@ __all__ = [
     "Text",
     "ToolArguments",
     "ToolCall",
+    "calibrate",
     "convert",
     "load",
     "synth",
@@ -35,5 +37,6 @@ def __getattr__(name: str) -> Any:
     # Numba takes half a second to import, which `coli --help` shouldn't wait for.
     if name not in __all__:
         raise AttributeError(f"module 'coli' has no attribute {name!r}")
-    module = "coli.engine" if name in ("Engine", "convert", "load") else "coli.decoding.events"
-    return getattr(import_module("coli.synthetic.command" if name == "synth" else module), name)
+    homes = {"synth": "synthetic.command", "calibrate": "calibration"}
+    homes |= dict.fromkeys(("Engine", "convert", "load"), "engine")
+    return getattr(import_module(f"coli.{homes.get(name, 'decoding.events')}"), name)

@@ -29,6 +29,7 @@ def convert(
     dense: str | None = None,
     threads: int | None = None,
     delete_source: bool = False,
+    importance: PathOrName | None = None,
     progress: Progress | None = None,
 ) -> Converted:
     """Write a container from a folder or a hub id. Run again, it resumes, or mends what is damaged."""
@@ -36,8 +37,9 @@ def convert(
     team.use(settings.threads or machine.default_threads())
     folder = Path(destination).expanduser()
     progress = progress or StderrProgress()
+    guide = None if importance is None else Path(importance).expanduser()
     container, written = convert_model(
-        settings.model, folder, experts, dense, settings.home_folder, progress, delete_source
+        settings.model, folder, experts, dense, settings.home_folder, progress, delete_source, guide
     )
     size = sum((folder / file).stat().st_size for file in container.layout.files)
     return Converted(folder, container.manifest.precision, size, written)

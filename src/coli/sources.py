@@ -19,6 +19,7 @@ from coli.checkpoint.conversion import Conversion, follow_companions, holds_reco
 from coli.checkpoint.disposal import LEAVE_IT_OUT, Disposal
 from coli.checkpoint.expert_index import ExpertIndex
 from coli.checkpoint.files import existing_parent, read_json, require_space
+from coli.checkpoint.importance import Importance
 from coli.checkpoint.layout import Layout
 from coli.checkpoint.precision import Precision, encodings_named
 from coli.checkpoint.published import CONFIG, Checkpoint, read_config
@@ -46,6 +47,7 @@ def convert_model(
     home: Path,
     progress: Progress,
     delete_source: bool = False,
+    importance: Path | None = None,
 ) -> tuple[Container, int]:
     """The container, and how many of its files had to be written."""
     encodings_named(experts, dense)  # mistakes are cheaper before a download
@@ -59,10 +61,11 @@ def convert_model(
         raise ColiError(f"{name} is read from the hub, so there is nothing to delete. {LEAVE_IT_OUT}")
     weights: Source
     if source.is_hub_container or is_colibri(source.folder):
-        if experts or dense or delete_source:
+        if experts or dense or delete_source or importance:
             raise ColiError(
                 f"{name} is a container of colibri's, which keeps its own encodings and is only read. "
-                "Leave out --experts, --dense and --delete-source, or convert the original model."
+                "Leave out --experts, --dense, --importance and --delete-source, "
+                "or convert the original model."
             )
         source.fetch_container()
         known_as = name if source.repository else str(source.folder)
@@ -74,6 +77,7 @@ def convert_model(
             )
     else:
         weights, layout = source.checkpoint, source.layout(experts, dense, destination)
+        weights.importance = Importance(importance, layout.table) if importance else None
     disposal = Disposal(source.checkpoint, layout, destination) if delete_source else None
     check_kernels(layout.precision.encodings, (), progress)
     written = Conversion(weights, layout, destination, progress, disposal).run()

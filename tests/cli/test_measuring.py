@@ -9,6 +9,7 @@ import torch
 from support import refusal, run_coli
 
 import coli
+from coli import benchmark
 
 TEXT = "the user asks why the sky is blue.\n\nIt's <|end|> scattering, the assistant answers.\n" * 4
 
@@ -73,3 +74,29 @@ def test_bench(container, engine, cache, hit_rate):
 def test_convert_says_when_there_is_nothing_to_do_or_no_such_encoding(checkpoint, container):
     assert "already complete" in run_coli("convert", checkpoint, container)[1]
     assert "Choose one of q4, q8, f32" in refusal("convert", checkpoint, container, "--experts=q5")
+
+
+def test_a_profile_accounts_for_all_the_time_and_bounds_its_parts(container):
+    arguments = "bench", "-m", container, "-p", 40, "-n", 5, "-d", 70, "--expert-cache=0", "--profile"
+    result = json.loads(run_coli(*arguments, "--json")[0])
+    for name in ("prompt", "decode"):
+        *parts, total = result["profile"][name]
+        bounded = [part["name"] for part in parts if part["bound_seconds"]]
+        assert bounded == ["disk wait", "experts", "attention", "dense matrices", "sampling"]
+        assert parts[-1]["name"] == "Python" and all(part["seconds"] > 0 for part in parts)
+        assert sum(part["seconds"] for part in parts) == pytest.approx(total["seconds"])
+        assert total["bound_seconds"] >= max(part["bound_seconds"] or 0 for part in parts)
+    assert "--draft or --profile" in refusal(*arguments, "--draft=2")
+
+
+def test_a_profile_counts_the_work_that_was_done(engine):
+    profiles, config = {}, engine.runner.model.config
+    benchmark.bench(engine, 0, 3, depth=10, profiles=profiles)
+    ((name, profile),) = profiles.items()
+    layers, hidden = config.num_hidden_layers, config.hidden_size
+    chosen = 3 * layers * config.num_experts_per_tok
+    assert name == "decode"
+    assert profile.work["experts"].products.total() == chosen * 3 * hidden * config.intermediate_size
+    assert profile.work["experts"].touched_bytes == chosen * engine.plan.needs.slot
+    queries = config.num_attention_heads * config.head_dim
+    assert profile.work["attention"].float_products == (11 + 12 + 13) * layers * 2 * queries

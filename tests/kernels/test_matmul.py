@@ -12,7 +12,7 @@ from support import same_bits
 
 from coli.kernels.encodings import F32, MXFP4, NVFP4, Q2, Q3, Q4, Q6, Q8, TILE, Encoding
 from coli.kernels.isa import NATIVE
-from coli.kernels.matmul import Matrix, products
+from coli.kernels.matmul import Matrix, Preparer, products
 from coli.kernels.quantize import quantize
 from coli.kernels.retile import retile
 from coli.kernels.team import team
@@ -182,6 +182,12 @@ def test_fp4_means_what_it_means_to_mlx(encoding):
     tiles = retile(np.array(words).view(np.uint8), np.array(scales), 128, encoding, factor=1)
     assert np.array_equal(Matrix(tiles, encoding, 40, 128).take(np.arange(40)), expected)
     assert len(tiles) == (48 * 128) // 2 + 48 * 128 // encoding.group + 64 * (encoding is NVFP4)
+
+
+@pytest.mark.parametrize("encoding", [Q4, NVFP4, F32], ids=lambda e: e.name)
+def test_prepared_inputs_can_be_read_back(encoding):
+    x = np.random.default_rng(0).standard_normal((3, 100), np.float32)
+    assert abs(encoding.decode_inputs(Preparer(encoding, 100)(x))[:, :100] - x).max() <= abs(x).max() / 254
 
 
 def test_sizes_are_checked():

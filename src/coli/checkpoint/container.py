@@ -34,6 +34,7 @@ class Manifest:
     stored_experts: int | None = None
     in_place: bool = False  # whether 4-bit experts were left in the source's shards
     share: Share | None = None
+    importance: str | None = None  # the digest of the file that guided the quantiser
 
     @classmethod
     def of(cls, source: str, revision: str, layout: Layout) -> "Manifest":
@@ -78,6 +79,7 @@ class Manifest:
                 stored_experts=stored,
                 in_place=content.get("in_place") is True,
                 share=Share.of(content["share"]) if "share" in content else None,
+                importance=content.get("importance"),
             )
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise ColiError(f"{path} is damaged ({error!r}). {remedy}") from error
@@ -99,6 +101,7 @@ class Manifest:
             "in_place": self.in_place,
             "checksums": self.checksums,
             **({"share": asdict(self.share)} if self.share else {}),
+            **({"importance": self.importance} if self.importance else {}),
         }
         return json.dumps(content, indent=1, sort_keys=True).encode() + b"\n"
 
@@ -118,7 +121,8 @@ class Manifest:
         command, precision = ["coli", "convert", self.source, str(folder)], self.precision
         if precision.experts.name in ENCODINGS:  # otherwise the source's own encodings were kept
             command += ["--experts", precision.experts.name, "--dense", precision.dense.name]
-        return f"Run `{shlex.join(command)}`: it redoes only what is missing or damaged."
+        same = ", with the same --importance" if self.importance else ""
+        return f"Run `{shlex.join(command)}`{same}: it redoes only what is missing or damaged."
 
 
 def _encoding(fields: dict[str, Any]) -> Encoding:

@@ -49,7 +49,7 @@ def recorded(folder: Path) -> Manifest | None:
 
 
 def _aim(manifest: Manifest) -> object:
-    return manifest.revision, manifest.precision, manifest.share
+    return manifest.revision, manifest.precision, manifest.share, manifest.importance
 
 
 def _is_newer(manifest: Path) -> bool:
@@ -108,6 +108,7 @@ class Conversion:
         self._source, self._layout, self._folder, self._progress = source, layout, folder, progress
         self._disposal = disposal
         self._manifest = Manifest.of(source.name, source.revision, layout)
+        self._manifest.importance = source.importance.digest if source.importance else None
         self._headers = {f: encode_header(layout.entries(f).items(), ALIGNMENT) for f in layout.files}
 
     def run(self, replace: bool = False) -> int:
@@ -136,9 +137,9 @@ class Conversion:
         if found:
             other = "" if found.revision == self._manifest.revision else "another model or revision: "
             what = f"another share, {found.share}," if found.share else "a conversion"
-            raise ColiError(
-                f"{folder} already holds {what} of {other}{found.source} ({found.precision}). {remedy}"
-            )
+            guided = f", {'another' if found.importance else 'no'} --importance"
+            how = f"{found.precision}{guided * (found.importance != self._manifest.importance)}"
+            raise ColiError(f"{folder} already holds {what} of {other}{found.source} ({how}). {remedy}")
         for path in folder.glob("[!.]*.safetensors"):  # with the manifest lost, only headers can tell
             with path.open("rb") as stored:
                 header = self._headers.get(path.name)

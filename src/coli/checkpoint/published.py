@@ -107,7 +107,9 @@ class Checkpoint(Catalog, Source):
             return retile(codes, scales, tensor.shape[-1], part.encoding, factor=factor if ends else None)
         values = tensor.arrange(held.values(rows, contents))
         self._require_sound(tensor, values.min(), values.max())
-        return quantize(values, part.encoding) if part.tiled else values.view(np.uint8).ravel()
+        if not part.tiled:
+            return values.view(np.uint8).ravel()
+        return quantize(values, part.encoding, self.importance.of(tensor) if self.importance else None)
 
     def encode(self, part: Part) -> Iterator[Bytes]:
         earlier, kept = self._shared, dict[Span, Bytes]()

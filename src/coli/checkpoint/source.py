@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from coli.checkpoint.importance import Importance
 from coli.checkpoint.layout import Part
 from coli.kernels.jit import Bytes
 
@@ -20,6 +21,7 @@ class Source(Protocol):
     name: str  # a hub id or a path
     revision: str  # changes when the weights do
     companions: list[Path]  # config, tokenizer and template
+    importance: Importance | None = None  # what the quantiser is guided by
 
     def encode(self, part: Part) -> Iterator[Bytes]:
         """The part's bytes in the container, in pieces."""

@@ -10,6 +10,7 @@ import typer
 from coli.cli.batch import batch
 from coli.cli.bench import bench
 from coli.cli.cache import cache
+from coli.cli.calibrate import calibrate
 from coli.cli.certificate import certificate
 from coli.cli.chat import chat
 from coli.cli.completion import completing
@@ -47,6 +48,7 @@ for command in (
     tune,
     bench,
     convert,
+    calibrate,
     synth,
     mirror,
     share,

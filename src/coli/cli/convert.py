@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from coli.cli.options import AsJson
+from coli.cli.options import DENSE_ENCODINGS, EXPERT_ENCODINGS, AsJson
 from coli.cli.output import print_json
 from coli.terminal import note
 from coli.units import format_size
@@ -16,24 +16,34 @@ def convert(
     experts: Annotated[
         str | None,
         Option(
-            "--experts", metavar="q2|q3|q4|q6|q8|f32", help="Default: as published if that is 4-bit, else q4."
+            "--experts", metavar=EXPERT_ENCODINGS, help="Default: as published if that is 4-bit, else q4."
         ),
     ] = None,
     dense: Annotated[
         str | None,
-        Option("--dense", metavar="q4|q6|q8|f32", help="Default: q8 if that is under 8 GB, else q4."),
+        Option("--dense", metavar=DENSE_ENCODINGS, help="Default: q8 if that is under 8 GB, else q4."),
     ] = None,
     threads: Annotated[int | None, Option("--threads", "-t", help="Default: one a core.")] = None,
     delete_source: Annotated[
         bool, Option("--delete-source", help="Delete each of a folder's shards once it is converted.")
     ] = False,
+    importance: Annotated[
+        str | None,
+        Option("--importance", metavar="FILE", help="From `coli calibrate`: less loss at the same size."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Write a container. Run again, it resumes, or mends damaged files."""
     from coli import engine
 
     result = engine.convert(
-        source, dest, experts=experts, dense=dense, threads=threads, delete_source=delete_source
+        source,
+        dest,
+        experts=experts,
+        dense=dense,
+        threads=threads,
+        delete_source=delete_source,
+        importance=importance,
     )
     if as_json:
         encodings = {"experts": result.precision.experts.name, "dense": result.precision.dense.name}

@@ -33,7 +33,7 @@ Effort = Annotated[
     ),
 ]
 Raw = Annotated[bool, Option("--raw", help="Continue the text as it is, without the chat template.")]
-EXPERT_ENCODINGS, DENSE_ENCODINGS = "q2|q3|q4|q8|f32", "q4|q8|f32"
+EXPERT_ENCODINGS, DENSE_ENCODINGS = "q2|q3|q4|q6|q8|f32", "q4|q6|q8|f32"
 
 # Each has the flag of its name.
 _GENERATION: dict[str, tuple[Any, str, str]] = {

@@ -134,6 +134,17 @@ class Encoding:
         """A view of the scales of `tiles` [tiles, groups, block]: [tiles, groups, 16], floats or bytes."""
         return tiles[..., self.code_bytes :].view("u1" if self.byte_scales else f"f{self.scale_bytes}")
 
+    def decode_inputs(self, prepared: NDArray[np.uint8]) -> NDArray[np.float32]:
+        """The values of prepared rows [rows, bytes], padding included."""
+        if not self.integer_inputs:
+            return prepared.view(np.float32)
+        groups = prepared.reshape(-1, self.input_bytes)
+        values = groups[:, : self.group].view(np.int8) * groups[:, self.group : self.group + 4].view(
+            np.float32
+        )
+        columns = prepared.shape[1] // self.input_bytes * self.group
+        return np.asarray(values.reshape(-1, 2, 4).swapaxes(1, 2).reshape(-1, columns), np.float32)
+
     def decode_rows(self, tiles: NDArray[np.uint8], rows: NDArray[np.int64]) -> NDArray[np.float32]:
         """The values of some rows of `tiles` [tiles, groups, block], padding included, before any factor."""
         tile, lane = np.divmod(rows, TILE)

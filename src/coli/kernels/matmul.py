@@ -106,9 +106,9 @@ def products(x: Rows, first: Any, second: Any, third: Any = None) -> list[Rows]:
     for matrix in matrices:
         if not kind or getattr(matrix, "inputs_kind", None) != kind or x.shape[1] != matrix.columns:
             return [each(x) for each in matrices]
-    outs = [np.empty((len(x), matrix.rows), np.float32) for matrix in matrices]
+    a, b, *_ = outs = [np.empty((len(x), matrix.rows), np.float32) for matrix in matrices]
     prepared, last = np.empty(len(x) * first._prepared_bytes, np.uint8), third._address if third else 0
-    _multiply_all.run(team.board(), first._address, second._address, last, x, prepared, *outs[:2], outs[-1])
+    _multiply_all.run(team.board(), first._address, second._address, last, x, prepared, a, b, outs[-1])
     return outs
 
 
@@ -199,7 +199,9 @@ def _multiply_part(index: int, size: int, matrix: Ints, heads: int, prepared: in
     multiply_tiles(matrix, 0, tile, tiles, inputs, address_of(out[row]) + 4 * TILE * tile, out.shape[1])
 
 
-_multiply_some = task(_multiply_part.py_func)  # type: ignore[attr-defined]
+@task
+def _multiply_some(index: int, size: int, matrix: Ints, heads: int, prepared: int, out: Rows) -> None:
+    _multiply_part(index, size, matrix, heads, prepared, out)
 
 
 @kernel

@@ -97,6 +97,15 @@ class Mixture:
         """So far, in fixed point: [rows, hidden + 1]."""
         return self._sums
 
+    def gated_middles(self, expert: int) -> Rows:
+        """What its down matrix took, once it has been added, times each row's gate."""
+        own, encoding = slice(*self.bounds[expert : expert + 2]), self.layout.forms[expert][_DOWN][0]
+        middles = self._middles.reshape(len(self.pairs), -1)[own]
+        return (
+            encoding.decode_inputs(middles)[:, : self.layout.width]
+            * self._gates.ravel()[self.pairs[own], None]
+        )
+
     def add_sums(self, rows: Ints, sums: IntRows) -> None:
         """Another mixture's `sums`, for some of these rows and other experts."""
         if sums.shape != (len(rows), self._sums.shape[1]):

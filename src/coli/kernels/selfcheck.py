@@ -18,7 +18,7 @@ from coli.kernels.indexer import select_keys
 from coli.kernels.isa import NATIVE
 from coli.kernels.jit import TARGET, Rows
 from coli.kernels.latent import TokenRows, latent_attention
-from coli.kernels.matmul import Matrix
+from coli.kernels.matmul import Matrix, products
 from coli.kernels.mixture import ExpertLayout, Mixture
 from coli.kernels.quantize import quantize
 from coli.kernels.retile import retile
@@ -112,6 +112,8 @@ def check_mixture() -> None:
     mixture = Mixture(layout, x, np.zeros((_ROWS, 1), np.int64), shares)
     mixture.add(record, [0], [0])
     a, b = np.einsum("nc,mrc->mnr", x, np.stack([gate, up]))
+    pair = [Matrix(quantize(matrix[:32], F32), F32, 32, 40) for matrix in (gate, up)]
+    _expect("matrices in pairs", np.array(products(x, *pair)), np.array([a, b])[..., :32])
     _expect("experts", mixture.result(), shares * np.einsum("nc,rc->nr", a / (1 + np.exp(-a)) * b, down))
 
 

@@ -147,7 +147,7 @@ def _pack_tops(tops: Floats, words: Any, bits: int) -> None:
 @helper
 def _with_state(half: int, state: int) -> int:
     """The nearest float16 that ends in the state's bits, the oldest lowest. Zero stays zero."""
-    size, ending = half & 0x7FFF, 0
+    size, ending = int(half) & 0x7FFF, 0
     for back in range(MEMORY):
         ending = 2 * ending + (state >> back & 1)
     return half & 0x8000 | max(0, size - ending + STATES // 2) // STATES * STATES + ending if size else 0
@@ -177,7 +177,7 @@ def _encode_tile(
         store(halves, 0, _choose_tops(x, by_place, levels, scale, codes))
         _pack_tops(codes, words, bits)
         for lane in range(LANES):
-            halves[lane] = _with_state(np.int64(halves[lane]), states[lane])
+            halves[lane] = _with_state(halves[lane], states[lane])
 
 
 @kernel

@@ -113,7 +113,8 @@ class RotaryAttention:
 
 
 def mlp(x: Rows, gate: Matrix, up: Matrix, down: Matrix, activation: Any = None) -> Rows:
-    return down(gated(*products(x, gate, up), activation=activation))
+    gates, ups = products(x, gate, up)
+    return down(gated(gates, ups, activation))
 
 
 def sigmoid_router(

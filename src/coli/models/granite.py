@@ -73,8 +73,8 @@ class Granite(Model[GraniteConfig]):
     def layer(self, index: int, x: Rows, batch: Batch) -> Rows:  # x: [rows, hidden]
         config, w = self.config, self.weights.layer(index)
         h = rms_norm(x, w.input_norm, config.rms_norm_eps)
-        attended = self.attention(index, *products(h, w.q, w.k, w.v), batch)
-        accumulate(x, w.o(attended), config.residual_multiplier)
+        q, k, v = products(h, w.q, w.k, w.v)
+        accumulate(x, w.o(self.attention(index, q, k, v, batch)), config.residual_multiplier)
 
         routed = self.experts.start(index, *self.route(w, x))  # reads begin here
         self.look_ahead(index, x)
