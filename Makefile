@@ -1,6 +1,8 @@
 PYTHON := scripts/python test
+# The NEON kernels, and tiny models from their conversion to their logits.
+ARM_TESTS := not shapes and not generic and not sixteen_bit and not spellings
 
-.PHONY: test gpu lint format docs check-docs
+.PHONY: test gpu arm lint format docs check-docs
 
 test:
 	@$(PYTHON) -m pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
@@ -8,6 +10,9 @@ test:
 gpu:
 	@$(PYTHON) -m pytest --cards -m gpu $(ARGS)
 	@$(PYTHON) benchmarks/gpu.py $(BENCH)
+
+arm:
+	@scripts/arm -m pytest -p no:cacheprovider tests/kernels tests/checkpoint/test_released.py tests/test_families.py -k "$(ARM_TESTS)" $(ARGS)
 
 lint:
 	@$(PYTHON) -m ruff check .

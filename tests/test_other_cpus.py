@@ -1,14 +1,18 @@
 """Numba's target is fixed for a process, so other CPUs get processes of their own."""
 
+import inspect
 import os
 import re
 import subprocess
 import sys
 
 import pytest
+from llvmlite import binding, ir
 from support import ROOT
 
-from coli.kernels.isa import IS_X86, NATIVE, Avx2
+from coli.kernels import blocks
+from coli.kernels.encodings import ENCODINGS
+from coli.kernels.isa import IS_X86, NATIVE, Avx2, Neon, features_of, i64
 
 AVX2 = "+avx2,+fma,+f16c"
 LESSER_CPUS = [("generic", "")] + [("haswell", AVX2)] * (issubclass(NATIVE, Avx2) and NATIVE is not Avx2)
@@ -49,14 +53,48 @@ def test_the_kernels_pass_their_tests_on_a_lesser_cpu(cpu, features):
 )
 def test_each_set_compiles_to_its_own_instructions(name, cpu, features, dot, register, tmp_path):
     output = python_for(cpu, features, "-c", PRINT_ASSEMBLY, NUMBA_CACHE_DIR=str(tmp_path))
-    chosen, q4, q8, f32, q3, q2, mxfp4, nvfp4, half_state, full_state, lanes = output.split("=====")
+    chosen, q4, q8, f32, q3, q2, mxfp4, nvfp4, q6, half_state, full_state, lanes = output.split("=====")
     assert chosen.strip() == name
 
     def uses(assembly, instruction):
         return re.search(rf"{re.escape(instruction)}.*%{register}", assembly)
 
     assert all(uses(narrow, dot) and uses(narrow, "vpshufb") for narrow in (q4, q3, q2, mxfp4, nvfp4))
-    assert uses(q8, dot) and uses(f32, "vmulps") and uses(lanes, "vfmadd")
+    assert uses(q8, dot) and uses(q6, dot) and uses(f32, "vmulps") and uses(lanes, "vfmadd")
     assert uses(half_state, "vcvtph2ps") and uses(full_state, "vfmadd")
-    assert "vfmadd" not in q4 + q8 + f32 + q3 + q2 + mxfp4 + nvfp4, "a GPU could not give the same bits"
+    assert "vfmadd" not in q4 + q8 + f32 + q3 + q2 + mxfp4 + nvfp4 + q6, "a GPU could not give the same bits"
     assert register == "zmm" or "%zmm" not in output
+
+
+@pytest.fixture(scope="module")
+def arm():
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    return binding.Target.from_triple("aarch64-linux-gnu").create_target_machine("neoverse-n1")
+
+
+@pytest.mark.parametrize(
+    ("triple", "cpu", "dots"),
+    [
+        ("arm64-apple-darwin", "apple-m1", True),
+        ("aarch64-linux-gnu", "neoverse-v2", True),
+        ("aarch64-linux-gnu", "cortex-a72", False),
+        ("aarch64-linux-gnu", "generic", False),
+    ],
+)
+def test_an_arm_cpu_is_known_by_its_name_alone(arm, triple, cpu, dots):
+    assert (Neon.needs <= features_of(triple, cpu, "")) == dots
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS.values(), ids=ENCODINGS)
+def test_neon_compiles_to_its_own_instructions(arm, encoding, monkeypatch):
+    """`make arm` runs them."""
+    monkeypatch.setattr(blocks, "routine", lambda _name, emit: emit)
+    emit, module = blocks.tile_product(encoding, Neon), ir.Module()
+    kind = ir.FunctionType(ir.VoidType(), [i64] * (len(inspect.signature(emit).parameters) - 1))
+    function = ir.Function(module, kind, "product")
+    emit(builder := ir.IRBuilder(function.append_basic_block()), *function.args)
+    builder.ret_void()
+    used = set(re.findall(r"^\t(\w+)", arm.emit_assembly(binding.parse_assembly(str(module))), re.MULTILINE))
+    assert ("sdot" in used) == encoding.quantized and ("tbl" in used) == (encoding.bits <= 4)
+    assert "fmul" in used and "fmla" not in used, "a GPU could not give the same bits"

@@ -227,10 +227,11 @@ def state_product(value_bytes: int, instructions: type[Generic] = NATIVE) -> Any
                 for cell, total in zip(row_cells, row_totals, strict=True):
                     isa.store(cell, b.load(total))
 
-        def strip(vector: ir.Value, width: int) -> None:
-            isa.cover(queries, isa.attention_queries, lambda query, n: block(query, n, vector, width))
+        def band(query: ir.Value, height: int) -> None:
+            widths = sorted({isa.attention_blocks[height], 1}, reverse=True)
+            isa.cover(vectors, widths, lambda vector, width: block(query, height, vector, width))
 
-        isa.cover(vectors, sorted({isa.attention_vectors, 1}, reverse=True), strip)
+        isa.cover(queries, list(isa.attention_blocks), band)
 
     return routine(f"state {value_bytes} {instructions.name}", emit)
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import partial, reduce
 from typing import Any, ClassVar
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core import cgutils
 
 from coli.kernels.jit import TARGET
@@ -20,8 +20,27 @@ BYTES, SHORTS = ir.VectorType(i8, 4 * LANES), ir.VectorType(i16, 2 * LANES)
 INTS, FLOATS = ir.VectorType(i32, LANES), ir.VectorType(f32, LANES)
 HALF_BITS, HALVES = ir.VectorType(i16, LANES), ir.VectorType(ir.HalfType(), LANES)
 
-IS_X86 = TARGET[0].startswith("x86")
-FEATURES = frozenset(feature[1:] for feature in TARGET[2].split(",") if feature.startswith("+"))
+
+def features_of(triple: str, cpu: str, listed: str) -> frozenset[str]:
+    """On Arm the list may be empty, and the CPU's name says the rest. So LLVM is shown a dot product."""
+    features = {feature[1:] for feature in listed.split(",") if feature.startswith("+")}
+    if triple.startswith(_ARM):
+        machine = binding.Target.from_triple(triple).create_target_machine(cpu, listed)
+        if "sdot" in machine.emit_assembly(binding.parse_assembly(_DOT_PRODUCT)):
+            features.add("dotprod")
+    return frozenset(features)
+
+
+_ARM = "aarch64", "arm64"
+_DOT_PRODUCT = """define i32 @dot(<16 x i8> %a, <16 x i8> %b) {
+    %wide_a = sext <16 x i8> %a to <16 x i32>
+    %wide_b = sext <16 x i8> %b to <16 x i32>
+    %products = mul <16 x i32> %wide_a, %wide_b
+    %sum = call i32 @llvm.vector.reduce.add.v16i32(<16 x i32> %products)
+    ret i32 %sum
+}"""
+IS_X86, IS_ARM = TARGET[0].startswith("x86"), TARGET[0].startswith(_ARM)
+FEATURES = features_of(*TARGET)
 
 
 def filled(kind: ir.VectorType, value: float) -> ir.Constant:
@@ -36,8 +55,7 @@ class Generic:
     # The blocks that fill the registers. Leftover rows take the smaller sizes.
     tiles: ClassVar[int] = 1
     rows: ClassVar[tuple[int, ...]] = (2, 1)
-    attention_vectors: ClassVar[int] = 1
-    attention_queries: ClassVar[tuple[int, ...]] = (2, 1)
+    attention_blocks: ClassVar[dict[int, int]] = {2: 1, 1: 1}  # by a number of queries, one of vectors
     lane_rows: ClassVar[tuple[int, ...]] = (3, 1)
     small_bias: ClassVar[int] = 0  # what `small_dots` wants added to each weight
     shifted: ClassVar[ir.VectorType] = INTS  # the narrowest lanes that shift quickly
@@ -188,7 +206,7 @@ class Avx2(Generic):
     name = "avx2"
     needs = frozenset({"avx2", "fma", "f16c"})
     rows: ClassVar[tuple[int, ...]] = (4, 2, 1)
-    attention_vectors = 2
+    attention_blocks: ClassVar[dict[int, int]] = {6: 1, 4: 1, 2: 2, 1: 4}
     lane_rows: ClassVar[tuple[int, ...]] = (6, 2, 1)
     small_bias = SMALL_WEIGHT
     panel_rows: ClassVar[tuple[int, ...]] = (2, 1)
@@ -270,8 +288,7 @@ class Avx512Vnni(AvxVnni):
     needs = Avx2.needs | {"avx512f", "avx512bw", "avx512vnni"}
     tiles = 2
     rows = (8, 4, 2, 1)
-    attention_vectors = 4
-    attention_queries = (4, 2, 1)
+    attention_blocks: ClassVar[dict[int, int]] = {4: 4, 2: 4, 1: 4}
     lane_rows = (12, 4, 1)
 
     def lookup(self, table: Sequence[int], codes: ir.Value) -> ir.Value:
@@ -287,7 +304,7 @@ class Neon(Generic):
     name = "neon"
     needs = frozenset({"dotprod"})
     rows = (4, 2, 1)
-    attention_vectors = 2
+    attention_blocks: ClassVar[dict[int, int]] = {6: 1, 2: 2, 1: 4}
     lane_rows = (6, 2, 1)
     shifted = BYTES
     panel_rows = (5, 2, 1)

@@ -8,7 +8,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 
-from coli.kernels.isa import IS_X86, Generic, i64
+from coli.kernels.isa import IS_ARM, IS_X86, Generic, i32, i64
 from coli.kernels.jit import ROUTINE_ARITY
 
 
@@ -103,6 +103,8 @@ def pause(_typing: Any) -> Any:
     def generate(context: Any, builder: ir.IRBuilder, _signature: Any, _values: Any) -> Any:
         if IS_X86:
             Generic(builder).call("llvm.x86.sse2.pause", ir.VoidType())
+        elif IS_ARM:  # most cores ignore `yield`, and a barrier takes about as long as x86's pause
+            Generic(builder).call("llvm.aarch64.isb", ir.VoidType(), i32(15))
         return context.get_dummy_value()
 
     return types.void(), generate
