@@ -7,7 +7,7 @@ kernels reach through its address, so that one kernel serves every encoding.
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Generic, ParamSpec, TypeVar, cast
 
@@ -16,6 +16,8 @@ import numpy as np
 import xxhash
 from llvmlite import ir
 from numba import types
+from numba.core.caching import FunctionCache
+from numba.core.ccallback import CFunc
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 from numpy.typing import NDArray
@@ -39,13 +41,25 @@ REVISION = xxhash.xxh3_64_hexdigest(_SOURCES + repr(TARGET).encode())
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}
 
 
-def _compile(compiler: Callable[..., Any], function: Callable[..., Any], name: str) -> Any:
+class _Cache(FunctionCache):
+    def load_overload(self, signature: Any, target_context: Any) -> Any:
+        """Numba would first import all that it can compile, and SciPy, which takes longer than the rest."""
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(signature, target_context)
+
+
+def _compile(name: str, function: Callable[..., Any], make: Callable[[], Any], *signature: Any) -> Any:
+    """`make` gives Numba's object for the function, not compiled yet."""
     # Numba's cache is named after the function and misses edits to other files, so the name covers them.
     function.__qualname__ = f"{name}_{REVISION}"
     try:
-        return compiler(cache=True, **_OPTIONS)(function)
+        compiled = make()
+        compiled._cache = _Cache(function)
+        compiled.compile(*signature)
     except (OSError, RuntimeError):  # nowhere to keep the code, or no room: that costs only time
-        return compiler(**_OPTIONS)(function)
+        compiled = make()
+        compiled.compile(*signature)
+    return compiled
 
 
 class Kernel(Generic[P, R]):
@@ -76,11 +90,10 @@ class Kernel(Generic[P, R]):
         signature = tuple(
             types.int64 if p.annotation is int else p.annotation.__metadata__[0] for p in parameters
         )
-
-        def compiler(**options: Any) -> Any:
-            return numba.njit(signature, nogil=True, no_cfunc_wrapper=True, **options)
-
-        return _compile(compiler, self._function, self._function.__name__)
+        make = partial(numba.njit, self._function, nogil=True, no_cfunc_wrapper=True, **_OPTIONS)
+        compiled = _compile(self._function.__name__, self._function, make, signature)
+        compiled.disable_compile()
+        return compiled
 
 
 def kernel(function: Callable[P, R]) -> Kernel[P, R]:
@@ -99,12 +112,9 @@ _c_functions: dict[str, Any] = {}
 
 def c_function(function: Callable[..., None], name: str) -> Any:
     """Compile a function of integers, for kernels to call by its `address`. `name` identifies it."""
-
-    def compiler(**options: Any) -> Any:
-        return numba.cfunc(types.void(*[types.int64] * function.__code__.co_argcount), **options)
-
     if name not in _c_functions:
-        _c_functions[name] = _compile(compiler, function, name)
+        signature = (types.int64,) * function.__code__.co_argcount, types.void
+        _c_functions[name] = _compile(name, function, partial(CFunc, function, signature, {}, dict(_OPTIONS)))
     return _c_functions[name]
 
 

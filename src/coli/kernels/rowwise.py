@@ -19,6 +19,7 @@ from coli.kernels.vector import (
 )
 
 _LEAST_ROWS = 4  # fewer aren't worth another thread's while
+_LOWEST = np.finfo(np.float32).min  # out here, or loading the kernel would import much of Numba, and SciPy
 
 
 def rms_norm(x: Rows, weight: Floats, eps: float) -> Rows:
@@ -182,10 +183,10 @@ def top_k(scores: Rows, k: int) -> tuple[IntRows, Rows]:
 
 @task
 def _top_k_some(index: int, scores: Rows, scratch: Rows, chosen: IntRows, values: Rows) -> None:
-    lowest, left = np.finfo(np.float32).min, scratch[index]
+    left = scratch[index]
     for row in range(index * _LEAST_ROWS, min((index + 1) * _LEAST_ROWS, len(scores))):
         for i in range(0, len(left), LANES):  # a NaN ranks last, and the choices stay distinct
-            store(left, i, maximum(lowest, load(scores[row], i)))
+            store(left, i, maximum(_LOWEST, load(scores[row], i)))
         for rank in range(chosen.shape[1]):
             top, place = largest(left), 0
             for i in range(0, len(left), LANES):
