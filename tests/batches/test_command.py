@@ -20,7 +20,7 @@ def test_each_line_gets_the_answer_that_it_gets_alone(batch, shared_engine):
     batch.write(
         {"prompt": "sky"},
         "",
-        {"id": "b", "messages": [kind, user("blue")], "max_tokens": 5, "seed": None},
+        {"id": "b", "messages": [kind, user("blue")], "max_tokens": 5.0, "seed": None},
         {"id": "b", "prompt": "the", "raw": True, "seed": 2, "metadata": {"mine": 1}},
         {"prompt": [5, 6], "logit_bias": {"70": 100}, "logprobs": 2},
     )
