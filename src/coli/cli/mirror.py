@@ -43,7 +43,8 @@ def mirror(
 
     store = open_model(settings, progress, lambda _needs: None).store
     history = open_history(store, replace(settings, history="frozen"), progress)
-    staged = stage_mirror(store, Path(dest).expanduser().absolute(), history.usage, limit, progress, verify)
+    usage = history.usage[: len(store.layout.experts)]  # the draft layer isn't staged
+    staged = stage_mirror(store, Path(dest).expanduser().absolute(), usage, limit, progress, verify)
     if settings.pin:  # its counts are lifted above the history's, so a share of their sum says nothing
         staged = staged._replace(usage_share=None)
     if as_json:
