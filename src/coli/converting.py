@@ -30,10 +30,11 @@ def convert(
     threads: int | None = None,
     delete_source: bool = False,
     importance: PathOrName | None = None,
+    home: PathOrName | None = None,
     progress: Progress | None = None,
 ) -> Converted:
     """Write a container from a folder or a hub id. Run again, it resumes, or mends what is damaged."""
-    settings = Settings.resolve({"model": source, "threads": threads}, os.environ)
+    settings = Settings.resolve({"model": source, "threads": threads, "home": home}, os.environ)
     team.use(settings.threads or machine.default_threads())
     folder = Path(destination).expanduser()
     progress = progress or StderrProgress()

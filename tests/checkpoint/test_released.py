@@ -1,11 +1,15 @@
 """Containers as each format version wrote them. They must open in every later release: never remake one."""
 
+import json
+
 import numpy as np
 import pytest
+import tiny
 from support import ROOT, error_in_range
 
 import coli
-from coli.checkpoint.container import FORMAT_VERSION
+from coli.checkpoint.container import FORMAT_VERSION, read_manifest
+from coli.checkpoint.precision import Precision
 
 RELEASED = sorted((ROOT / "tests" / "released").glob("container-*"))
 
@@ -19,3 +23,24 @@ def test_it_gives_the_logits_that_it_gave(folder):
 
 def test_every_version_has_one():
     assert {int(folder.name.split("-")[1]) for folder in RELEASED} == set(range(1, FORMAT_VERSION + 1))
+
+
+def test_an_earlier_conversion_is_mended_in_what_its_encodings_were_then(checkpoint, tmp_path, monkeypatch):
+    then = read_manifest(ROOT / "tests" / "released" / "container-2-q3").precision
+    with monkeypatch.context() as patch:
+        patch.setattr(Precision, "choose", lambda *_, **__: then)
+        coli.convert(checkpoint, tmp_path, experts="q3", dense="q4")
+    files = {path: path.read_bytes() for path in tmp_path.glob("*.safetensors")}
+    for name in ("dense", "experts"):
+        (tmp_path / f"{name}-000.safetensors").unlink()
+    assert coli.convert(checkpoint, tmp_path, experts="q3", dense="q4").files_written == 2
+    assert {path: path.read_bytes() for path in files} == files and not then.experts.trellis
+
+
+@pytest.mark.parametrize(("kv_heads", "dense", "version"), [(1, "q4", 4), (6, "q4", 2), (1, "q8", 2)])
+def test_only_shared_values_in_q4_get_six_bits_and_need_the_new_version(kv_heads, dense, version, tmp_path):
+    source = tiny.save(tiny.model("granite", num_key_value_heads=kv_heads), tmp_path / "source")
+    result = coli.convert(source, tmp_path / "out", dense=dense)
+    assert json.loads((result.folder / "coli.json").read_text())["format_version"] == version
+    found = {(name.split(".")[-2], encoding.name) for name, encoding in result.precision.exceptions.items()}
+    assert found == ({("v_proj", "q6")} if version == 4 else set())

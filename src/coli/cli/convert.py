@@ -4,14 +4,15 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from coli.cli.options import DENSE_ENCODINGS, EXPERT_ENCODINGS, AsJson
+from coli.cli.completion import models
+from coli.cli.options import DENSE_ENCODINGS, EXPERT_ENCODINGS, AsJson, Home
 from coli.cli.output import print_json
 from coli.terminal import note
 from coli.units import format_size
 
 
 def convert(
-    source: Annotated[str, Argument(help="A checkpoint's folder or hub id.")],
+    source: Annotated[str, Argument(help="A checkpoint's folder or hub id.", autocompletion=models)],
     dest: Annotated[str, Argument(help="A new or empty folder, or an earlier try at the same conversion.")],
     experts: Annotated[
         str | None,
@@ -31,6 +32,7 @@ def convert(
         str | None,
         Option("--importance", metavar="FILE", help="From `coli calibrate`: less loss at the same size."),
     ] = None,
+    home: Home = None,
     as_json: AsJson = False,
 ) -> None:
     """Write a container. Run again, it resumes, or mends damaged files."""
@@ -44,6 +46,7 @@ def convert(
         threads=threads,
         delete_source=delete_source,
         importance=importance,
+        home=home,
     )
     if as_json:
         encodings = {"experts": result.precision.experts.name, "dense": result.precision.dense.name}
