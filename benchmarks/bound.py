@@ -4,11 +4,11 @@ import json
 import math
 import sys
 from pathlib import Path
-from statistics import mean
+from statistics import mean, median
 
 import numpy as np
 import psutil
-from common import machine, output_of
+from common import machine, output_of, spread
 
 from coli.checkpoint.table import Role
 from coli.decoding.meter import Meter
@@ -52,13 +52,13 @@ def within_budget(engine) -> dict[str, bool]:
 def against_the_bound(
     engine, runs: list[tuple[str, int, int, float]], files: Path | None = None
 ) -> dict[str, bool]:
-    """A run is a name, a number of passes, their rows, and the least share of the bound."""
+    """A run is a name, a number of passes, their rows, and the least share of the bound. It may be repeated."""
 
     def probe() -> dict[str, float]:  # in a process of its own, to keep it out of this one's RSS
         script = Path(__file__).with_name("machine_speeds.py")
         return json.loads(output_of(sys.executable, script, files or engine.folder, engine.threads))
 
-    targets, before = {}, probe()
+    shares, before = {}, probe()
     with engine.runner.sequence() as sequence:
         feed(engine, sequence, 3, 1)
         while engine.runner.cache.traffic.misses < 1.5 * sum(
@@ -86,5 +86,8 @@ def against_the_bound(
         print(
             "  billions a second:", {key: round(value / 1e9, 1) for key, value in speed.items()}, flush=True
         )
-        targets[f"{name} at {least:.0%} of the bound ({share:.0%})"] = share >= least
-    return targets
+        shares.setdefault((name, least), []).append(100 * share)
+    return {
+        f"{name} at {least:.0%} of the bound: {spread(own, 0)}": median(own) >= 100 * least
+        for (name, least), own in shares.items()
+    }

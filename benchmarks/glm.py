@@ -16,14 +16,15 @@ from coli.memory.pages import pages_for
 from coli.models.batch import Sequence
 
 
-def whole(model: str, ram: str, prompt: int) -> None:
+def whole(model: str, ram: str, prompt: int, rounds: int) -> None:
     engine = coli.load(model, ram=ram, history="frozen")
     ready = time.time() - psutil.Process().create_time()
     describe(engine)
-    runs = [("decode", 16, 1, 0.7 if engine.plan.streamed_bytes else 0.85), ("prompt", 1, prompt, 0.5)]
-    targets = {f"ready in 15 s ({ready:.1f})": ready <= 15} | against_the_bound(
-        engine, runs if prompt else runs[:1]
+    for_decode, for_prompt = (0.7, 0.5) if engine.plan.streamed_bytes else (0.92, 0.75)
+    runs = [("decode", 16, 1, for_decode)] * rounds + [("prompt", 1, prompt, for_prompt)] * rounds * bool(
+        prompt
     )
+    targets = {f"ready in 15 s ({ready:.1f})": ready <= 15} | against_the_bound(engine, runs)
     conclude(targets | within_budget(engine))
 
 
@@ -99,6 +100,7 @@ if __name__ == "__main__":
         command.add_argument("model")
         command.add_argument("--ram", default=ram)
     commands.choices["whole"].add_argument("--prompt", type=int, default=512, help="its tokens; 0 for none")
+    commands.choices["whole"].add_argument("--rounds", type=int, default=1)
     command.add_argument("tiles", help="what `coli convert` makes of the model, a container of colibri's")
     arguments = vars(parser.parse_args())
     arguments.pop("function")(**arguments)

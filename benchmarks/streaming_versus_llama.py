@@ -7,12 +7,11 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 import psutil
 import random_gguf
-from common import COLI, conclude, machine, spread
+from common import COLI, compared, conclude, machine
 
 import coli
 
@@ -69,7 +68,7 @@ arguments = parser.parse_args()
 container, gguf = make_models(arguments.folder)
 files, work = (
     [gguf, *container.glob("*.safetensors")],
-    ("-p", 0, "-n", arguments.tokens, "-t", arguments.threads),
+    ("-p", 512, "-n", arguments.tokens, "-t", arguments.threads),
 )
 
 drop_from_page_cache(files)
@@ -78,21 +77,18 @@ while psutil.virtual_memory().available > free + HELD_AT_ONCE / 2:
     held.append(np.ones(HELD_AT_ONCE, np.uint8))
 print(f"{machine()}; synthetic weights; {psutil.virtual_memory().available / 1e9:.2f} GB free", flush=True)
 
-pairs = []
+prompt, decode = [], []
 for _ in range(arguments.rounds):
     drop_from_page_cache(files)
     ours, our_bytes = run(*COLI, "bench", "-m", container, *work, "--history=off", "--json")
     drop_from_page_cache(files)
     # Repacking would copy every weight into memory.
-    (theirs,), their_bytes = run(
-        arguments.llama_bench, "-m", gguf, *work, "--repack", 0, "-r", 1, "-o", "json"
-    )
-    pairs.append((ours["decode_tok_s"], theirs["avg_ts"]))
+    theirs, their_bytes = run(arguments.llama_bench, "-m", gguf, *work, "--repack", 0, "-r", 1, "-o", "json")
+    prompt.append((ours["prefill_tok_s"], theirs[0]["avg_ts"]))
+    decode.append((ours["decode_tok_s"], theirs[1]["avg_ts"]))
     print(
-        f"coli {pairs[-1][0]:.2f} tok/s, hit rate {ours['hit_rate']:.0%}, read {our_bytes / 1e9:.1f} GB; "
-        f"llama.cpp {pairs[-1][1]:.2f} tok/s, read {their_bytes / 1e9:.1f} GB",
+        f"coli read {our_bytes / 1e9:.1f} GB, at a hit rate of {ours['hit_rate']:.0%}; "
+        f"llama.cpp read {their_bytes / 1e9:.1f} GB; tok/s {np.round([prompt[-1], decode[-1]], 1).tolist()}",
         flush=True,
     )
-(ours, theirs), ratios = zip(*pairs, strict=True), [a / b for a, b in pairs]
-print(f"decode: coli {spread(ours, 2)} tok/s, llama.cpp {spread(theirs, 2)} tok/s, ratio {spread(ratios, 2)}")
-conclude({"decode at least 2.5 times llama.cpp": median(ratios) >= 2.5})
+conclude(compared("decode", decode, 3) | compared("prompt", prompt, 3))

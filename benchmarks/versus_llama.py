@@ -2,9 +2,8 @@
 
 import argparse
 import json
-from statistics import median
 
-from common import coli_json, conclude, machine, output_of, spread
+from common import coli_json, compared, conclude, machine, output_of
 
 from coli.kernels.isa import NATIVE
 
@@ -14,23 +13,23 @@ parser.add_argument("llama_bench", help="the binary, built for this CPU")
 parser.add_argument("gguf", help="the same model in Q4_0")
 parser.add_argument("--threads", type=int, default=2)
 parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument("--depth", type=int, default=4000, help="0 leaves that comparison out")
 arguments = parser.parse_args()
-work = "-p", 512, "-n", 128, "-t", arguments.threads
+
+
+def speeds(*work: object) -> tuple[tuple[float, float], tuple[float, float]]:
+    """For the prompt and for decoding: coli's, and llama.cpp's."""
+    work = *work, "-n", 128, "-t", arguments.threads
+    ours = coli_json("bench", "-m", arguments.container, *work)
+    runs = json.loads(output_of(arguments.llama_bench, "-m", arguments.gguf, *work, "-r", 1, "-o", "json"))
+    theirs = {bool(run["n_gen"]): run["avg_ts"] for run in runs}
+    return (ours["prefill_tok_s"], theirs.get(False, 0)), (ours["decode_tok_s"], theirs[True])
+
 
 print(machine())
-prompt, decode = [], []  # a pair of speeds for each round
-for _ in range(arguments.rounds):
-    ours = coli_json("bench", "-m", arguments.container, *work)
-    theirs = json.loads(output_of(arguments.llama_bench, "-m", arguments.gguf, *work, "-r", 1, "-o", "json"))
-    prompt.append((ours["prefill_tok_s"], next(run["avg_ts"] for run in theirs if run["n_prompt"])))
-    decode.append((ours["decode_tok_s"], next(run["avg_ts"] for run in theirs if run["n_gen"])))
-
-targets = {}
-for name, pairs, least in (
-    ("prompt", prompt, 2.0 if "vnni" in NATIVE.name else 1.5),
-    ("decode", decode, 1.0),
-):
-    (ours, theirs), ratios = zip(*pairs, strict=True), [a / b for a, b in pairs]
-    print(f"{name}: coli {spread(ours)} tok/s, llama.cpp {spread(theirs)} tok/s, ratio {spread(ratios, 2)}")
-    targets[f"{name} at least {least} times llama.cpp"] = median(ratios) >= least
+prompt, decode = zip(*(speeds("-p", 512) for _ in range(arguments.rounds)), strict=True)
+targets = compared("decode", decode, 1.4) | compared("prompt", prompt, 4 if "vnni" in NATIVE.name else 2.5)
+if arguments.depth:
+    deep = [speeds("-p", 0, "-d", arguments.depth)[1] for _ in range(arguments.rounds)]
+    targets |= compared(f"decode after {arguments.depth:,}", deep, 1.2)
 conclude(targets)
