@@ -12,7 +12,8 @@ gpu:
 	@$(PYTHON) benchmarks/gpu.py $(BENCH)
 
 arm:
-	@scripts/arm -m pytest -p no:cacheprovider tests/kernels tests/checkpoint/test_released.py tests/test_families.py -k "$(ARM_TESTS)" $(ARGS)
+	@scripts/arm -m pytest \
+		tests/kernels tests/checkpoint/test_released.py tests/test_families.py -k "$(ARM_TESTS)" $(ARGS)
 
 lint:
 	@$(PYTHON) -m ruff check .

@@ -52,7 +52,7 @@ def within_budget(engine) -> dict[str, bool]:
 def against_the_bound(
     engine, runs: list[tuple[str, int, int, float]], files: Path | None = None
 ) -> dict[str, bool]:
-    """A run is a name, a number of passes, their rows, and the least share of the bound. It may be repeated."""
+    """A run is a name, its passes, their rows, and the least share of the bound. Names may repeat."""
 
     def probe() -> dict[str, float]:  # in a process of its own, to keep it out of this one's RSS
         script = Path(__file__).with_name("machine_speeds.py")

@@ -174,7 +174,7 @@ class TestToolCallingConversations:
         options = {"model": "m", "tools": [WEATHER | {"input_schema": CITY}], "max_tokens": 60}
         with site.anthropic.messages.stream(messages=[ASKED], **options) as stream:
             message = stream.get_final_message()
-        (call,) = message.content
+        (call,) = (block for block in message.content if block.type != "text")  # it may write on after it
         assert (message.stop_reason, call.name, call.input) == ("tool_use", "get_weather", {"city": "Oslo"})
         result = {"type": "tool_result", "tool_use_id": call.id, "content": RESULT}
         messages = [

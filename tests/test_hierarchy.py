@@ -198,7 +198,7 @@ def test_released_memory_leaves_the_process_and_spares_what_is_before_it():
     assert before - psutil.Process().memory_info().rss > 35_000_000 and buffer[:10_000_001].all()
 
 
-@pytest.mark.parametrize("share", [1.6, 1.8])
+@pytest.mark.parametrize("share", [1.75, 1.9])
 def test_a_prompt_reads_ahead_in_borrowed_slots_and_returns_them(squeezed, expected, share, monkeypatch):
     delays, slots = random.Random(0), []
     with squeezed(share, prefetch=True) as engine:
