@@ -87,3 +87,17 @@ def test_mistakes(checkpoint, engine, importance, tmp_path):
     with pytest.raises(coli.ColiError, match="can't be written"):
         coli.calibrate(engine, TEXT, tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["bad"]
+
+
+def test_without_a_text_the_values_small_columns_count_as_important(tmp_path):
+    model, loud = tiny.model("granite"), [3, 70]
+    attention = model.model.layers[0].self_attn
+    with torch.no_grad():
+        attention.v_proj.weight[:, loud] /= 8
+    folder = coli.convert(tiny.save(model, tmp_path / "source"), tmp_path / "out", dense="q4").folder
+    with coli.load(folder) as engine:
+        weights = attention.q_proj.weight.detach().numpy()
+        errors = ((engine.runner.model.weights.layer(0).q.take(np.arange(len(weights))) - weights) ** 2).mean(
+            0
+        )
+    assert errors[loud].max() < 0.4 * np.median(errors)

@@ -76,6 +76,15 @@ def test_a_model_is_fetched_once_and_then_needs_no_hub(hub, checkpoint, containe
     assert ask(MODEL, env=hub.env)[0] == expected and not hub.requests
 
 
+def test_a_matrix_that_guides_others_comes_in_its_turn(hub, checkpoint, tmp_path):
+    hub.folder = checkpoint
+    far, near = (
+        coli.convert(name, tmp_path / str(n), dense="q4") for n, name in enumerate([MODEL, checkpoint])
+    )
+    for path in near.folder.glob("*.safetensors"):
+        assert (far.folder / path.name).read_bytes() == path.read_bytes()
+
+
 def test_weights_come_in_few_requests_and_never_touch_the_disk(hub, is_converted_release, tmp_path, notices):
     assert is_converted_release(coli.convert(MODEL, tmp_path / "out", progress=notices).folder)
     assert not list((tmp_path / "hub").rglob("*.safetensors"))

@@ -20,6 +20,7 @@ from coli.kernels.jit import Floats, Rows
 
 FORMAT_VERSION = 1
 EXPERTS, MIDDLES = "experts", "middles"
+_FURTHEST_GUESS = 64  # times the median
 _REMEDY = "Make it with `coli calibrate`, on a container of the same model."
 
 
@@ -31,6 +32,12 @@ def write_importance(path: Path, arrays: Iterable[tuple[str, Rows]]) -> None:
                 with archive.open(f"{name}.npy", "w") as entry:  # one at a time, unlike np.savez
                     np.save(entry, values)
         scratch.replace(path)
+
+
+def guessed_from(values: Iterable[Rows]) -> Floats:
+    """From a value matrix's rows, with no text: training leaves its columns small where inputs are large."""
+    squares = sum(np.square(rows, dtype=np.float64).sum(0) for rows in values) + np.float64(1e-30)
+    return np.asarray((np.median(squares) / squares).clip(1 / _FURTHEST_GUESS, _FURTHEST_GUESS), np.float32)
 
 
 class Importance:

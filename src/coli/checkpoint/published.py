@@ -22,13 +22,14 @@ from coli.checkpoint.catalog import (
 )
 from coli.checkpoint.companions import COMPANIONS, CONFIG, found_in
 from coli.checkpoint.files import FETCH_AGAIN
+from coli.checkpoint.importance import guessed_from
 from coli.checkpoint.layout import Part
 from coli.checkpoint.shards import Span
 from coli.checkpoint.source import Cost, Source
 from coli.checkpoint.table import Role, Tensor
 from coli.errors import ColiError
 from coli.kernels.encodings import TILE, byte_values
-from coli.kernels.jit import Bytes, Rows
+from coli.kernels.jit import Bytes, Floats, Rows
 from coli.kernels.quantize import LARGEST_WEIGHT, quantize
 from coli.kernels.retile import retile
 
@@ -90,6 +91,11 @@ class Checkpoint(Catalog, Source):
         held = self._held(tensor)
         return held.values(rows, list(map(self._fetch, held.spans(rows))))
 
+    def _sound_rows(self, tensor: Tensor, rows: range) -> Rows:
+        values = self.read(tensor, rows)
+        self._require_sound(tensor, values.min(), values.max())
+        return values
+
     def _require_sound(self, tensor: Tensor, least: float, most: float) -> None:
         if not (least >= -LARGEST_WEIGHT and most <= LARGEST_WEIGHT):
             raise ColiError(
@@ -97,7 +103,9 @@ class Checkpoint(Catalog, Source):
                 f"{LARGEST_WEIGHT:,.0f}, so the checkpoint is damaged. {FETCH_AGAIN}"
             )
 
-    def _encode(self, part: Part, rows: range, contents: list[Bytes]) -> Bytes:
+    def _encode(
+        self, part: Part, rows: range, contents: list[Bytes], importance: Floats | None = None
+    ) -> Bytes:
         tensor, held = part.tensor, self._held(part.tensor)
         if scale_type := part.encoding.byte_scales:
             codes, scales, factor = held.packed(rows, contents)
@@ -107,25 +115,30 @@ class Checkpoint(Catalog, Source):
             return retile(codes, scales, tensor.shape[-1], part.encoding, factor=factor if ends else None)
         values = tensor.arrange(held.values(rows, contents))
         self._require_sound(tensor, values.min(), values.max())
-        if not part.tiled:
-            return values.view(np.uint8).ravel()
-        return quantize(values, part.encoding, self.importance.of(tensor) if self.importance else None)
+        return quantize(values, part.encoding, importance) if part.tiled else values.view(np.uint8).ravel()
+
+    def _guide(self, part: Part) -> Tensor | None:
+        """What is read before the part, to weigh its columns by."""
+        return None if self.importance or not part.encoding.levels else part.tensor.guide
 
     def encode(self, part: Part) -> Iterator[Bytes]:
         earlier, kept = self._shared, dict[Span, Bytes]()
-        self._shared = kept
+        self._shared, importance = kept, self.importance.of(part.tensor) if self.importance else None
+        if guide := self._guide(part):
+            importance = guessed_from(self._sound_rows(guide, rows) for rows in _pieces(guide))
         for rows in _pieces(part.tensor):
             spans = self._spans(part.tensor, rows)
             contents = [earlier[span] if span in earlier else self._fetch(span) for span in spans]
             if _takes_turns(part.tensor):
                 kept |= zip(spans, contents, strict=True)
-            yield self._encode(part, rows, contents)
+            yield self._encode(part, rows, contents, importance)
 
     def _requests(self, parts: list[Part]) -> Iterator[Span]:
         """What `encode` will fetch from afar, in its order."""
         shared = set[Span]()
         for part in parts:
-            spans = [span for rows in _pieces(part.tensor) for span in self._spans(part.tensor, rows)]
+            tensors = filter(None, (self._guide(part), part.tensor))
+            spans = [span for each in tensors for rows in _pieces(each) for span in self._spans(each, rows)]
             yield from (span for span in spans if span not in shared and span.file not in self.local_shards)
             shared = set(spans if _takes_turns(part.tensor) else ())
 

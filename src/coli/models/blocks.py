@@ -143,11 +143,15 @@ def attention_tensors(config: GroupedQueryConfig, prefix: str, published: str = 
     hidden = config.hidden_size
     queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
     values = Tensor(f"{prefix}.self_attn.v_proj.weight", (keys, hidden), Role.DENSE, published=published)
+    q, k = (
+        Tensor(f"{prefix}.self_attn.{name}_proj.weight", (rows, hidden), Role.DENSE, published=published)
+        for name, rows in (("q", queries), ("k", keys))
+    )
     return {
         "input_norm": Tensor(f"{prefix}.input_layernorm.weight", (hidden,), Role.VECTOR),
-        "q": Tensor(f"{prefix}.self_attn.q_proj.weight", (queries, hidden), Role.DENSE, published=published),
-        "k": Tensor(f"{prefix}.self_attn.k_proj.weight", (keys, hidden), Role.DENSE, published=published),
-        "v": replace(values, sensitive=keys < queries),
+        "q": replace(q, guide=values),
+        "k": replace(k, guide=values),
+        "v": replace(values, sensitive=keys < queries, guide=values),
         "o": Tensor(f"{prefix}.self_attn.o_proj.weight", (hidden, queries), Role.DENSE, published=published),
         "post_attention_norm": Tensor(f"{prefix}.post_attention_layernorm.weight", (hidden,), Role.VECTOR),
     }
