@@ -17,6 +17,7 @@ from coli.kernels.isa import LANES, NATIVE, Generic
 from coli.kernels.jit import Float32, Floats, IntRows, Ints, Rows, helper, kernel
 from coli.kernels.native import address_of, call, stack, view
 from coli.kernels.paging import PAGE_TOKENS, PageTable, Places
+from coli.kernels.rowwise import rotate_rows
 from coli.kernels.team import ceil_div, spread, task, team
 from coli.kernels.vector import (
     count_from,
@@ -112,10 +113,12 @@ class Attention:
         offset: int,
         relative: Relative | None = None,
         earliest: int = 0,
+        turns: Rows = _NOTHING,
     ) -> Rows:
         """Add the rows' keys and values to the pages, `offset` bytes in, and attend to those so far.
 
-        A key before the position `earliest` is seen by its own query alone.
+        A key before the position `earliest` is seen by its own query alone. `turns` are applied to `q` and
+        `k` first, in place.
         """
         fits = q.shape == (table.rows, self.heads * self.head_dim)
         if not (fits and k.shape == v.shape == (table.rows, self.kv_heads * self.head_dim)):
@@ -124,6 +127,8 @@ class Attention:
             raise ValueError(f"a layer at {offset} doesn't lie in a page of {table.page_bytes} bytes")
         if relative and relative.features.shape != (len(q), self.heads * len(relative.profiles)):
             raise ValueError(f"features {relative.features.shape} don't fit {len(q)} rows of {self}")
+        if turns is not _NOTHING and turns.shape != (len(q), self.head_dim):
+            raise ValueError(f"turns {turns.shape} don't fit {len(q)} rows of {self}")
         fields = np.append(self._fields[:_EARLIEST], earliest) if earliest > 0 else self._fields
         bias = (relative.features, relative.by_slot()) if relative else (_NOTHING, _NOTHING)
         out, shares = np.empty(q.shape, np.float32), _NOTHING
@@ -135,7 +140,7 @@ class Attention:
         ):
             shares = np.zeros((len(q) * self.heads * segments, self.head_dim + 2), np.float32)
         places = table.stretches, table.pages, offset
-        _attend.run(team.board(), fields, *places, q, k, v, self.scale, *bias, shares, out)
+        _attend.run(team.board(), fields, *places, q, k, v, turns, self.scale, *bias, shares, out)
         return out
 
 
@@ -344,6 +349,7 @@ def _attend(
     q: Rows,
     k: Rows,
     v: Rows,
+    turns: Rows,
     scale: Float32,
     features: Rows,
     profiles: Rows,
@@ -351,6 +357,9 @@ def _attend(
     out: Rows,
 ) -> None:
     tasks, queries = len(stretches) * shape[_KV_HEADS], q.size // shape[_HEAD_DIM]
+    if len(turns):
+        rotate_rows(board, q, turns)
+        rotate_rows(board, k, turns)
     spread(board, tasks, _remember(shape, stretches, pages, offset, k, v))
     job = _attend_some(shape, stretches, pages, offset, q, scale, features, profiles, shares, out)
     spread(board, tasks * max(1, len(shares) // queries), job)

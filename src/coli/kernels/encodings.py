@@ -134,6 +134,15 @@ class Encoding:
         """A view of the scales of `tiles` [tiles, groups, block]: [tiles, groups, 16], floats or bytes."""
         return tiles[..., self.code_bytes :].view("u1" if self.byte_scales else f"f{self.scale_bytes}")
 
+    def _levels_of(self, words: NDArray[np.uint32]) -> NDArray[np.int8]:
+        quads = QUADS[self.code_bits]
+        runs = words.view(np.uint8).reshape(-1, len(quads) * self.code_bits // 8, 4)
+        codes = np.zeros((len(runs), len(quads), 4), np.uint8)
+        for quad, fields in enumerate(quads):
+            for vector, shift, width, low in fields:
+                codes[:, quad] |= (runs[:, vector] >> shift & 2**width - 1) << low
+        return np.array(self.levels, np.int8)[codes]
+
     def decode_inputs(self, prepared: NDArray[np.uint8]) -> NDArray[np.float32]:
         """The values of prepared rows [rows, bytes], padding included."""
         if not self.integer_inputs:
@@ -157,13 +166,7 @@ class Encoding:
             first, second = np.split(np.moveaxis(own, -1, 0), 2)
             before = first_chain(scales.view(np.uint16).astype(np.uint32))
             own = np.stack([*codes_of(before, *first), *codes_of(first[0], *second)], axis=-1)
-        quads = QUADS[self.code_bits]
-        runs = np.ascontiguousarray(own).view(np.uint8).reshape(-1, len(quads) * self.code_bits // 8, 4)
-        codes = np.zeros((len(runs), len(quads), 4), np.uint8)
-        for quad, fields in enumerate(quads):
-            for vector, shift, width, low in fields:
-                codes[:, quad] |= (runs[:, vector] >> shift & 2**width - 1) << low
-        values = np.array(self.levels, np.int8)[codes] if self.levels else codes.view(np.int8)
+        values = self._levels_of(np.ascontiguousarray(own)) if self.levels else own.view(np.int8)
         scales = byte_values(self.byte_scales)[scales] / 2 if self.byte_scales else scales.astype(np.float32)
         in_order = values.reshape(-1, 2, 4).swapaxes(1, 2).reshape(*scales.shape, -1)
         return (in_order * scales[..., None]).reshape(len(rows), -1)

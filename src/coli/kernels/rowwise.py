@@ -128,6 +128,11 @@ def _rotate_some(index: int, size: int, x: Rows, turns: Rows) -> None:
 
 @kernel
 def _rotate(board: Ints, x: Rows, turns: Rows) -> None:
+    rotate_rows(board, x, turns)
+
+
+@helper
+def rotate_rows(board: Ints, x: Rows, turns: Rows) -> None:
     size = task_size(board, len(x), _LEAST_ROWS)
     spread(board, ceil_div(len(x), size), _rotate_some(size, x, turns))
 
@@ -157,12 +162,17 @@ def exponentiate(row: Floats, shift: float, out: Floats) -> float:
     return lane_sum(total)
 
 
+@helper
+def _to_shares(row: Floats, out: Floats) -> None:
+    total = exponentiate(row, largest(row), out)
+    for i in range(0, len(row), LANES):
+        store(out, i, load(out, i) / total)
+
+
 @task
 def _softmax_some(index: int, size: int, x: Rows, out: Rows) -> None:
     for row in range(index * size, min((index + 1) * size, len(x))):
-        total = exponentiate(x[row], largest(x[row]), out[row])
-        for i in range(0, x.shape[1], LANES):
-            store(out[row], i, load(out[row], i) / total)
+        _to_shares(x[row], out[row])
 
 
 @kernel
@@ -171,18 +181,28 @@ def _softmax(board: Ints, x: Rows, out: Rows) -> None:
     spread(board, ceil_div(len(x), size), _softmax_some(size, x, out))
 
 
-def top_k(scores: Rows, k: int) -> tuple[IntRows, Rows]:
-    """The places and values of each row's k largest, best first. A tie goes to the earlier place."""
+def top_k(scores: Rows, k: int, as_shares: bool = False) -> tuple[IntRows, Rows]:
+    """The places and values of each row's k largest, best first. A tie goes to the earlier place.
+
+    With `as_shares`, the values go through a softmax.
+    """
     count, width = scores.shape
     if not 0 < k <= width:
         raise ValueError(f"can't choose {k} of {width}")
     chosen, values = np.empty((count, k), np.int64), np.empty((count, k), np.float32)
-    _top_k.run(team.board(), scores, np.empty((-(-count // _LEAST_ROWS), width), np.float32), chosen, values)
+    _top_k.run(
+        team.board(),
+        scores,
+        np.empty((-(-count // _LEAST_ROWS), width), np.float32),
+        chosen,
+        values,
+        int(as_shares),
+    )
     return chosen, values
 
 
 @task
-def _top_k_some(index: int, scores: Rows, scratch: Rows, chosen: IntRows, values: Rows) -> None:
+def _top_k_some(index: int, scores: Rows, scratch: Rows, chosen: IntRows, values: Rows, shares: int) -> None:
     left = scratch[index]
     for row in range(index * _LEAST_ROWS, min((index + 1) * _LEAST_ROWS, len(scores))):
         for i in range(0, len(left), LANES):  # a NaN ranks last, and the choices stay distinct
@@ -195,8 +215,10 @@ def _top_k_some(index: int, scores: Rows, scratch: Rows, chosen: IntRows, values
                     break
             chosen[row, rank], values[row, rank] = place, scores[row, place]
             left[place] = -np.inf
+        if shares:
+            _to_shares(values[row], values[row])
 
 
 @kernel
-def _top_k(board: Ints, scores: Rows, scratch: Rows, chosen: IntRows, values: Rows) -> None:
-    spread(board, len(scratch), _top_k_some(scores, scratch, chosen, values))
+def _top_k(board: Ints, scores: Rows, scratch: Rows, chosen: IntRows, values: Rows, shares: int) -> None:
+    spread(board, len(scratch), _top_k_some(scores, scratch, chosen, values, shares))

@@ -125,6 +125,9 @@ class ExpertCache:
     def _meet_warming(self, fetch: _Fetch, hits: dict[int, int], misses: dict[int, int | None]) -> None:
         """A hit that hasn't arrived is none. Those that are under way leave both dictionaries."""
         warming = self._warming[fetch.layer]
+        if not misses and all(read.arrived for _, read in warming.values()):
+            warming.clear()  # or it would take every expert's use to learn that they are here
+            return
         self._reads.abandon([warming.pop(slot)[1] for slot in misses.values() if slot in warming])
         for expert, slot in list(hits.items()):
             if slot in warming and not (read := warming.pop(slot)[1]).arrived:

@@ -106,10 +106,8 @@ class RotaryAttention:
         self.products = 2 * config.num_hidden_layers * heads[0] * config.head_dim  # for a query and a key
 
     def __call__(self, layer: int, q: Rows, k: Rows, v: Rows, batch: Batch) -> Rows:
-        turns = self._rope.turns(batch)
-        rotate(q, turns)
-        rotate(k, turns)
-        return self._attend(q, k, v, batch.pages, layer * self._attend.layer_bytes)
+        offset = layer * self._attend.layer_bytes
+        return self._attend(q, k, v, batch.pages, offset, turns=self._rope.turns(batch))
 
 
 def mlp(x: Rows, gate: Matrix, up: Matrix, down: Matrix, activation: Any = None) -> Rows:
@@ -132,10 +130,7 @@ def sigmoid_router(
 
 def softmax_router(logits: Rows, k: int, renormalise: bool) -> tuple[IntRows, Rows]:
     """The k likeliest experts and their gates, [rows, k] each."""
-    if not renormalise:
-        return top_k(softmax(logits), k)
-    chosen, best = top_k(logits, k)
-    return chosen, softmax(best)
+    return top_k(logits, k, as_shares=True) if renormalise else top_k(softmax(logits), k)
 
 
 def attention_tensors(config: GroupedQueryConfig, prefix: str, published: str = "BF16") -> dict[str, Tensor]:
