@@ -52,11 +52,12 @@ def bench(
     def draw(*shape: int) -> Any:
         return random.integers(engine.vocab_size, size=shape).tolist()
 
-    def run(sequence: Sequence, label: str, meter: Meter, phase: Phase, steps: int, rows: int) -> None:
-        profile, (stage, _, name) = Profile(), label.partition(": ")
-        watched = profiles is not None and stage == _MEASURING
+    def run(
+        sequence: Sequence, stage: str, name: str, meter: Meter, phase: Phase, steps: int, rows: int
+    ) -> None:
+        profile, watched = Profile(), profiles is not None and stage == _MEASURING
         with (
-            runner.progress.task(label, steps * rows) as advance,
+            runner.progress.task(f"{stage}: {name}", steps * rows) as advance,
             profile.watching(runner, steps, steps * rows, len(sequence.tokens)) if watched else nullcontext(),
         ):
             for tokens in draw(steps, rows):
@@ -82,12 +83,12 @@ def bench(
             meter = Meter(runner, engine.synthetic)
             if prompt_tokens:
                 with runner.sequence() as sequence:
-                    run(sequence, f"{stage}: prompt", meter, meter.prefill, 1, prompt_tokens)
+                    run(sequence, stage, "prompt", meter, meter.prefill, 1, prompt_tokens)
             if drafts and steps:
                 continue_with_drafts(meter, steps)
             elif steps:
                 with runner.sequence() as sequence:
                     if depth and stage == _MEASURING:
-                        run(sequence, "Filling: context", meter, Phase(), 1, depth)
-                    run(sequence, f"{stage}: decode", meter, meter.decode, steps, 1)
+                        run(sequence, "Filling", "context", meter, Phase(), 1, depth)
+                    run(sequence, stage, "decode", meter, meter.decode, steps, 1)
     return replace(meter.stats(prompt_tokens, 0, decode_tokens), bytes_read=engine.bytes_read)

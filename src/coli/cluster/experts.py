@@ -16,7 +16,6 @@ from coli.experts import Pending
 from coli.experts.cpu import Choice, CpuExperts, likeliest_first
 from coli.kernels.jit import IntRows, Ints, Rows
 from coli.memory.hierarchy import Hierarchy
-from coli.memory.lookahead import LEAST_BLOCK_ROWS
 from coli.memory.plan import LEAST_BLOCK
 from coli.memory.traffic import added
 
@@ -41,7 +40,6 @@ class ClusterExperts:
     def expect(self, layer: int, chosen: IntRows, certain: bool = False) -> None:
         """Workers are told without a reply, so their disks work while the driver attends."""
         experts, driver = likeliest_first(chosen), self.members.driver
-        certain = certain or len(chosen) >= LEAST_BLOCK_ROWS
         loads = self.members.place(layer, dict.fromkeys(experts, 1))
         self.memory.cache.guess(layer, experts, certain, loads.get(driver, Load()).experts)
         for member, load in loads.items():

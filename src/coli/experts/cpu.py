@@ -57,7 +57,7 @@ class CpuExperts:
         return self._memory.guessing and layer in self._layers
 
     def expect(self, layer: int, chosen: IntRows, certain: bool = False) -> None:
-        self._cache.guess(layer, likeliest_first(chosen), certain or len(chosen) >= LEAST_BLOCK_ROWS)
+        self._cache.guess(layer, likeliest_first(chosen), certain)
 
 
 def likeliest_first(chosen: IntRows) -> list[int]:

@@ -14,6 +14,7 @@ from coli.experts import Experts
 from coli.kernels import selfcheck
 from coli.kernels.activations import swiglu
 from coli.kernels.jit import Floats, IntRows, Ints, Rows
+from coli.memory.lookahead import LEAST_BLOCK_ROWS
 from coli.memory.weights import Weights
 from coli.models.batch import Batch, Sequence
 from coli.models.config import Config
@@ -87,7 +88,8 @@ class Model(ABC, Generic[C]):
         if index + 1 >= self.config.num_hidden_layers:  # the draft layer has other inputs, if it runs at all
             return
         if self.experts.wants_guess(index + 1) and (w := self.weights.at_hand(index + 1)):
-            self.experts.expect(index + 1, self.route(w, x).chosen)
+            chosen = self.route(w, x).chosen
+            self.experts.expect(index + 1, chosen, certain=len(chosen) >= LEAST_BLOCK_ROWS)
 
     # A family whose table has a draft layer provides the next two, and one of the two after them.
 
