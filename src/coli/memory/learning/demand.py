@@ -4,6 +4,8 @@ It has two sources. Each expert's share of the choices, fading at several speeds
 And text repeats itself: what followed earlier tokens routed like this one is likely to follow again.
 """
 
+import threading
+from collections import deque
 from collections.abc import Sequence
 from functools import cache
 
@@ -27,6 +29,7 @@ CONTEXT_BONUS = 3  # and grows by up to so many times if the tokens before the t
 SHARES_VOTE = 0.25  # the shares count as a vote of this weight,
 SHARES_PART = 0.15  # and as this part of the forecast however many tokens vote
 
+_MOST_UNCOUNTED = 32  # tokens
 _STEPS = (1 - 0.5 ** (1 / HALF_LIVES)).astype(np.float32)
 
 
@@ -43,8 +46,24 @@ class Demand:
         self._tokens = 0  # that went into the ring
         self._answer_tokens = 0  # the last so many of them came after the latest prompt
         self._after_token = False
+        self._uncounted, self._counting = deque[list[int]](), threading.Lock()
 
     def add(self, experts: list[int], rows: list[int] | None) -> None:
+        """Single tokens are counted once they matter, or many in a row, which is cheaper."""
+        if rows is None:
+            self._uncounted.append(list(experts))
+            if len(self._uncounted) >= _MOST_UNCOUNTED:
+                self._catch_up()
+        else:
+            self._catch_up()
+            self._count(experts, rows)
+
+    def _catch_up(self) -> None:
+        with self._counting:  # a watcher may ask for the shares
+            while self._uncounted:
+                self._count(self._uncounted.popleft(), None)
+
+    def _count(self, experts: list[int], rows: list[int] | None) -> None:
         if (highest := max(experts)) >= self.experts:
             self._grow(highest + 1)
         self._after_token = rows is None
@@ -85,19 +104,23 @@ class Demand:
 
     def lately(self) -> Floats:
         """The same from recency and frequency alone, which holds for longer."""
+        self._catch_up()
         shares: Floats = BLEND @ self._shares
         return shares
 
     def lasting(self) -> Floats:
         """Each expert's share over hundreds of tokens."""
+        self._catch_up()
         shares: Floats = self._shares[-1]
         return shares
 
     def ever_used(self) -> list[int]:
+        self._catch_up()
         used: list[int] = np.flatnonzero(self._in_history | (self._totals > 0)).tolist()
         return used
 
     def take_usage(self) -> list[float]:
+        self._catch_up()
         usage: list[float] = self._totals.astype(float).tolist()
         self._in_history |= self._totals > 0
         self._totals[:] = 0
