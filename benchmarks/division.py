@@ -36,7 +36,7 @@ def ticks(_typing):
 
 
 @helper
-def simulated_spread(board, tasks, job):
+def simulated_spread(board, tasks, job, alike=False):
     loads = stack(64, np.int64)[: board[teams.THREADS]]
     for thread in range(len(loads)):
         loads[thread] = 0

@@ -27,7 +27,7 @@ from coli.planning.speeds import STREAMED_BYTES, TRIAL_SECONDS, block_rate
 DISK, EXPERTS, ATTENTION, DENSE = "disk wait", "experts", "attention", "dense matrices"
 SMALL, SAMPLING, PYTHON = "norms and gates", "sampling", "Python"
 WORKERS, CARDS = "workers", "GPUs and Python"
-_PART_OF_MODULE = {"mixture": EXPERTS, "matmul": DENSE} | dict.fromkeys(
+_PART_OF_MODULE = {"mixture": EXPERTS, "matmul": DENSE, "fused": DENSE} | dict.fromkeys(
     ("attention", "latent", "indexer", "recurrence"), ATTENTION
 )
 _READ_BYTES, _READS_AT_ONCE, _FLOAT_SIDE = 20_000_000, 8, 1024

@@ -7,15 +7,36 @@ import pytest
 from support import same_bits
 
 from coli.kernels.encodings import Q8
+from coli.kernels.jit import Ints, kernel
 from coli.kernels.matmul import Matrix
+from coli.kernels.native import atomic_add
 from coli.kernels.quantize import quantize
-from coli.kernels.team import team
+from coli.kernels.team import MOST_PILES, spread, task, team
 
 
 def product(threads):
     x = np.random.default_rng(0).standard_normal((200, 256), np.float32)
     team.use(threads)
     return Matrix(quantize(x, Q8), Q8, *x.shape)(x)
+
+
+@task
+def tally(index, runs):
+    atomic_add(runs, index, 1)
+
+
+@kernel
+def tally_all(board: Ints, runs: Ints, alike: int):
+    spread(board, len(runs), tally(runs), alike > 0)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, MOST_PILES + 3])
+def test_every_task_runs_once(threads):
+    team.use(threads)
+    for tasks, alike in np.random.default_rng(threads).integers([40, 2], size=(3000, 2)).tolist():
+        runs = np.zeros(tasks + 1, np.int64)
+        tally_all.run(team.board(), runs[:tasks], alike)
+        assert runs.tolist() == [1] * tasks + [0]
 
 
 def test_python_threads_may_call_kernels_at_once():

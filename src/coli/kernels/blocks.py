@@ -28,10 +28,13 @@ from coli.kernels.isa import (
     i32,
     i64,
 )
-from coli.kernels.jit import routine
+from coli.kernels.jit import TARGET, routine
 from coli.kernels.unpacking import Quad, Unpacker, finished
 
 READ_AHEAD = 3072  # bytes: enough to hide the latency of memory from a lone row
+KEPT, PASSING = 3, 0  # how long the CPU's caches should hold what is fetched
+# A lone row needs its weights once. On Zen the hint spares the interpreter's lines; elsewhere it is untried.
+READ_ONCE = PASSING if TARGET[1].startswith("znver") else KEPT
 
 
 class _TileProduct:
@@ -46,9 +49,11 @@ class _TileProduct:
         of_floats = self._mixed_group if encoding.quantized else self._float_group
         self._group = self._integer_group if encoding.integer_inputs else of_floats
 
-    def block(self, tiles: list[ir.Value], inputs: list[ir.Value], ahead: ir.Value) -> list[list[ir.Value]]:
+    def block(
+        self, tiles: list[ir.Value], inputs: list[ir.Value], ahead: ir.Value, locality: int = KEPT
+    ) -> list[list[ir.Value]]:
         """The products [row][tile]. Meanwhile as many bytes are fetched from `ahead`."""
-        isa, b, encoding = self.isa, self.b, self.encoding
+        isa, b, encoding, self._locality = self.isa, self.b, self.encoding, locality
         totals = [[isa.variable(FLOATS(None)) for _ in tiles] for _ in inputs]
         with isa.loop(0, self.groups) as group:
             w = [isa.at(tile, group, encoding.block_bytes) for tile in tiles]
@@ -62,7 +67,7 @@ class _TileProduct:
 
     def _fetch(self, upcoming: ir.Value, step: ir.Value, step_bytes: int) -> None:
         for offset in range(0, step_bytes, CACHE_LINE):
-            self.isa.prefetch(self.isa.at(self.isa.at(upcoming, step, step_bytes), offset))
+            self.isa.prefetch(self.isa.at(self.isa.at(upcoming, step, step_bytes), offset), self._locality)
 
     def _float_group(self, w: list[ir.Value], x: list[ir.Value], upcoming: ir.Value) -> list[list[ir.Value]]:
         isa, b = self.isa, self.b
@@ -157,30 +162,33 @@ def tile_product(encoding: Encoding, instructions: type[Generic] = NATIVE) -> An
         product = _TileProduct(isa, encoding, groups)
         tile_bytes = b.mul(groups, i64(encoding.block_bytes))
 
-        def block(indices: list[ir.Value], first_row: ir.Value, count: int, distance: Any) -> None:
+        def block(
+            indices: list[ir.Value], first_row: ir.Value, count: int, distance: Any, locality: int
+        ) -> None:
             row_indices = [isa.at(first_row, row) for row in range(count)]
             inputs = [isa.load(isa.at(addresses, row, 8), i64) for row in row_indices]
             starts = [isa.at(weights, tile, tile_bytes) for tile in indices]
-            results = product.block(starts, inputs, isa.at(starts[0], distance))
+            results = product.block(starts, inputs, isa.at(starts[0], distance), locality)
             for row, values in zip(row_indices, results, strict=True):
                 for tile, value in zip(indices, values, strict=True):
                     place = isa.at(isa.at(out, row, out_stride), tile, 4 * LANES)
                     isa.store(place, finished(isa, encoding, value, factor))
 
         if panels.suits(encoding, instructions):
-            with b.if_then(b.icmp_signed(">=", rows, i64(isa.least_panel_rows))):
+            many = b.icmp_signed(">=", rows, i64(isa.least_panel_rows))
+            with b.if_then(many):
                 panels.PanelProduct(isa, encoding).emit(
                     weights, tiles, groups, addresses, rows, out, out_stride
                 )
-            tiles = b.select(b.icmp_signed(">=", rows, i64(isa.least_panel_rows)), i64(0), tiles)
+            tiles = b.select(many, i64(0), tiles)
         with b.if_else(b.icmp_signed("==", rows, i64(1))) as (one_row, many_rows):
             with one_row, isa.loop(0, tiles) as tile:  # memory is the limit, and likes one straight stream
-                block([tile], i64(0), 1, READ_AHEAD)
+                block([tile], i64(0), 1, READ_AHEAD, READ_ONCE)
             with many_rows, isa.loop(0, tiles, isa.tiles) as first:
                 last = b.sub(tiles, i64(1))  # a block that overhangs computes the last tile again
                 indices = [isa.call("llvm.smin.i64", i64, isa.at(first, i), last) for i in range(isa.tiles)]
                 next_block = b.mul(tile_bytes, i64(isa.tiles))
-                isa.cover(rows, isa.rows, lambda row, count: block(indices, row, count, next_block))
+                isa.cover(rows, isa.rows, lambda row, count: block(indices, row, count, next_block, KEPT))
 
     return routine(f"tiles {replace(encoding, name='')} {instructions.name}", emit)
 

@@ -70,9 +70,9 @@ class Matrix:
         self.tiles = data[:end].reshape(-1, *encoding.tiled_shape(rows, columns)[1:])
         self.factor = data[end : end + 4].view(np.float32)  # empty, for most encodings
         self.encoding, self.rows, self.columns, self.heads = encoding, rows, columns, heads
-        self._fields = np.array(describe(encoding, rows, columns, data.ctypes.data, isa))
-        self._prepared_bytes = heads * encoding.prepared_bytes(columns)
-        self._address, self._width = self._fields.ctypes.data, len(self.tiles) * TILE
+        self.fields = np.array(describe(encoding, rows, columns, data.ctypes.data, isa))
+        self.prepared_bytes = heads * encoding.prepared_bytes(columns)
+        self._width = len(self.tiles) * TILE
         plain = heads == 1 and self._width == rows
         self.inputs_kind = (encoding.group, encoding.integer_inputs, columns) if plain else None
 
@@ -85,7 +85,7 @@ class Matrix:
             )
         out = np.empty((count, self._width), np.float32)
         _multiply.run(
-            team.board(), self._fields, self.heads, x, np.empty(count * self._prepared_bytes, np.uint8), out
+            team.board(), self.fields, self.heads, x, np.empty(count * self.prepared_bytes, np.uint8), out
         )
         if self.rows % TILE:
             return np.ascontiguousarray(out.reshape(count, self.heads, -1)[..., : self.rows]).reshape(
@@ -102,14 +102,22 @@ class Matrix:
 def products(x: Rows, first: Any, second: Any, third: Any = None) -> list[Rows]:
     """What each matrix gives for x. If they take the same inputs, that is one job for the team."""
     matrices = (first, second) if third is None else (first, second, third)
-    kind = getattr(first, "inputs_kind", None)  # a matrix that lies elsewhere has none
-    for matrix in matrices:
-        if not kind or getattr(matrix, "inputs_kind", None) != kind or x.shape[1] != matrix.columns:
-            return [each(x) for each in matrices]
-    a, b, *_ = outs = [np.empty((len(x), matrix.rows), np.float32) for matrix in matrices]
-    prepared, last = np.empty(len(x) * first._prepared_bytes, np.uint8), third._address if third else 0
-    _multiply_all.run(team.board(), first._address, second._address, last, x, prepared, a, b, outs[-1])
+    if not share_inputs(x.shape[1], *matrices):
+        return [each(x) for each in matrices]
+    outs = [np.empty((len(x), matrix.rows), np.float32) for matrix in matrices]
+    fields = first.fields, second.fields, matrices[-1].fields
+    prepared = np.empty(len(x) * first.prepared_bytes, np.uint8)
+    _multiply_all.run(team.board(), len(outs), *fields, x, prepared, outs[0], outs[1], outs[-1])
     return outs
+
+
+def share_inputs(columns: int, first: Any, *others: Any) -> bool:
+    """Whether all lie in RAM, have no heads or padded rows, and take rows of that length, prepared alike."""
+    kind = getattr(first, "inputs_kind", None)
+    for other in others:
+        if getattr(other, "inputs_kind", None) != kind:
+            return False
+    return kind is not None and first.columns == columns
 
 
 class Preparer:
@@ -177,14 +185,14 @@ def _prepare_some(index: int, size: int, matrix: Ints, heads: int, x: Rows, out:
 
 
 @helper
-def prepare_rows(board: Ints, matrix: Ints, heads: int, x: Rows, out: Bytes) -> None:
+def prepare_rows(board: Ints, matrix: Ints, heads: int, x: Rows, out: int) -> None:
     size = task_size(board, len(x), 2)
-    spread(board, ceil_div(len(x), size), _prepare_some(size, matrix, heads, x, address_of(out)))
+    spread(board, ceil_div(len(x), size), _prepare_some(size, matrix, heads, x, out))
 
 
 @kernel
 def _prepare_all(board: Ints, matrix: Ints, heads: int, x: Rows, out: Bytes) -> None:
-    prepare_rows(board, matrix, heads, x, out)
+    prepare_rows(board, matrix, heads, x, address_of(out))
 
 
 @helper
@@ -204,17 +212,23 @@ def _multiply_some(index: int, size: int, matrix: Ints, heads: int, prepared: in
     _multiply_part(index, size, matrix, heads, prepared, out)
 
 
-@kernel
-def _multiply(board: Ints, matrix: Ints, heads: int, x: Rows, prepared: Bytes, out: Rows) -> None:
-    prepare_rows(board, matrix, heads, x, prepared)
-    size = task_size(board, heads * matrix[TILES], min(2, len(x)))
-    tasks = ceil_div(len(x), ROW_CHUNK) * heads * ceil_div(matrix[TILES], size)
-    spread(board, tasks, _multiply_some(size, matrix, heads, address_of(prepared), out))
-
-
 @helper
 def _tasks(matrix: Ints, size: int, rows: int) -> int:
     return ceil_div(rows, ROW_CHUNK) * ceil_div(matrix[TILES], size)
+
+
+@helper
+def multiply_rows(board: Ints, matrix: Ints, heads: int, x: Rows, prepared: int, out: Rows) -> None:
+    """`prepared` is the address of room for the inputs."""
+    prepare_rows(board, matrix, heads, x, prepared)
+    size = task_size(board, heads * matrix[TILES], min(2, len(x)))
+    job = _multiply_some(size, matrix, heads, prepared, out)
+    spread(board, heads * _tasks(matrix, size, len(x)), job, len(x) <= ROW_CHUNK)
+
+
+@kernel
+def _multiply(board: Ints, matrix: Ints, heads: int, x: Rows, prepared: Bytes, out: Rows) -> None:
+    multiply_rows(board, matrix, heads, x, address_of(prepared), out)
 
 
 @task
@@ -229,15 +243,37 @@ def _multiply_one_of(
     _multiply_part(index, size, matrix, 1, prepared, out)
 
 
+@helper
+def multiply_all(
+    board: Ints,
+    count: int,
+    a: Ints,
+    b: Ints,
+    c: Ints,
+    x: Rows,
+    prepared: int,
+    one: Rows,
+    two: Rows,
+    three: Rows,
+) -> None:
+    """With a `count` of 2, `c` and `three` are left out."""
+    prepare_rows(board, a, 1, x, prepared)
+    size = task_size(board, a[TILES] + b[TILES] + (count - 2) * c[TILES], min(2, len(x)))
+    tasks = _tasks(a, size, len(x)) + _tasks(b, size, len(x)) + (count - 2) * _tasks(c, size, len(x))
+    spread(board, tasks, _multiply_one_of(size, a, b, c, prepared, one, two, three), len(x) <= ROW_CHUNK)
+
+
 @kernel
 def _multiply_all(
-    board: Ints, first: int, second: int, third: int, x: Rows, prepared: Bytes, a: Rows, b: Rows, c: Rows
+    board: Ints,
+    count: int,
+    a: Ints,
+    b: Ints,
+    c: Ints,
+    x: Rows,
+    prepared: Bytes,
+    one: Rows,
+    two: Rows,
+    three: Rows,
 ) -> None:
-    """The matrices are given by the addresses of their fields. Without a third, that is 0."""
-    one, two = view(first, FACTOR + 1, np.int64), view(second, FACTOR + 1, np.int64)
-    three = view(third if third else second, FACTOR + 1, np.int64)
-    prepare_rows(board, one, 1, x, prepared)
-    size = task_size(board, one[TILES] + two[TILES] + (three[TILES] if third else 0), min(2, len(x)))
-    tasks = _tasks(one, size, len(x)) + _tasks(two, size, len(x))
-    tasks += _tasks(three, size, len(x)) if third else 0
-    spread(board, tasks, _multiply_one_of(size, one, two, three, address_of(prepared), a, b, c))
+    multiply_all(board, count, a, b, c, x, address_of(prepared), one, two, three)

@@ -29,7 +29,8 @@ from coli.kernels.vector import absolute, first_lane, load, store, where
 ONE = 2.0**32  # in fixed point
 LARGEST_TERM = 2.0**24  # so that 128 of them can't overflow
 _GATE, _UP, _DOWN = range(3)
-_SLAB = 128  # outputs that a task holds at once, for each row. Half of it is still whole groups.
+_SLAB = 256  # outputs that a task holds at once, for each row
+_LEAST_SLAB = 64  # still whole groups
 _SLAB_TILES, _SLAB_VALUES = _SLAB // TILE, _SLAB * ROW_CHUNK
 
 
@@ -176,7 +177,7 @@ def _begin(
         expert = chosen[pair // k, pair % k]
         bounds[expert] -= 1
         pairs[bounds[expert]] = pair
-    prepare_rows(board, fields[_GATE], 1, x, inputs)
+    prepare_rows(board, fields[_GATE], 1, x, address_of(inputs))
     size = task_size(board, len(x), 4)
     spread(board, ceil_div(len(x), size), _clear_some(size, sums))
     return count
@@ -286,13 +287,15 @@ def _add(
         if not (0 <= work[0, job] < len(bounds) - 1 and 0 <= work[1, job] <= len(memory) - record_bytes):
             return False
     base, x, middle = address_of(memory), address_of(inputs), address_of(middles)
-    slab = _SLAB if jobs * width >= 4 * board[THREADS] * _SLAB else _SLAB // 2
+    slab = _SLAB  # memory is faster in long runs
+    while slab > _LEAST_SLAB and jobs * width < 4 * board[THREADS] * slab:
+        slab //= 2
     expand = _expand(slab, fields, width, activation, base, work, bounds, pairs, gates.shape[1], x, middle)
-    spread(board, jobs * ceil_div(width, slab), expand)
+    spread(board, jobs * ceil_div(width, slab), expand, len(sums) == 1)
     down = fields[_DOWN]
-    size = task_size(board, down[TILES], 2)
+    size = max(task_size(board, down[TILES], 2), min(_SLAB_TILES, task_size(board, 2 * down[TILES], 2)))
     contract = _contract(size, fields, base, work, bounds, pairs, gates, middle, sums)
-    spread(board, ceil_div(down[TILES], size), contract)
+    spread(board, ceil_div(down[TILES], size), contract, True)
     return True
 
 

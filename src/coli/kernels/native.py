@@ -12,11 +12,12 @@ from coli.kernels.isa import IS_ARM, IS_X86, Generic, i32, i64
 from coli.kernels.jit import ROUTINE_ARITY
 
 
-def _array(context: Any, builder: ir.IRBuilder, kind: Any, pointer: ir.Value, length: ir.Value) -> Any:
+def _array(context: Any, builder: ir.IRBuilder, kind: Any, pointer: ir.Value, *shape: ir.Value) -> Any:
     array = context.make_array(kind)(context, builder)
     size = i64(kind.dtype.bitwidth // 8)
     data = builder.bitcast(pointer, array.data.type)
-    populate_array(array, data=data, shape=[length], strides=[size], itemsize=size, meminfo=None)
+    strides = [*(builder.mul(columns, size) for columns in shape[1:]), size]
+    populate_array(array, data=data, shape=shape, strides=strides, itemsize=size, meminfo=None)
     return array._getvalue()
 
 
@@ -36,13 +37,15 @@ def stack(_typing: Any, length: Any, dtype: Any) -> Any:
 
 @intrinsic
 def view(_typing: Any, address: Any, length: Any, dtype: Any) -> Any:
-    """The array that lies at an address."""
-    kind = dtype.instance_type[::1]
+    """The array that lies at an address. `length` may be a pair: rows and columns."""
+    rows = isinstance(length, types.BaseTuple)
+    kind = types.Array(dtype.instance_type, 1 + rows, "C")
 
     def generate(context: Any, builder: ir.IRBuilder, _signature: Any, values: Any) -> Any:
-        return _array(context, builder, kind, builder.inttoptr(values[0], cgutils.voidptr_t), values[1])
+        shape = cgutils.unpack_tuple(builder, values[1]) if rows else values[1:2]
+        return _array(context, builder, kind, builder.inttoptr(values[0], cgutils.voidptr_t), *shape)
 
-    return kind(types.int64, types.int64, dtype), generate
+    return kind(types.int64, types.UniTuple(types.int64, 2) if rows else types.int64, dtype), generate
 
 
 @intrinsic

@@ -44,6 +44,11 @@ def _norm_some(index: int, size: int, x: Rows, weight: Floats, eps: float, out: 
 
 @kernel
 def _rms_norm(board: Ints, x: Rows, weight: Floats, eps: Float32, out: Rows) -> None:
+    norm_rows(board, x, weight, eps, out)
+
+
+@helper
+def norm_rows(board: Ints, x: Rows, weight: Floats, eps: float, out: Rows) -> None:
     size = task_size(board, len(x), _LEAST_ROWS)
     spread(board, ceil_div(len(x), size), _norm_some(size, x, weight, eps, out))
 
@@ -80,6 +85,11 @@ def _accumulate_some(index: int, size: int, x: Rows, update: Rows, scale: float)
 
 @kernel
 def _accumulate(board: Ints, x: Rows, update: Rows, scale: Float32) -> None:
+    accumulate_rows(board, x, update, scale)
+
+
+@helper
+def accumulate_rows(board: Ints, x: Rows, update: Rows, scale: float) -> None:
     size = task_size(board, len(x), _LEAST_ROWS)
     spread(board, ceil_div(len(x), size), _accumulate_some(size, x, update, scale))
 
@@ -190,14 +200,8 @@ def top_k(scores: Rows, k: int, as_shares: bool = False) -> tuple[IntRows, Rows]
     if not 0 < k <= width:
         raise ValueError(f"can't choose {k} of {width}")
     chosen, values = np.empty((count, k), np.int64), np.empty((count, k), np.float32)
-    _top_k.run(
-        team.board(),
-        scores,
-        np.empty((-(-count // _LEAST_ROWS), width), np.float32),
-        chosen,
-        values,
-        int(as_shares),
-    )
+    scratch = np.empty((-(-count // _LEAST_ROWS), width), np.float32)
+    _top_k.run(team.board(), scores, scratch, chosen, values, int(as_shares))
     return chosen, values
 
 
@@ -221,4 +225,9 @@ def _top_k_some(index: int, scores: Rows, scratch: Rows, chosen: IntRows, values
 
 @kernel
 def _top_k(board: Ints, scores: Rows, scratch: Rows, chosen: IntRows, values: Rows, shares: int) -> None:
-    spread(board, len(scratch), _top_k_some(scores, scratch, chosen, values, shares))
+    top_k_rows(board, scores, scratch, chosen, values, shares)
+
+
+@helper
+def top_k_rows(board: Ints, scores: Rows, scratch: Rows, chosen: IntRows, values: Rows, shares: int) -> None:
+    spread(board, ceil_div(len(scores), _LEAST_ROWS), _top_k_some(scores, scratch, chosen, values, shares))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from coli.errors import ColiError
-from coli.kernels import demand, gates, rowwise
+from coli.kernels import demand, fused, gates, rowwise
 from coli.kernels.activations import swiglu
 from coli.kernels.attention import Attention, PageTable, Places
 from coli.kernels.encodings import F32, Encoding, byte_values
@@ -115,6 +115,18 @@ def check_mixture() -> None:
     pair = [Matrix(quantize(matrix[:32], F32), F32, 32, 40) for matrix in (gate, up)]
     _expect("matrices in pairs", np.array(products(x, *pair)), np.array([a, b])[..., :32])
     _expect("experts", mixture.result(), shares * np.einsum("nc,rc->nr", a / (1 + np.exp(-a)) * b, down))
+
+
+@cache
+def check_fused() -> None:
+    x, norm, weights = _random(3, 32), _random(32), _random(3, 32, 32)
+    matrices = [Matrix(quantize(matrix, F32), F32, 32, 32) for matrix in weights]
+    outs = np.einsum("nc,mrc->mnr", rowwise.rms_norm(x, norm, 0.5), weights)
+    _expect("normed matrices", np.array(fused.normed_products(x, norm, 0.5, *matrices)), outs)
+    shares = fused.normed_top_k(x, norm, 0.5, matrices[0], 5)[2]
+    _expect("routers", shares, _softmax(-np.sort(-outs[0])[:, :5]))
+    fused.add_product(total := x.copy(), matrices[0], x, 2.0)
+    _expect("added matrices", total, x + 2 * np.einsum("nc,rc->nr", x, weights[0]))
 
 
 @cache

@@ -2,6 +2,7 @@
 
 A kernel posts a job of numbered tasks on a board and starts on them itself. Helpers take tasks as they
 find them, so nobody waits for a thread that a disk reader or another program has pushed off its core.
+Tasks that are alike lie in a pile for each thread, which then reads one straight stretch of the weights.
 Numba's own thread layers wait for every thread at every call, and the fast ones aren't on every machine.
 """
 
@@ -24,7 +25,18 @@ from coli.kernels.jit import ROUTINE_ARITY, Ints, helper, kernel
 from coli.kernels.native import atomic_add, atomic_load, atomic_swap, call, pause
 
 # Cells of the board. Those that threads fight over have a cache line each.
-THREADS, YIELD, BUSY, UNCLAIMED, FUNCTION, ARGUMENTS, TASKS, FINISHED = 0, 1, 16, 32, 33, 34, 35, 48
+THREADS, YIELD, BUSY, FUNCTION, ARGUMENTS, TASKS, PILES, FINISHED, UNCLAIMED = (
+    0,
+    1,
+    16,
+    32,
+    33,
+    34,
+    35,
+    48,
+    64,
+)
+MOST_PILES, _LINE = 8, 16  # each pile has a cell of UNCLAIMED, a line after the one before
 SPINS_PER_YIELD = 256
 SPINS_BEFORE_SLEEP = 200 * SPINS_PER_YIELD  # about a millisecond: longer than the gaps within a pass
 _ROLL_CALL_SPINS = 200 * SPINS_BEFORE_SLEEP
@@ -63,14 +75,19 @@ def task(function: Callable[..., None]) -> Callable[..., Job]:
 
 
 @helper
-def _run_one(board: Ints) -> bool:
-    if atomic_load(board, UNCLAIMED) <= 0:
-        return False
-    ticket = atomic_add(board, UNCLAIMED, -1)
-    if ticket > 0:  # the job can't end before this task does, so its cells hold still
-        call(board[FUNCTION], (board[TASKS] - ticket, board[ARGUMENTS]))
-        atomic_add(board, FINISHED, 1)
-    return True
+def _run_piles(board: Ints, rank: int, piles: int) -> bool:
+    """Its own pile first. False if nothing was left."""
+    done = 0
+    for step in range(piles):
+        pile = (rank + step) % piles
+        while atomic_load(board, UNCLAIMED + pile * _LINE) > 0:
+            ticket = atomic_add(board, UNCLAIMED + pile * _LINE, -1)
+            if ticket > 0:  # the job can't end before this task does, so its cells hold still
+                call(board[FUNCTION], ((pile + 1) * board[TASKS] // board[PILES] - ticket, board[ARGUMENTS]))
+                done += 1
+    if done:
+        atomic_add(board, FINISHED, done)
+    return done > 0
 
 
 @helper
@@ -82,19 +99,21 @@ def _wait(board: Ints, spins: int) -> int:
 
 
 @helper
-def spread(board: Ints, tasks: int, job: Job) -> None:
-    """Run a job's tasks on the team, and return when all are done."""
+def spread(board: Ints, tasks: int, job: Job, alike: bool = False) -> None:
+    """Run a job's tasks on the team, and return when all are done. Unless `alike`, they begin in order."""
     function, arguments = job
     if tasks == 1 or atomic_swap(board, BUSY, 1):  # busy: another Python thread has the team
         for index in range(tasks):
             call(function, (index, arguments))
         return
     board[FUNCTION], board[ARGUMENTS], board[TASKS], board[FINISHED] = function, arguments, tasks, 0
-    atomic_swap(board, UNCLAIMED, tasks)
+    board[PILES] = piles = max(1, min(board[THREADS], MOST_PILES)) if alike else 1
+    for pile in range(piles - 1, -1, -1):
+        atomic_swap(board, UNCLAIMED + pile * _LINE, (pile + 1) * tasks // piles - pile * tasks // piles)
+    _run_piles(board, 0, piles)
     spins = 0
     while atomic_load(board, FINISHED) < tasks:
-        if not _run_one(board):
-            spins = _wait(board, spins)
+        spins = _wait(board, spins)
     atomic_swap(board, BUSY, 0)
 
 
@@ -114,7 +133,7 @@ def task_size(board: Ints, items: int, least: int) -> int:
 def _assist(board: Ints, rank: int) -> None:
     spins = 0
     while spins < SPINS_BEFORE_SLEEP and rank < atomic_load(board, THREADS):
-        spins = 0 if _run_one(board) else _wait(board, spins)
+        spins = 0 if _run_piles(board, rank, min(board[THREADS], MOST_PILES)) else _wait(board, spins)
 
 
 @task
@@ -144,7 +163,7 @@ class Team:
             give_way = ctypes.windll.kernel32.SwitchToThread
         else:
             give_way = ctypes.CDLL(None).sched_yield
-        self._board = np.zeros(64, np.int64)
+        self._board = np.zeros(UNCLAIMED + MOST_PILES * _LINE, np.int64)
         self._board[THREADS], self._board[YIELD] = 1, ctypes.cast(give_way, ctypes.c_void_p).value or 0
         self._helpers: list[tuple[threading.Thread, threading.Event]] = []
         self._hiring = threading.Lock()
@@ -198,7 +217,7 @@ class Team:
         while board[THREADS]:
             assist(board, rank)
             self._someone_sleeps = True
-            if board[UNCLAIMED] <= 0 or rank >= board[THREADS]:
+            if board[UNCLAIMED:].max() <= 0 or rank >= board[THREADS]:
                 alarm.wait()
                 alarm.clear()
 

@@ -65,7 +65,7 @@ class Model(ABC, Generic[C]):
     def kernel_checks(self) -> list[selfcheck.Check]:
         """Those of the kernels that the family uses, besides the matrices and the activation."""
         attention = partial(selfcheck.check_attention, self.state_bytes)
-        return [selfcheck.check_rowwise, selfcheck.check_mixture, attention]
+        return [selfcheck.check_rowwise, selfcheck.check_mixture, selfcheck.check_fused, attention]
 
     def attach(self, weights: Weights, experts: Experts) -> None:
         """Until now the model could only be sized."""

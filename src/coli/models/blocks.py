@@ -9,11 +9,13 @@ import numpy as np
 
 from coli.checkpoint.table import LayerTable, Role, Table, Tensor
 from coli.kernels.attention import Attention, Places
+from coli.kernels.fused import normed_top_k
 from coli.kernels.gates import gated, share_out, sigmoid
 from coli.kernels.jit import Floats, IntRows, Ints, Rows
 from coli.kernels.latent import Selection, TokenRows, latent_attention
 from coli.kernels.matmul import Matrix, products
 from coli.kernels.rowwise import rms_norm, rope_turns, rotate, softmax, top_k
+from coli.models.base import Routed
 from coli.models.batch import Batch
 from coli.models.config import DecoderConfig, GroupedQueryConfig
 
@@ -128,9 +130,12 @@ def sigmoid_router(
     return chosen, gates
 
 
-def softmax_router(logits: Rows, k: int, renormalise: bool) -> tuple[IntRows, Rows]:
-    """The k likeliest experts and their gates, [rows, k] each."""
-    return top_k(logits, k, as_shares=True) if renormalise else top_k(softmax(logits), k)
+def softmax_router(w: SimpleNamespace, x: Rows, eps: float, k: int, renormalise: bool) -> Routed:
+    """The norm after attention, and then the k likeliest experts."""
+    if renormalise:
+        return Routed(*normed_top_k(x, w.post_attention_norm, eps, w.router, k))
+    h = rms_norm(x, w.post_attention_norm, eps)
+    return Routed(h, *top_k(softmax(w.router(h)), k))
 
 
 def attention_tensors(config: GroupedQueryConfig, prefix: str, published: str = "BF16") -> dict[str, Tensor]:

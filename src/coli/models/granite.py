@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coli.checkpoint.table import Expert, LayerTable, Role, Table, Tensor
+from coli.kernels.fused import add_product, normed_products
 from coli.kernels.jit import Rows
-from coli.kernels.matmul import products
 from coli.kernels.rowwise import accumulate, rms_norm
 from coli.models.base import Model, Routed
 from coli.models.batch import Batch
@@ -72,9 +72,8 @@ class Granite(Model[GraniteConfig]):
 
     def layer(self, index: int, x: Rows, batch: Batch) -> Rows:  # x: [rows, hidden]
         config, w = self.config, self.weights.layer(index)
-        h = rms_norm(x, w.input_norm, config.rms_norm_eps)
-        q, k, v = products(h, w.q, w.k, w.v)
-        accumulate(x, w.o(self.attention(index, q, k, v, batch)), config.residual_multiplier)
+        q, k, v = normed_products(x, w.input_norm, config.rms_norm_eps, w.q, w.k, w.v)
+        add_product(x, w.o, self.attention(index, q, k, v, batch), config.residual_multiplier)
 
         routed = self.experts.start(index, *self.route(w, x))  # reads begin here
         self.look_ahead(index, x)
@@ -82,8 +81,8 @@ class Granite(Model[GraniteConfig]):
         return x
 
     def route(self, w: SimpleNamespace, x: Rows) -> Routed:
-        h = rms_norm(x, w.post_attention_norm, self.config.rms_norm_eps)
-        return Routed(h, *softmax_router(w.router(h), self.config.num_experts_per_tok, renormalise=True))
+        config = self.config
+        return softmax_router(w, x, config.rms_norm_eps, config.num_experts_per_tok, renormalise=True)
 
     def finish(self, x: Rows) -> Rows:
         return rms_norm(x, self.weights.outer.norm, self.config.rms_norm_eps)

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coli.checkpoint.table import Expert, LayerTable, Role, Table, Tensor
+from coli.kernels.fused import add_product, normed_products
 from coli.kernels.jit import Rows
-from coli.kernels.matmul import products
 from coli.kernels.rowwise import accumulate, rms_norm
 from coli.models.base import Model, Routed
 from coli.models.batch import Batch
@@ -64,13 +64,12 @@ class Olmoe(Model[OlmoeConfig]):
 
     def layer(self, index: int, x: Rows, batch: Batch) -> Rows:  # x: [rows, hidden]
         config, w = self.config, self.weights.layer(index)
-        h = rms_norm(x, w.input_norm, config.rms_norm_eps)
-        q, k, v = products(h, w.q, w.k, w.v)
+        q, k, v = normed_products(x, w.input_norm, config.rms_norm_eps, w.q, w.k, w.v)
         q = rms_norm(q, w.q_norm, config.rms_norm_eps)  # over all heads together
         k = rms_norm(k, w.k_norm, config.rms_norm_eps)
         if config.clip_qkv:
             q, k, v = (values.clip(-config.clip_qkv, config.clip_qkv) for values in (q, k, v))
-        accumulate(x, w.o(self.attention(index, q, k, v, batch)))
+        add_product(x, w.o, self.attention(index, q, k, v, batch))
 
         routed = self.experts.start(index, *self.route(w, x))  # reads begin here
         self.look_ahead(index, x)
@@ -79,8 +78,7 @@ class Olmoe(Model[OlmoeConfig]):
 
     def route(self, w: SimpleNamespace, x: Rows) -> Routed:
         config = self.config
-        h = rms_norm(x, w.post_attention_norm, config.rms_norm_eps)
-        return Routed(h, *softmax_router(w.router(h), config.num_experts_per_tok, config.norm_topk_prob))
+        return softmax_router(w, x, config.rms_norm_eps, config.num_experts_per_tok, config.norm_topk_prob)
 
     def finish(self, x: Rows) -> Rows:
         return rms_norm(x, self.weights.outer.norm, self.config.rms_norm_eps)

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coli.checkpoint.table import FP8, Expert, LayerTable, Role, Table, Tensor
+from coli.kernels.fused import add_product, normed_products
 from coli.kernels.jit import Rows
-from coli.kernels.matmul import products
 from coli.kernels.rowwise import accumulate, rms_norm
 from coli.models.base import Model, Routed
 from coli.models.batch import Batch
@@ -77,10 +77,9 @@ class Qwen(Model[QwenConfig]):
 
     def layer(self, index: int, x: Rows, batch: Batch) -> Rows:  # x: [rows, hidden]
         eps, w = self.config.rms_norm_eps, self.weights.layer(index)
-        h = rms_norm(x, w.input_norm, eps)
-        q, k, v = products(h, w.q, w.k, w.v)
+        q, k, v = normed_products(x, w.input_norm, eps, w.q, w.k, w.v)
         q, k = norm_heads(q, w.q_norm, eps), norm_heads(k, w.k_norm, eps)
-        accumulate(x, w.o(self.attention(index, q, k, v, batch)))
+        add_product(x, w.o, self.attention(index, q, k, v, batch))
 
         routed = self.experts.start(index, *self.route(w, x))  # reads begin here
         self.look_ahead(index, x)
@@ -89,8 +88,7 @@ class Qwen(Model[QwenConfig]):
 
     def route(self, w: SimpleNamespace, x: Rows) -> Routed:
         config = self.config
-        h = rms_norm(x, w.post_attention_norm, config.rms_norm_eps)
-        return Routed(h, *softmax_router(w.router(h), config.num_experts_per_tok, config.norm_topk_prob))
+        return softmax_router(w, x, config.rms_norm_eps, config.num_experts_per_tok, config.norm_topk_prob)
 
     def finish(self, x: Rows) -> Rows:
         return rms_norm(x, self.weights.outer.norm, self.config.rms_norm_eps)
