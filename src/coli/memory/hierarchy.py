@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from operator import sub
 
+from coli.checkpoint.layout import Layout
 from coli.checkpoint.store import Store
 from coli.devices import DeviceFailure
 from coli.memory.cache import ExpertCache
@@ -70,7 +71,11 @@ class Hierarchy:
         self.lookahead, self.guessing = Lookahead(learning.prefetch, needs.slot), False
         self._lends, self._demand = bool(plan.lent_bytes), (0, LEAST_BLOCK, 0)
         self._unfinished, self._learns, self._saved = False, True, time.monotonic()
-        self._loaded, self._borrowed, self.layout = False, 0, store.layout
+        self._loaded, self._borrowed = False, 0
+
+    @property
+    def layout(self) -> Layout:
+        return self._store.layout
 
     def _new_weights(self) -> Weights:
         needs = self.plan.needs
