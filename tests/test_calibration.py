@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from support import refusal, run_coli, same_bits
 
 import coli
+from coli.checkpoint.importance import Importance
 
 TEXT = "the user asks why the sky is blue. It's scattering, the assistant answers. " * 4
 
@@ -58,7 +59,7 @@ def test_a_conversion_that_follows_it_is_closer_on_that_text(checkpoint, importa
     assert not coli.convert(
         checkpoint, tmp_path / "guided", experts="q2", importance=importance
     ).files_written
-    with pytest.raises(coli.ColiError, match="another --importance"):
+    with pytest.raises(coli.ColiError, match="made with --importance"):
         coli.convert(checkpoint, tmp_path / "guided", experts="q2")
 
 
@@ -86,7 +87,40 @@ def test_mistakes(checkpoint, engine, importance, tmp_path):
         coli.calibrate(engine, "a b", tmp_path / "file")
     with pytest.raises(coli.ColiError, match="can't be written"):
         coli.calibrate(engine, TEXT, tmp_path)
+    with pytest.raises(coli.ColiError, match="guides only q2 to q6"):
+        coli.convert(checkpoint, tmp_path / "out", experts="q8", importance=importance)
+    with pytest.raises(coli.ColiError, match="no importance file"):
+        coli.convert(checkpoint, tmp_path / "out", importance=tmp_path)
+    with coli.load(engine.folder, ctx=1) as short, pytest.raises(coli.ColiError, match="Raise --ctx"):
+        coli.calibrate(short, TEXT, tmp_path / "file")
     assert [path.name for path in tmp_path.iterdir()] == ["bad"]
+
+
+def test_no_file_is_overwritten_and_no_model_is_loaded_in_vain(engine, tmp_path):
+    text, empty, absent = tmp_path / "text", tmp_path / "empty", ("-m", tmp_path / "absent")
+    text.write_text(TEXT)
+    empty.write_text("\n")
+    assert "exists already" in refusal("calibrate", text, text, *absent)
+    assert "can't be written" in refusal("calibrate", text, "-", *absent)
+    assert "is empty" in refusal("calibrate", empty, tmp_path / "new", *absent)
+    with pytest.raises(coli.ColiError, match="exists already"):
+        coli.calibrate(engine, TEXT, text)
+    assert text.read_text() == TEXT
+
+
+def test_a_flipped_bit_is_harmless_or_refused(engine, importance, tmp_path):
+    content, table, random = importance.read_bytes(), engine.store.layout.table, np.random.default_rng(0)
+    digest, directory, refused = Importance(importance, table).digest, content.index(b"PK\1\2"), 0
+    for place, bit in random.integers([directory, 0], [len(content), 8], (300, 2)).tolist():
+        flipped = bytearray(content)
+        flipped[place] ^= 1 << bit
+        (tmp_path / "flipped").write_bytes(flipped)
+        try:
+            assert Importance(tmp_path / "flipped", table).digest == digest
+        except coli.ColiError as error:
+            refused += 1
+            assert "Make it with `coli calibrate`" in str(error)
+    assert refused > 50
 
 
 def test_without_a_text_the_values_small_columns_count_as_important(tmp_path):

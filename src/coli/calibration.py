@@ -29,12 +29,14 @@ _FLOOR, _DOUBTFUL_ROWS = 0.1, 8
 
 def calibrate(engine: Engine, text: str, destination: str | os.PathLike[str]) -> int:
     """Write the file that `convert` takes as `importance`. Returns the number of tokens."""
-    runner, path = engine.runner, Path(destination).expanduser()
+    runner, path = engine.runner, vacant_file(destination)
     memory, model, experts = runner.memory, runner.model, runner.model.experts
     if type(experts) is not CpuExperts:
         raise ColiError("Calibration watches the CPU's arithmetic. Use --device cpu, and no --cluster.")
-    if path.is_dir() or not path.parent.is_dir():
-        raise ColiError(f"{path} can't be written. Give a file's name, in a folder that exists.")
+    if engine.plan.ctx < LEAST_TOKENS:
+        raise ColiError(
+            f"A context of {engine.plan.ctx} is too short to calibrate in. Raise --ctx to {WINDOW}."
+        )
     tokens = list(engine.tokenizer.encode(text, markers=False))
     if len(tokens) < LEAST_TOKENS:
         raise ColiError(f"The text has {len(tokens)} tokens, too few to calibrate on. Give a few thousand.")
@@ -49,6 +51,15 @@ def calibrate(engine: Engine, text: str, destination: str | os.PathLike[str]) ->
             model.attach(weights, experts)
         write_importance(path, tally.importances())
     return len(tokens)
+
+
+def vacant_file(destination: str | os.PathLike[str]) -> Path:
+    path = Path(destination).expanduser()
+    if str(path) == "-" or path.is_dir() or not path.parent.is_dir():
+        raise ColiError(f"{path} can't be written. Give a file's name, in a folder that exists.")
+    if os.path.lexists(path):
+        raise ColiError(f"{path} exists already. Give another name, or delete it first.")
+    return path
 
 
 def _feed(engine: Engine, tokens: list[int]) -> None:

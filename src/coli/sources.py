@@ -78,6 +78,13 @@ def convert_model(
     else:
         weights, layout = source.checkpoint, source.layout(experts, dense, destination)
         weights.importance = Importance(importance, layout.table) if importance else None
+        if importance and not any(
+            each.levels and not each.only_published for each in layout.precision.encodings
+        ):
+            raise ColiError(
+                f"--importance guides only q2 to q6, and this is {layout.precision}. "
+                "Leave it out, or choose one of those with --experts or --dense."
+            )
     disposal = Disposal(source.checkpoint, layout, destination) if delete_source else None
     check_kernels(layout.precision.encodings, (), progress)
     written = Conversion(weights, layout, destination, progress, disposal).run()

@@ -137,7 +137,8 @@ class Conversion:
         if found:
             other = "" if found.revision == self._manifest.revision else "another model or revision: "
             what = f"another share, {found.share}," if found.share else "a conversion"
-            guided = f", {'another' if found.importance else 'no'} --importance"
+            which = "no" if not found.importance else "another" if self._manifest.importance else "made with"
+            guided = f", {which} --importance"
             how = f"{found.precision}{guided * (found.importance != self._manifest.importance)}"
             raise ColiError(f"{folder} already holds {what} of {other}{found.source} ({how}). {remedy}")
         for path in folder.glob("[!.]*.safetensors"):  # with the manifest lost, only headers can tell

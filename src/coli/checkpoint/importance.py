@@ -4,6 +4,7 @@ It is a NumPy archive. `N.KEY` is for a dense matrix of layer N, `N.experts` for
 matrices, and `N.middles` has a row for each expert's down matrix.
 """
 
+import errno
 import zipfile
 from collections.abc import Iterable
 from functools import lru_cache
@@ -28,7 +29,8 @@ def write_importance(path: Path, arrays: Iterable[tuple[str, Rows]]) -> None:
     scratch = path.with_name(scratch_name(path.name))
     with writing(path.parent):
         with zipfile.ZipFile(scratch, "w") as archive:
-            for name, values in chain([("format_version", np.array(FORMAT_VERSION))], arrays):
+            # The version comes last, so that it is missed if damage cuts the directory short.
+            for name, values in chain(arrays, [("format_version", np.array(FORMAT_VERSION))]):
                 with archive.open(f"{name}.npy", "w") as entry:  # one at a time, unlike np.savez
                     np.save(entry, values)
         scratch.replace(path)
@@ -46,16 +48,16 @@ class Importance:
         self._places: dict[str, tuple[str, int]] = {}  # by a tensor's identity, an array and its row
         try:
             self.digest, names = self._check_whole()
-        except OSError as error:
-            raise unreadable(path, error, _REMEDY) from error
-        except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        except ColiError:
+            raise
+        except Exception as error:  # zipfile and NumPy have many ways to say it
+            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL, errno.EISDIR):
+                raise unreadable(path, error, _REMEDY) from error
             raise ColiError(f"{path} is no importance file, or is damaged. {_REMEDY}") from error
         shapes = {}
         for n, layer in enumerate(table.layers):
             for key, tensor in layer.dense.items():
-                if (
-                    tensor.role is Role.DENSE and f"{n}.{key}" in names
-                ):  # one that the text never reached has none
+                if tensor.role is Role.DENSE and f"{n}.{key}" in names:  # unless the text never reached it
                     self._places[tensor.identity], shapes[f"{n}.{key}"] = (f"{n}.{key}", 0), _shape(tensor)
             for row, (gate, up, down) in enumerate(layer.experts):
                 self._places[gate.identity] = self._places[up.identity] = f"{n}.{EXPERTS}", 0

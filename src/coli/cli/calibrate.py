@@ -8,6 +8,7 @@ from typer import Argument
 from coli.cli.inputs import read_input
 from coli.cli.options import AsJson, with_settings
 from coli.cli.output import print_json, start_engine
+from coli.errors import ColiError
 from coli.settings import Settings
 from coli.terminal import note
 
@@ -15,17 +16,21 @@ from coli.terminal import note
 @with_settings
 def calibrate(
     file: Annotated[str, Argument(help="A text file like those that the model will meet; - is the pipe.")],
-    dest: Annotated[str, Argument(help="The file to write, for `coli convert --importance`.")],
+    dest: Annotated[str, Argument(help="A new file, for `coli convert --importance`.")],
     *,
     as_json: AsJson = False,
     settings: Settings,
 ) -> None:
     """Measure which weights matter most on a text."""
-    text = read_input(file)
+    if not (text := read_input(file)).strip():
+        raise ColiError(f"{file} is empty. Give a text of a few thousand tokens.")
     from coli import calibration
 
+    path = calibration.vacant_file(dest)
+    if settings.cluster or settings.device not in ("auto", "cpu"):
+        note("Calibration watches the CPU's arithmetic, so it uses no GPU or cluster.")
     with start_engine(replace(settings, device="cpu", cluster=None, draft=0)) as engine:
-        tokens = calibration.calibrate(engine, text, dest)
+        tokens = calibration.calibrate(engine, text, path)
     if as_json:
-        print_json({"file": dest, "calibrated_tokens": tokens})
-    note(f"{dest}: measured on {tokens:,} tokens")
+        print_json({"path": str(path), "calibrated_tokens": tokens})
+    note(f"{path}: measured on {tokens:,} tokens")
