@@ -19,6 +19,18 @@ from coli.profiling import Profile
 _WARM_UP_STEPS, _MEASURING = 4, "Measuring"
 
 
+def check_runs(prompt_tokens: int, decode_tokens: int, depth: int, drafts: bool, profiled: bool) -> None:
+    check_number("-p", prompt_tokens, 0, 2**31, whole=True)
+    check_number("-n", decode_tokens, 0, 2**31, whole=True)
+    check_number("-d", depth, 0, 2**31, whole=True)
+    if drafts and profiled:
+        raise ColiError("A profile is of plain passes. Leave out --draft or --profile.")
+    if not prompt_tokens + decode_tokens:
+        raise ColiError("-p and -n are both 0, so there is nothing to measure. Raise one of them.")
+    if depth and not decode_tokens:
+        raise ColiError("-d is the context of the decode run, and -n is 0. Raise -n, or leave out -d.")
+
+
 def bench(
     engine: Engine,
     prompt_tokens: int,
@@ -34,14 +46,8 @@ def bench(
     Nothing can guess random tokens, so with `drafts` the model continues one token with its own likeliest.
     `profiles` gains one for "prompt" and one for "decode". Sampling is timed for them alone.
     """
-    check_number("-p", prompt_tokens, 0, 2**31, whole=True)
-    check_number("-n", decode_tokens, 0, 2**31, whole=True)
-    check_number("-d", depth, 0, 2**31, whole=True)
-    if drafts and profiles is not None:
-        raise ColiError("A profile is of plain passes. Leave out --draft or --profile.")
-    if not prompt_tokens + decode_tokens:
-        raise ColiError("-p and -n are both 0, so there is nothing to measure. Raise one of them.")
-    if (longest := max(prompt_tokens, decode_tokens and depth + decode_tokens)) > engine.plan.ctx:
+    check_runs(prompt_tokens, decode_tokens, depth, drafts, profiles is not None)
+    if (longest := max(prompt_tokens, depth + decode_tokens)) > engine.plan.ctx:
         raise ContextOverflow(
             f"A run of {longest:,} tokens exceeds the context of {engine.plan.ctx:,}. "
             f"Shorten it, or {engine.way_to_fit(longest)}."
@@ -72,7 +78,10 @@ def bench(
     def continue_with_drafts(meter: Meter, steps: int) -> None:
         rules = Rules(lambda logits, _: int(logits.argmax()), max_tokens=steps + 1)
         job = Generation(draw(max(1, depth)), engine.plan.ctx, rules)
-        deque(engine.batcher.results(job), maxlen=0)
+        results = engine.batcher.results(job)
+        with meter.looking_away():
+            next(results)
+        deque(results, maxlen=0)
         meter.decode, meter.drafted, meter.accepted = job.meter.decode, job.meter.drafted, job.meter.accepted
 
     runner.memory.finish_warming(runner.progress)
@@ -89,6 +98,7 @@ def bench(
             elif steps:
                 with runner.sequence() as sequence:
                     if depth and stage == _MEASURING:
-                        run(sequence, "Filling", "context", meter, Phase(), 1, depth)
+                        with meter.looking_away():
+                            run(sequence, "Filling", "context", meter, Phase(), 1, depth)
                     run(sequence, stage, "decode", meter, meter.decode, steps, 1)
     return replace(meter.stats(prompt_tokens, 0, decode_tokens), bytes_read=engine.bytes_read)

@@ -73,7 +73,9 @@ def test_bench(container, engine, cache, hit_rate):
 
 def test_convert_says_when_there_is_nothing_to_do_or_no_such_encoding(checkpoint, container):
     assert "already complete" in run_coli("convert", checkpoint, container)[1]
-    assert "Choose one of q4, q8, f32" in refusal("convert", checkpoint, container, "--experts=q5")
+    assert "Choose one of q2, q3, q4, q6, q8, f32" in refusal(
+        "convert", checkpoint, container, "--experts=q5"
+    )
 
 
 def test_a_profile_accounts_for_all_the_time_and_bounds_its_parts(container):
@@ -87,6 +89,23 @@ def test_a_profile_accounts_for_all_the_time_and_bounds_its_parts(container):
         assert sum(part["seconds"] for part in parts) == pytest.approx(total["seconds"])
         assert total["bound_seconds"] >= max(part["bound_seconds"] or 0 for part in parts)
     assert "--draft or --profile" in refusal(*arguments, "--draft=2")
+
+
+@pytest.mark.parametrize("drafts", [False, True])
+def test_filling_the_context_is_no_part_of_the_figures(container, drafts):
+    with coli.load(container, expert_cache=0, prefetch=False, draft=0) as engine:
+        config, stats = engine.runner.model.config, benchmark.bench(engine, 1, 3, drafts=drafts, depth=40)
+    experts = (1 + 3) * config.num_hidden_layers * config.num_experts_per_tok
+    assert stats.experts_by_tier["cpu"] == experts
+    assert sum(stats.bytes_by_drive.values()) == experts * engine.plan.needs.slot
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [("-n 0 -d 9", "-n is 0"), ("--profile --draft 2", "plain passes"), ("-p 0 -n 0", "both 0")],
+)
+def test_runs_that_make_no_sense_are_refused_before_a_model_is_looked_for(flags, cause, tmp_path):
+    assert cause in refusal("bench", *flags.split(), "-m", tmp_path / "absent")
 
 
 def test_a_profile_counts_the_work_that_was_done(engine):

@@ -78,5 +78,8 @@ def encodings_named(experts: str | None, dense: str | None) -> tuple[Encoding | 
     for part, name, least in (("experts", experts, 0), ("the dense part", dense, _LEAST_DENSE_BITS)):
         known = [e.name for e in ENCODINGS.values() if e.bits >= least and not (least and e.only_published)]
         if name is not None and name not in known:
-            raise ColiError(f"There is no encoding {name!r} for {part}. Choose one of {', '.join(known)}.")
+            choices = ", ".join(
+                sorted(known, key=lambda each: (ENCODINGS[each].only_published, ENCODINGS[each].bits))
+            )
+            raise ColiError(f"There is no encoding {name!r} for {part}. Choose one of {choices}.")
     return ENCODINGS[experts] if experts else None, ENCODINGS[dense] if dense else None

@@ -30,6 +30,7 @@ def bench(
     from coli import benchmark
     from coli.profiling import Profile, Speeds
 
+    benchmark.check_runs(prompt, decode, depth, bool(settings.draft), profile)
     profiles = dict[str, Profile]()
     with start_engine(replace(settings, draft=settings.draft or 0)) as engine:
         stats = benchmark.bench(

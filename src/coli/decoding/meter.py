@@ -47,6 +47,15 @@ class Meter:
         yield
         phase.add(tokens, time.perf_counter() - start, self._traffic.missed_bytes - missed)
 
+    @contextmanager
+    def looking_away(self) -> Iterator[None]:
+        """The cache's traffic meanwhile is left out, and so is each drive's."""
+        so_far, drives = self._traffic - self._before, self._reader.bytes_by_drive
+        yield
+        self._before = self._traffic - so_far
+        for folder, size in self._reader.bytes_by_drive.items():
+            self._drives_before[folder] += size - drives[folder]
+
     def count_draft(self, source: str, drafted: int, accepted: int) -> None:
         self.drafted[source] += drafted
         self.accepted[source] += accepted
