@@ -37,7 +37,8 @@ def python_for(cpu, features, *arguments, **variables):
 
 @pytest.mark.parametrize(("cpu", "features"), LESSER_CPUS)
 def test_the_kernels_pass_their_tests_on_a_lesser_cpu(cpu, features):
-    output = python_for(cpu, features, "-m", "pytest", "tests/kernels", "-k", "not shapes", NUMBA_OPT="1")
+    chosen = "not shapes" + " and not generic" * bool(features)  # a CPU with a tuned set never runs those
+    output = python_for(cpu, features, "-m", "pytest", "tests/kernels", "-k", chosen, NUMBA_OPT="1")
     assert re.search(r"\d+ passed", output)
 
 

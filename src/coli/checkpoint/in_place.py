@@ -30,11 +30,7 @@ class InPlace(Container):
                 f"Run the model as {manifest.source}, which mends it."
             )
         index.require_unchanged()
-        self.source_folder, self._shards, self._places = (
-            index.folder,
-            index.paths,
-            index.places.reshape(-1, 3),
-        )
+        self._shards, self._places = index.paths, index.places.reshape(-1, 3)
         self._numbers = {record.name: number for number, record in enumerate(records)}
         self.remedy = f"If it is in {index.folder}, download or copy it again. If not: {self.remedy}"
         largest = max(record.size for record in records)

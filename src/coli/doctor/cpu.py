@@ -59,6 +59,7 @@ def kernel_checks() -> list[selfcheck.Check]:
     return [
         selfcheck.check_rowwise,
         selfcheck.check_mixture,
+        selfcheck.check_fused,
         selfcheck.check_gates,
         selfcheck.check_demand,
         *sized,

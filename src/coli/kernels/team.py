@@ -22,7 +22,7 @@ from numba.extending import intrinsic
 
 from coli.kernels.isa import i64
 from coli.kernels.jit import ROUTINE_ARITY, Ints, helper, kernel
-from coli.kernels.native import atomic_add, atomic_load, atomic_swap, call, pause
+from coli.kernels.native import atomic_add, atomic_load, atomic_swap, call, pause, stack
 
 # Cells of the board. Those that threads fight over have a cache line each.
 THREADS, YIELD, BUSY, FUNCTION, ARGUMENTS, TASKS, PILES, FINISHED, UNCLAIMED = (
@@ -137,18 +137,21 @@ def _assist(board: Ints, rank: int) -> None:
 
 
 @task
-def _answer(index: int, board: Ints, roll: Ints) -> None:
+def _answer(index: int, board: Ints, roll: Ints, over: Ints) -> None:
     """Stay in the task until all threads are in one. roll[0] counts them; roll[n] is set once n were."""
     everyone, spins = len(roll) - 1, 0
     atomic_swap(roll, atomic_add(roll, 0, 1) + 1, 1)
-    while spins < _ROLL_CALL_SPINS and not atomic_load(roll, everyone) and not atomic_load(board, FINISHED):
+    while spins < _ROLL_CALL_SPINS and not atomic_load(roll, everyone) and not atomic_load(over, 0):
         spins = _wait(board, spins)
+    atomic_swap(over, 0, 1)
     atomic_add(roll, 0, -1)
 
 
 @kernel
 def _call_roll(board: Ints, roll: Ints) -> None:
-    spread(board, len(roll) - 1, _answer(board, roll))
+    over = stack(1, np.int64)
+    over[0] = 0
+    spread(board, len(roll) - 1, _answer(board, roll, over))
 
 
 class Team:

@@ -184,7 +184,8 @@ class Inkling(Model[InklingConfig]):
 
     def kernel_checks(self) -> list[selfcheck.Check]:
         attention = partial(selfcheck_families.check_relative_attention, self.state_bytes)
-        return [*super().kernel_checks(), selfcheck.check_gates, selfcheck_families.check_blends, attention]
+        shared = [check for check in super().kernel_checks() if check is not selfcheck.check_fused]
+        return [*shared, selfcheck.check_gates, selfcheck_families.check_blends, attention]
 
     @staticmethod
     def tensors(config: InklingConfig) -> Table:
