@@ -5,6 +5,7 @@ import json
 import mmap
 import os
 import random
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -65,6 +66,22 @@ def memory(threads: int) -> float:
         return rate(lambda: list(pool.map(read_loop, parts)), 1 << 30, 9)
 
 
+def disk_beside_memory(folder: Path, threads: int) -> float:
+    """While the read loop runs too. No bound uses it, but it shows whether the two can overlap for free."""
+    done = threading.Event()
+
+    def read_on(words: np.ndarray) -> None:
+        while not done.is_set():
+            read_loop(words)
+
+    with ThreadPoolExecutor(threads) as pool:
+        pool.map(read_on, np.array_split(huge_pages(1 << 30).view(np.int64), threads))
+        try:
+            return disk(folder)
+        finally:
+            done.set()
+
+
 def integers(threads: int) -> float:
     """The 4-bit kernel by itself, on weights and inputs that stay in the CPU's cache."""
     x = np.random.default_rng(0).standard_normal((2048, 2048), np.float32)
@@ -83,13 +100,10 @@ if __name__ == "__main__":
     parser.add_argument("model", type=Path)
     parser.add_argument("threads", type=int)
     model, threads = vars(parser.parse_args()).values()
-    print(
-        json.dumps(
-            {
-                "disk": disk(model),
-                "memory": memory(threads),
-                "integers": integers(threads),
-                "floats": floats(),
-            }
-        )
-    )
+    speeds = {
+        "disk": disk(model),
+        "memory": memory(threads),
+        "integers": integers(threads),
+        "floats": floats(),
+    }
+    print(json.dumps(speeds | {"disk beside memory": disk_beside_memory(model, threads)}))
