@@ -54,7 +54,7 @@ FILES = {
     "glm.json": json.dumps(SIZES | GLM),
     "qwen.json": json.dumps(SIZES | QWEN),
     "questions.txt": "Why is the sky blue?\nName a prime.\n",
-    "book.txt": "The sky is blue because air scatters short waves more than long ones.\n" * 3,
+    "book.txt": "The sky is blue because air scatters short waves more than long ones.\n" * 6,
     "planet.json": json.dumps({"properties": {"moons": {"enum": [0, 1, 2]}}, "additionalProperties": False}),
     "moves.gbnf": 'root ::= [a-h] [1-8] "-" [a-h] [1-8]\n',
 }
