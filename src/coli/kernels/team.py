@@ -25,17 +25,8 @@ from coli.kernels.jit import ROUTINE_ARITY, Ints, helper, kernel
 from coli.kernels.native import atomic_add, atomic_load, atomic_swap, call, pause, stack
 
 # Cells of the board. Those that threads fight over have a cache line each.
-THREADS, YIELD, BUSY, FUNCTION, ARGUMENTS, TASKS, PILES, FINISHED, UNCLAIMED = (
-    0,
-    1,
-    16,
-    32,
-    33,
-    34,
-    35,
-    48,
-    64,
-)
+THREADS, YIELD, BUSY, FINISHED, UNCLAIMED = 0, 1, 16, 48, 64
+FUNCTION, ARGUMENTS, TASKS, PILES = range(32, 36)  # the job
 MOST_PILES, _LINE = 8, 16  # each pile has a cell of UNCLAIMED, a line after the one before
 SPINS_PER_YIELD = 256
 SPINS_BEFORE_SLEEP = 200 * SPINS_PER_YIELD  # about a millisecond: longer than the gaps within a pass

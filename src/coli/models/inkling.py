@@ -183,9 +183,12 @@ class Inkling(Model[InklingConfig]):
         return np.asarray(sum(2 * each.heads * each.head_dim * keys.clip(0, each.window) for each in layers))
 
     def kernel_checks(self) -> list[selfcheck.Check]:
-        attention = partial(selfcheck_families.check_relative_attention, self.state_bytes)
-        shared = [check for check in super().kernel_checks() if check is not selfcheck.check_fused]
-        return [*shared, selfcheck.check_gates, selfcheck_families.check_blends, attention]
+        return [
+            *(selfcheck.check_rowwise, selfcheck.check_mixture),
+            partial(selfcheck.check_attention, self.state_bytes),
+            *(selfcheck.check_gates, selfcheck_families.check_blends),
+            partial(selfcheck_families.check_relative_attention, self.state_bytes),
+        ]
 
     @staticmethod
     def tensors(config: InklingConfig) -> Table:
