@@ -1,6 +1,7 @@
 import errno
 import os
 import random
+import threading
 import time
 
 import numpy as np
@@ -101,6 +102,44 @@ def test_only_the_misses_are_read(records, quotas, trace):
     reads.close()
     assert reads.reader.bytes_read == cache.traffic.missed_bytes
     assert cache.traffic.hits + cache.traffic.misses == sum(len(experts) for _, experts in trace)
+
+
+def test_hits_fill_the_gaps_while_misses_wait_for_staging(records):
+    gates = {record: threading.Event() for record in records[0]}
+
+    class Gated(Reader):
+        def read(self, extent, buffer):
+            assert gates[extent].wait(30)
+            super().read(extent, buffer)
+
+    def let_in(*experts):
+        for expert in experts:
+            gates[records[0][expert]].set()
+        while any(not read.done and own.expert in experts for read, own in cache._fetch.reads.items()):
+            time.sleep(0.001)
+
+    cache = ExpertCache(records, (4, 0, 0), 2, reads := ReadQueue(Gated("")))
+    waves = cache.fetch(0, [0, 1, 2, 3])
+    let_in(0, 1, 2, 3)
+    list(waves)
+    waves = (experts for experts, _ in cache.fetch(0, list(range(7))))
+    assert next(waves) == [0]  # nothing has arrived
+    let_in(5)
+    assert next(waves) == [5]  # whose slot 6 waits for
+    assert next(waves) == [1, 2, 3]  # now that every read has begun
+    let_in(4, 6)
+    assert list(waves) == [[4, 6]]
+    reads.close()
+
+
+def test_arrivals_with_the_fewest_rows_leave_staging_first(records, monkeypatch):
+    monkeypatch.setattr("coli.memory.cache._LARGEST_WAVE", 2)
+    cache = ExpertCache(records, (0, 0, 0), 5, reads := ReadQueue(Reader("")))
+    waves = cache.fetch(0, [7, 1, 4, 2, 6], rows=[50, 40, 3, 2, 1])
+    while not all(read.done for read in cache._fetch.reads):
+        time.sleep(0.001)
+    assert [experts for experts, _ in waves] == [[2, 6], [1, 4], [7]]
+    reads.close()
 
 
 def test_a_guess_is_read_once_and_is_no_hit(records):

@@ -77,7 +77,7 @@ class ExpertCache:
     def fetch(
         self, layer: int, experts: list[int], rows: list[int] | None = None, own: list[int] | None = None
     ) -> Iterator[Wave]:
-        """Start reading the misses now. The hits come first, and then the misses as they arrive.
+        """Start reading the misses now. They come as they arrive, and the hits meanwhile.
 
         A wave stays in place until the next one is asked for. One fetch runs at a time.
         The arguments are those of `LayerPolicy.request`.
@@ -105,7 +105,7 @@ class ExpertCache:
                 else:
                     self._read(fetch, expert, offsets[slot], Urgency.NEEDED)
             self._stage()
-        return self._waves(fetch, (list(hits), [offsets[slot] for slot in hits.values()]))
+        return self._waves(fetch, list(hits), [offsets[slot] for slot in hits.values()])
 
     def guess(
         self, layer: int, experts: list[int], certain: bool = False, own: list[int] | None = None
@@ -180,27 +180,34 @@ class ExpertCache:
             while job and job.waiting and self._free_staging:
                 self._read(job, job.waiting.popleft(), self._free_staging.pop(), urgency, staged=True)
 
-    def _waves(self, fetch: _Fetch, wave: Wave) -> Iterator[Wave]:
-        arrivals: list[_Arrival] = []
+    def _waves(self, fetch: _Fetch, hits: list[int], offsets: list[int]) -> Iterator[Wave]:
+        """While misses wait for staging, the disk waits for arrivals to leave it. Hits only fill the gaps."""
         while self._fetch is fetch:
-            if wave[0]:
-                yield wave
-                if self._fetch is not fetch:
-                    break
-            if arrivals or fetch.waiting:
-                self._vacate_staging(fetch.layer, arrivals)
+            if hits and not fetch.waiting:
+                yield hits, offsets
+                hits = []
+            elif hits and not any(read.done for read in fetch.reads):
+                yield [hits.pop(0)], [offsets.pop(0)]
                 self._stage()
-            if not fetch.reads and not fetch.waiting:
+            elif fetch.reads or fetch.waiting:
+                if arrivals := self._take_arrivals(fetch):
+                    yield [arrival.expert for arrival in arrivals], [arrival.offset for arrival in arrivals]
+                if self._fetch is fetch:
+                    self._vacate_staging(fetch.layer, arrivals)
+                    self._stage()
+            else:
                 self._fetch = None
                 self._torn.remove(fetch.layer)
                 return
-            arrivals = []
-            for read in self._reads.wait([*fetch.reads, *(self._spoiled if fetch.waiting else ())]):
-                if read in fetch.reads and len(arrivals) < _LARGEST_WAVE:
-                    read.check()
-                    arrivals.append(fetch.reads.pop(read))
-            wave = [arrival.expert for arrival in arrivals], [arrival.offset for arrival in arrivals]
         raise RuntimeError("another fetch began before this one ended")
+
+    def _take_arrivals(self, fetch: _Fetch) -> list[_Arrival]:
+        """Those asked for last: they have the fewest rows, and so give their staging back soonest."""
+        done = self._reads.wait([*fetch.reads, *(self._spoiled if fetch.waiting else ())])
+        reads = [read for read in done if read in fetch.reads][-_LARGEST_WAVE:]
+        for read in reads:
+            read.check()
+        return [fetch.reads.pop(read) for read in reads]
 
     def _vacate_staging(self, layer: int, arrivals: list[_Arrival]) -> None:
         for _, offset, staged, home in arrivals:
