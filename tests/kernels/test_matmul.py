@@ -1,5 +1,6 @@
 """Matrices against NumPy, bit for bit: every instruction set must do exactly this arithmetic."""
 
+import itertools
 from dataclasses import replace
 
 import fp4
@@ -73,6 +74,19 @@ def test_the_largest_products_do_not_saturate(isa, encoding):
     for byte in (0x00, 0xFF, 0x0F) if encoding.levels else (127, 256 - 127):
         matrix.tiles[..., : encoding.code_bytes] = byte
         assert np.array_equal(matrix(x), reference(matrix, x))
+
+
+@every_isa
+@pytest.mark.parametrize("encoding", [Q4, Q6, WIDEST_64], ids=lambda e: e.name)
+def test_sums_are_exact_on_either_side_of_what_16_bits_hold(isa, encoding):
+    """Weights are at their extremes, and a row's inputs have one sign, so nothing cancels."""
+    random, count = np.random.default_rng(0), 4000
+    x = np.rint(127 * random.random((count, 64)) ** np.linspace(0.1, 9, count)[:, None])
+    x[np.arange(count), random.integers(64, size=count)] = 127
+    x, matrix = x.astype(np.float32), matrix_of(np.ones((1, 64), np.float32), encoding, isa)
+    for byte, sign in itertools.product((0x00, 0xFF), (1, -1)):
+        matrix.tiles[..., : encoding.code_bytes] = byte
+        assert np.array_equal(matrix(sign * x), reference(matrix, sign * x))
 
 
 @every_isa

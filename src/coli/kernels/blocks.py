@@ -4,8 +4,9 @@ A block's shape decides only how many outputs are worked on at once. Each output
 operations in the same order in all of them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -13,7 +14,6 @@ from llvmlite import ir
 from coli.kernels import panels
 from coli.kernels.encodings import Encoding
 from coli.kernels.isa import (
-    BYTES,
     CACHE_LINE,
     FLOATS,
     HALF_BITS,
@@ -22,6 +22,7 @@ from coli.kernels.isa import (
     NATIVE,
     SMALL_RUN,
     SMALL_WEIGHT,
+    Avx2,
     Generic,
     f32,
     filled,
@@ -29,12 +30,15 @@ from coli.kernels.isa import (
     i64,
 )
 from coli.kernels.jit import TARGET, routine
+from coli.kernels.short_sums import ShortSums
 from coli.kernels.unpacking import Quad, Unpacker, finished
 
 READ_AHEAD = 3072  # bytes: enough to hide the latency of memory from a lone row
 KEPT, PASSING = 3, 0  # how long the CPU's caches should hold what is fetched
 # A lone row needs its weights once. On Zen the hint spares the interpreter's lines; elsewhere it is untried.
 READ_ONCE = PASSING if TARGET[1].startswith("znver") else KEPT
+
+Fetch = Callable[[ir.Value, int], None]  # prefetches the share of a step, given the bytes in one
 
 
 class _TileProduct:
@@ -50,30 +54,30 @@ class _TileProduct:
         self._group = self._integer_group if encoding.integer_inputs else of_floats
 
     def block(
-        self, tiles: list[ir.Value], inputs: list[ir.Value], ahead: ir.Value, locality: int = KEPT
+        self, tiles: list[ir.Value], inputs: list[ir.Value], ahead: ir.Value, locality: int
     ) -> list[list[ir.Value]]:
         """The products [row][tile]. Meanwhile as many bytes are fetched from `ahead`."""
-        isa, b, encoding, self._locality = self.isa, self.b, self.encoding, locality
+        isa, b, encoding = self.isa, self.b, self.encoding
         totals = [[isa.variable(FLOATS(None)) for _ in tiles] for _ in inputs]
         with isa.loop(0, self.groups) as group:
             w = [isa.at(tile, group, encoding.block_bytes) for tile in tiles]
             x = [isa.at(row, group, encoding.input_bytes) for row in inputs]
             upcoming = isa.at(ahead, group, len(tiles) * encoding.block_bytes)
-            sums = self._group(w, x, upcoming)
+            sums = self._group(w, x, partial(self._fetch, upcoming, locality))
             for row_totals, row_sums in zip(totals, sums, strict=True):
                 for total, value in zip(row_totals, row_sums, strict=True):
                     b.store(b.fadd(b.load(total), value), total)
         return [[b.load(total) for total in row] for row in totals]
 
-    def _fetch(self, upcoming: ir.Value, step: ir.Value, step_bytes: int) -> None:
+    def _fetch(self, upcoming: ir.Value, locality: int, step: ir.Value, step_bytes: int) -> None:
         for offset in range(0, step_bytes, CACHE_LINE):
-            self.isa.prefetch(self.isa.at(self.isa.at(upcoming, step, step_bytes), offset), self._locality)
+            self.isa.prefetch(self.isa.at(self.isa.at(upcoming, step, step_bytes), offset), locality)
 
-    def _float_group(self, w: list[ir.Value], x: list[ir.Value], upcoming: ir.Value) -> list[list[ir.Value]]:
+    def _float_group(self, w: list[ir.Value], x: list[ir.Value], fetch: Fetch) -> list[list[ir.Value]]:
         isa, b = self.isa, self.b
         sums = [[isa.variable(FLOATS(None)) for _ in w] for _ in x]
         with isa.loop(0, self.encoding.group) as column:
-            self._fetch(upcoming, column, len(w) * CACHE_LINE)
+            fetch(column, len(w) * CACHE_LINE)
             weights = [isa.load(isa.at(tile, column, 4 * LANES), FLOATS) for tile in w]
             self._add_column(sums, weights, [isa.at(row, column, 4) for row in x])
         return [[b.load(total) for total in row] for row in sums]
@@ -86,14 +90,14 @@ class _TileProduct:
             for weight, total in zip(weights, row_sums, strict=True):  # unfused, as on a GPU
                 self.b.store(self.b.fadd(self.b.load(total), self.b.fmul(weight, value)), total)
 
-    def _quads(self, w: list[ir.Value], upcoming: ir.Value, bias: int) -> Iterator[Quad]:
+    def _quads(self, w: list[ir.Value], fetch: Fetch, bias: int) -> Iterator[Quad]:
         size = len(w) * self.encoding.block_bytes // self.unpacker.steps
-        return self.unpacker.quads(w, bias, lambda step: self._fetch(upcoming, step, size))
+        return self.unpacker.quads(w, bias, lambda step: fetch(step, size))
 
     def _add_dots(self, sums: list[list[ir.Value]], x: list[ir.Value], quads: list[Quad]) -> None:
         isa, b = self.isa, self.b
         for row, row_sums in zip(x, sums, strict=True):
-            inputs = [b.bitcast(isa.splat(isa.load(isa.at(row, quad, 4), i32)), BYTES) for quad, _ in quads]
+            inputs = [isa.quad(row, quad) for quad, _ in quads]
             for tile, total in enumerate(row_sums):
                 weights = [of_tiles[tile] for _, of_tiles in quads]
                 if self.small:
@@ -101,9 +105,7 @@ class _TileProduct:
                 else:
                     b.store(isa.dot(b.load(total), weights[0], inputs[0], self.seven_bits), total)
 
-    def _integer_group(
-        self, w: list[ir.Value], x: list[ir.Value], upcoming: ir.Value
-    ) -> list[list[ir.Value]]:
+    def _integer_group(self, w: list[ir.Value], x: list[ir.Value], fetch: Fetch) -> list[list[ir.Value]]:
         isa, b, group = self.isa, self.b, self.encoding.group
         bias = isa.small_bias if self.small else isa.bias(self.seven_bits)
         corrections = [
@@ -111,7 +113,7 @@ class _TileProduct:
         ]
         sums = [[isa.variable(correction) for _ in w] for correction in corrections]
         run: list[Quad] = []
-        for quad in self._quads(w, upcoming, bias):
+        for quad in self._quads(w, fetch, bias):
             run.append(quad)
             if not self.small or len(run) == SMALL_RUN:
                 self._add_dots(sums, x, run)
@@ -128,11 +130,11 @@ class _TileProduct:
             for row_sums, input_scale in zip(sums, input_scales, strict=True)
         ]
 
-    def _mixed_group(self, w: list[ir.Value], x: list[ir.Value], upcoming: ir.Value) -> list[list[ir.Value]]:
+    def _mixed_group(self, w: list[ir.Value], x: list[ir.Value], fetch: Fetch) -> list[list[ir.Value]]:
         """Integer weights times float inputs, in the order of the quads."""
         isa, b = self.isa, self.b
         sums = [[isa.variable(FLOATS(None)) for _ in w] for _ in x]
-        for quad, quads in self._quads(w, upcoming, 0):
+        for quad, quads in self._quads(w, fetch, 0):
             first = isa.at(b.and_(quad, i64(1)), b.lshr(quad, i64(1)), 8)
             for byte in range(4):
                 on_top = (b.shl(b.bitcast(codes, INTS), filled(INTS, 24 - 8 * byte)) for codes in quads)
@@ -177,9 +179,8 @@ def tile_product(encoding: Encoding, instructions: type[Generic] = NATIVE) -> An
         if panels.suits(encoding, instructions):
             many = b.icmp_signed(">=", rows, i64(isa.least_panel_rows))
             with b.if_then(many):
-                panels.PanelProduct(isa, encoding).emit(
-                    weights, tiles, groups, addresses, rows, out, out_stride
-                )
+                kind = ShortSums if isinstance(isa, Avx2) else panels.PanelProduct
+                kind(isa, encoding).emit(weights, tiles, groups, addresses, rows, out, out_stride)
             tiles = b.select(many, i64(0), tiles)
         with b.if_else(b.icmp_signed("==", rows, i64(1))) as (one_row, many_rows):
             with one_row, isa.loop(0, tiles) as tile:  # memory is the limit, and likes one straight stream

@@ -59,11 +59,9 @@ class Generic:
     lane_rows: ClassVar[tuple[int, ...]] = (3, 1)
     small_bias: ClassVar[int] = 0  # what `small_dots` wants added to each weight
     shifted: ClassVar[ir.VectorType] = INTS  # the narrowest lanes that shift quickly
-    # For panels.py: the blocks, from how many rows on, and what `panel_pair` gives and `panel_dots` takes.
+    # For panels.py: the blocks, and from how many rows on.
     panel_rows: ClassVar[tuple[int, ...]] = ()
-    least_panel_rows: ClassVar[int] = 8
-    pair_vectors: ClassVar[int] = 2
-    panel_input_bias: ClassVar[int] = 0
+    least_panel_rows: ClassVar[int] = 6
 
     def __init__(self, builder: ir.IRBuilder) -> None:
         self.b = builder
@@ -96,13 +94,6 @@ class Generic:
     @classmethod
     def wants_panels(cls, levels: Sequence[int]) -> bool:
         return bool(cls.panel_rows and levels)
-
-    def panel_pair(self, even: ir.Value, odd: ir.Value) -> list[ir.Value]:
-        """What a panel holds for two quads of signed weights that fit seven bits."""
-        return [even, odd]
-
-    def panel_dots(self, total: ir.Value, pair: list[ir.Value], inputs: list[ir.Value]) -> ir.Value:
-        return self.dot(self.dot(total, pair[0], inputs[0], True), pair[1], inputs[1], True)
 
     def _on_halves(self, operation: Callable[..., ir.Value], *arguments: ir.Value) -> ir.Value:
         def half(vector: ir.Value, which: int) -> ir.Value:
@@ -168,6 +159,10 @@ class Generic:
         first = self.b.insert_element(ir.VectorType(scalar.type, LANES)(None), scalar, i32(0))
         return self.pick(first, [0] * LANES)
 
+    def quad(self, inputs: ir.Value, number: Any) -> ir.Value:
+        """Four bytes from that address on, in every lane."""
+        return self.b.bitcast(self.splat(self.load(self.at(inputs, number, 4), i32)), BYTES)
+
     def pick(self, vector: ir.Value, lanes: Sequence[int], second: ir.Value | None = None) -> ir.Value:
         mask = ir.VectorType(i32, len(lanes))(list(lanes))
         return self.b.shuffle_vector(vector, vector if second is None else second, mask)
@@ -210,8 +205,6 @@ class Avx2(Generic):
     lane_rows: ClassVar[tuple[int, ...]] = (6, 2, 1)
     small_bias = SMALL_WEIGHT
     panel_rows: ClassVar[tuple[int, ...]] = (2, 1)
-    pair_vectors = 3
-    panel_input_bias = 128
 
     @staticmethod
     def bias(seven_bits: bool) -> int:
@@ -225,8 +218,15 @@ class Avx2(Generic):
         if not seven_bits:  # move each weight's sign onto its input
             inputs = self.by_halves("llvm.x86.avx2.psign.b", BYTES, inputs, weights)
             weights = self.by_halves("llvm.x86.avx2.psign.b", BYTES, weights, weights)
-        pairs = self.by_halves("llvm.x86.avx2.pmadd.ub.sw", SHORTS, weights, inputs)
-        return self.b.add(total, self.by_halves("llvm.x86.avx2.pmadd.wd", INTS, pairs, filled(SHORTS, 1)))
+        return self.b.add(total, self.widened(self.pairs(weights, inputs)))
+
+    def pairs(self, unsigned: ir.Value, signed: ir.Value) -> ir.Value:
+        """The products of bytes, with neighbours added in 16 bits."""
+        return self.by_halves("llvm.x86.avx2.pmadd.ub.sw", SHORTS, unsigned, signed)
+
+    def widened(self, shorts: ir.Value) -> ir.Value:
+        """Neighbours added in 32 bits."""
+        return self.by_halves("llvm.x86.avx2.pmadd.wd", INTS, shorts, filled(SHORTS, 1))
 
     def small_dots(self, total: ir.Value, weights: list[ir.Value], inputs: list[ir.Value]) -> ir.Value:
         def summed(*halves: ir.Value) -> ir.Value:
@@ -240,25 +240,6 @@ class Avx2(Generic):
     @classmethod
     def wants_panels(cls, levels: Sequence[int]) -> bool:
         return max(map(abs, levels), default=0) > SMALL_WEIGHT  # `small_dots` does better
-
-    def panel_pair(self, even: ir.Value, odd: ir.Value) -> list[ir.Value]:
-        """With what the inputs' bias adds to four products. Taken off, it leaves a sum that fits 16 bits."""
-        both = self.b.add(even, odd)
-        added = self.by_halves("llvm.x86.avx2.pmadd.ub.sw", SHORTS, filled(BYTES, 128), both)
-        return [even, odd, self.b.bitcast(added, BYTES)]
-
-    def panel_dots(self, total: ir.Value, pair: list[ir.Value], inputs: list[ir.Value]) -> ir.Value:
-        def summed(*halves: ir.Value) -> ir.Value:
-            even, odd, added, x_even, x_odd = halves
-            shorts, ints = ir.VectorType(i16, LANES), ir.VectorType(i32, LANES // 2)
-            first, second = (
-                self.call("llvm.x86.avx2.pmadd.ub.sw", shorts, *each)
-                for each in ((x_even, even), (x_odd, odd))
-            )
-            four = self.b.add(self.b.sub(first, self.b.bitcast(added, shorts)), second)
-            return self.call("llvm.x86.avx2.pmadd.wd", ints, four, filled(shorts, 1))
-
-        return self.b.add(total, self._on_halves(summed, *pair, *inputs))
 
     def by_halves(self, name: str, result: ir.VectorType, *arguments: ir.Value) -> ir.Value:
         kind = ir.VectorType(result.element, result.count // 2)

@@ -7,12 +7,13 @@ The sums go on from stretch to stretch, so each output sees the operations of `b
 from llvmlite import ir
 
 from coli.kernels.encodings import Encoding
-from coli.kernels.isa import BYTES, CACHE_LINE, FLOATS, INTS, LANES, Generic, f32, filled, i32, i64
+from coli.kernels.isa import BYTES, CACHE_LINE, FLOATS, INTS, LANES, Generic, f32, i64
 from coli.kernels.unpacking import Unpacker
 
 MOST_ROWS = 64
+QUADS, VECTOR = 16, 4 * LANES  # of a group; in bytes
 _GROUPS = 8  # in a stretch
-_VECTOR = 4 * LANES
+_GROUP_BYTES = (QUADS + 1) * VECTOR  # with the scales
 
 
 def suits(encoding: Encoding, instructions: type[Generic]) -> bool:
@@ -20,12 +21,13 @@ def suits(encoding: Encoding, instructions: type[Generic]) -> bool:
 
 
 class PanelProduct:
+    bias = 0  # added to each weight
+    input_bytes = VECTOR + 8  # of a group of inputs, as gathered: its values, its scale, and any more
+
     def __init__(self, isa: Generic, encoding: Encoding) -> None:
         self.isa, self.b, self.encoding, self._unpacker = isa, isa.b, encoding, Unpacker(isa, encoding)
-        self._pair_bytes = isa.pair_vectors * _VECTOR
-        self._group_bytes = 8 * self._pair_bytes + _VECTOR  # eight pairs of quads, and the scales
-        self._panel = isa.scratch(_GROUPS * self._group_bytes)
-        self._row_bytes = _GROUPS * encoding.input_bytes
+        self._panel = isa.scratch(_GROUPS * _GROUP_BYTES)
+        self._row_bytes = _GROUPS * self.input_bytes
         self._inputs = isa.scratch(MOST_ROWS * self._row_bytes)
 
     def emit(
@@ -40,7 +42,7 @@ class PanelProduct:
     ) -> None:
         isa, b, size = self.isa, self.b, self.encoding.block_bytes
         with isa.loop(0, rows) as row, isa.loop(0, tiles) as tile:
-            isa.store(isa.at(isa.at(out, row, out_stride), tile, _VECTOR), FLOATS(None))
+            isa.store(isa.at(isa.at(out, row, out_stride), tile, VECTOR), FLOATS(None))
         with isa.loop(0, groups, _GROUPS) as first:
             count = isa.call("llvm.smin.i64", i64, b.sub(groups, first), i64(_GROUPS))
             self._gather(addresses, rows, first, count)
@@ -51,7 +53,7 @@ class PanelProduct:
                     is_last, isa.at(weights, isa.at(first, _GROUPS), size), isa.at(stretch, groups, size)
                 )
                 self._unpack(stretch, count)
-                target = isa.at(out, tile, _VECTOR)
+                target = isa.at(out, tile, VECTOR)
                 isa.cover(
                     rows, isa.panel_rows, lambda row, n: self._block(row, n, count, target, out_stride, ahead)
                 )
@@ -60,50 +62,50 @@ class PanelProduct:
         isa, size = self.isa, self.encoding.input_bytes
         with isa.loop(0, rows) as row, isa.loop(0, count) as group:
             source = isa.at(isa.load(isa.at(addresses, row, 8), i64), isa.at(first, group), size)
-            target = isa.at(isa.at(self._inputs, row, self._row_bytes), group, size)
-            isa.store(target, self.b.add(isa.load(source, BYTES), filled(BYTES, isa.panel_input_bias)))
-            isa.store(isa.at(target, _VECTOR), isa.load(isa.at(source, _VECTOR), f32))
+            target = isa.at(isa.at(self._inputs, row, self._row_bytes), group, self.input_bytes)
+            self.keep(target, isa.load(source, BYTES))
+            isa.store(isa.at(target, VECTOR), isa.load(isa.at(source, VECTOR), f32))
+
+    def keep(self, target: ir.Value, values: ir.Value) -> None:
+        self.isa.store(target, values)
+
+    def add_dots(self, sums: list[ir.Value], weights: ir.Value, rows: list[ir.Value]) -> None:
+        """Add a group's products to each row's variable."""
+        isa, b = self.isa, self.b
+        with isa.loop(0, QUADS) as quad:
+            vector = isa.load(isa.at(weights, quad, VECTOR), BYTES)
+            for row, total in zip(rows, sums, strict=True):
+                b.store(isa.dot(b.load(total), vector, isa.quad(row, quad), True), total)
 
     def _unpack(self, stretch: ir.Value, count: ir.Value) -> None:
-        isa, pair = self.isa, list[ir.Value]()
+        isa = self.isa
         with isa.loop(0, count) as group:
             block = isa.at(stretch, group, self.encoding.block_bytes)
-            target = isa.at(self._panel, group, self._group_bytes)
-            for quad, weights in self._unpacker.quads([block], 0):
-                pair += weights
-                if len(pair) == 2:
-                    start = isa.at(target, self.b.lshr(quad, i64(1)), self._pair_bytes)
-                    for number, vector in enumerate(isa.panel_pair(*pair)):
-                        isa.store(isa.at(start, number, _VECTOR), vector)
-                    pair = []
-            isa.store(isa.at(target, 8 * self._pair_bytes), self._unpacker.scales(block))
+            target = isa.at(self._panel, group, _GROUP_BYTES)
+            for quad, (weights,) in self._unpacker.quads([block], self.bias):
+                isa.store(isa.at(target, quad, VECTOR), weights)
+            isa.store(isa.at(target, QUADS, VECTOR), self._unpacker.scales(block))
 
     def _block(
         self, first: ir.Value, height: int, count: ir.Value, out: ir.Value, stride: ir.Value, ahead: ir.Value
     ) -> None:
         isa, b, encoding = self.isa, self.b, self.encoding
         rows = [isa.at(first, row) for row in range(height)]
+        cells = [isa.at(out, row, stride) for row in rows]
+        totals = [isa.variable(isa.load(cell, FLOATS)) for cell in cells]
         with isa.loop(0, count) as group:
-            w = isa.at(self._panel, group, self._group_bytes)
-            x = [
-                isa.at(isa.at(self._inputs, row, self._row_bytes), group, encoding.input_bytes)
-                for row in rows
-            ]
+            w = isa.at(self._panel, group, _GROUP_BYTES)
+            x = [isa.at(isa.at(self._inputs, row, self._row_bytes), group, self.input_bytes) for row in rows]
             for line in range(height):  # the first few rows fetch the next stretch, a line each
                 offset = isa.call(
                     "llvm.smin.i64", i64, b.mul(rows[line], i64(CACHE_LINE)), i64(encoding.block_bytes)
                 )
                 isa.prefetch(isa.at(isa.at(ahead, group, encoding.block_bytes), offset), 2)
             sums = [isa.variable(INTS(None)) for _ in rows]
-            with isa.loop(0, 8) as pair:
-                start = isa.at(w, pair, self._pair_bytes)
-                weights = [isa.load(isa.at(start, n, _VECTOR), BYTES) for n in range(isa.pair_vectors)]
-                for row, total in zip(x, sums, strict=True):
-                    quads = (isa.load(isa.at(isa.at(row, pair, 8), at), i32) for at in (0, 4))
-                    inputs = [b.bitcast(isa.splat(quad), BYTES) for quad in quads]
-                    b.store(isa.panel_dots(b.load(total), weights, inputs), total)
-            scales = isa.load(isa.at(w, 8 * self._pair_bytes), FLOATS)
-            for number, row, total in zip(rows, x, sums, strict=True):
-                scale = b.fmul(scales, isa.splat(isa.load(isa.at(row, _VECTOR), f32)))
-                cell, term = isa.at(out, number, stride), b.fmul(b.sitofp(b.load(total), FLOATS), scale)
-                isa.store(cell, b.fadd(isa.load(cell, FLOATS), term))
+            self.add_dots(sums, w, x)
+            scales = isa.load(isa.at(w, QUADS, VECTOR), FLOATS)
+            for row, own, total in zip(x, sums, totals, strict=True):
+                scale = b.fmul(scales, isa.splat(isa.load(isa.at(row, VECTOR), f32)))
+                b.store(b.fadd(b.load(total), b.fmul(b.sitofp(b.load(own), FLOATS), scale)), total)
+        for cell, total in zip(cells, totals, strict=True):
+            isa.store(cell, b.load(total))

@@ -80,9 +80,10 @@ def _checked_conversion(encoding: Encoding) -> Matrix:
 def _check_matrix(encoding: Encoding) -> None:
     matrix = _checked_conversion(encoding)
     decoded = matrix.take(np.arange(matrix.rows))
-    x = np.rint(127 * np.tanh(_random(_ROWS, matrix.columns)))
+    sizes = 127 * 0.3 ** (np.arange(matrix.columns, dtype=np.float32) // 64)  # for each run of short_sums.py
+    x = np.rint(sizes * np.tanh(_random(_ROWS, matrix.columns)))
     x[:, ::16] = 127  # whole numbers with this peak in every group pass through int8 unchanged
-    for rows in (x, x[:1]):
+    for rows in (x[:count] for count in range(1, _ROWS + 1)):
         _expect(f"{encoding.name} matrices", matrix(rows), np.einsum("nc,rc->nr", rows, decoded))
 
 
