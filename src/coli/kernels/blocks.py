@@ -33,7 +33,8 @@ from coli.kernels.jit import TARGET, routine
 from coli.kernels.short_sums import ShortSums
 from coli.kernels.unpacking import Quad, Unpacker, finished
 
-READ_AHEAD = 3072  # bytes: enough to hide the latency of memory from a lone row
+# Bytes: enough to hide the latency of memory from a lone row. Zen 2 measures best with less.
+READ_AHEAD = 832 if TARGET[1] == "znver2" else 3072
 KEPT, PASSING = 3, 0  # how long the CPU's caches should hold what is fetched
 # A lone row needs its weights once. On Zen the hint spares the interpreter's lines; elsewhere it is untried.
 READ_ONCE = PASSING if TARGET[1].startswith("znver") else KEPT
