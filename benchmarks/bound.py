@@ -31,11 +31,12 @@ def operations(engine, rows: int) -> tuple[float, float]:
     """Integer and float operations of a pass over so many rows from an empty context."""
     config = engine.runner.model.config
     integers, floats = config.vocab_size * config.hidden_size, 0
-    for layer in engine.store.layout.table.layers:
+    for index, layer in enumerate(engine.store.layout.table.layers):
         chosen = [tensor for expert in layer.experts[: config.num_experts_per_tok] for tensor in expert]
         for tensor in (*layer.dense.values(), *chosen):
             floats += rows * math.prod(tensor.head_shape) * (tensor.role is Role.ROUTER)
-            integers += rows * math.prod(tensor.head_shape) * (tensor.role in (Role.DENSE, Role.EXPERT))
+            own = 1 if tensor.role is Role.EXPERT and not engine.runner.model.needs_every_row(index) else rows
+            integers += own * math.prod(tensor.head_shape) * (tensor.role in (Role.DENSE, Role.EXPERT))
     floats += engine.runner.model.attention_products(np.arange(1.0, rows + 1)).sum()
     return 2 * integers, 2 * floats
 

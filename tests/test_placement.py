@@ -100,6 +100,29 @@ def test_sequences_in_one_ragged_batch(folder, expected):
     assert same_bits(logits[:70], expected[:70]) and same_bits(logits[71], expected[100])
 
 
+def test_the_last_experts_run_only_for_rows_whose_output_is_taken(folder, expected, monkeypatch):
+    with (
+        coli.load(folder, draft=0) as engine,
+        engine.runner.sequence() as one,
+        engine.runner.sequence() as two,
+    ):
+        runner, model, seen = engine.runner, engine.runner.model, []
+        start = model.experts.start
+        monkeypatch.setattr(
+            model.experts, "start", lambda n, x, *rest: seen.append(len(x)) or start(n, x, *rest)
+        )
+        hidden = runner.forward([(one, TOKENS[:70]), (two, TOKENS[:9])], outputs=[1, 3])
+        assert same_bits(runner.logits(hidden[[69, 76, 77, 78]]), expected[[69, 6, 7, 8]])
+        assert set(seen[:-1]) == {79} and seen[-1] == (79 if model.carries_outputs else 4)
+        assert same_bits(runner.next_logits(one, TOKENS[70:90]), expected[89])
+        assert same_bits(runner.next_logits(one, TOKENS[90:91]), expected[90])
+        if not model.carries_outputs:
+            assert np.isnan(hidden[:69]).all()
+            seen.clear()
+            answer(engine, TOKENS[::-1], 1)
+            assert max(seen) == len(TOKENS) and seen[-1] == 1
+
+
 def test_a_restored_snapshot(folder, expected):
     with coli.load(folder) as engine, engine.runner.sequence() as sequence:
         engine.runner.next_logits(sequence, TOKENS[:50])

@@ -135,9 +135,10 @@ class Profile:
         for record in (layout.outer, *layout.dense):
             if record.name not in on_cards:
                 self.work[DENSE].add(record, passes if record is layout.outer else rows, passes)
-        layers = [layer for layer in layout.experts if layer]
-        for layer in layers:
-            choices = round(rows * model.config.num_experts_per_tok * cpu_share)
+        layers = {index: layer for index, layer in enumerate(layout.experts) if layer}
+        for index, layer in layers.items():
+            own_rows = rows if model.needs_every_row(index) else passes
+            choices = round(own_rows * model.config.num_experts_per_tok * cpu_share)
             self.work[EXPERTS].add(layer[0], choices, cpu_experts // len(layers))
         keys = depth + np.arange(1.0, rows + 1)
         self.work[ATTENTION].float_products = float(model.attention_products(keys).sum())

@@ -66,9 +66,10 @@ def test_bench(container, engine, cache, hit_rate):
     stats, expert = json.loads(run_coli(*arguments)[0]), engine.plan.expert_cache_bytes // 14
     assert stats["prefill_tok_s"] > 0 and stats["decode_tok_s"] > 0 and stats["peak_rss_bytes"] > 10**7
     assert (stats["hit_rate"], stats["cached_tokens"], stats["tokens_per_forward"]) == (hit_rate, 0, 1)
-    assert stats["experts_by_tier"] == {"cpu": 14 + 10 * 6, "cuda": 0, "wgpu": 0, "cluster": 0}
+    prompt = 7 + 3  # all of the first layer's experts, and of the last layer's those of one row
+    assert stats["experts_by_tier"] == {"cpu": prompt + 10 * 6, "cuda": 0, "wgpu": 0, "cluster": 0}
     assert stats["decode_bytes_per_token"] == (0 if hit_rate else 6 * expert)
-    assert stats["bytes_read"] == engine.plan.dense_bytes + expert * (14 if hit_rate else 2 * 14 + 14 * 6)
+    assert stats["bytes_read"] == engine.plan.dense_bytes + expert * (14 if hit_rate else 2 * prompt + 14 * 6)
 
 
 def test_convert_says_when_there_is_nothing_to_do_or_no_such_encoding(checkpoint, container):

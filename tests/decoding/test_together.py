@@ -76,8 +76,8 @@ def passes(monkeypatch):
     """The rows of each."""
     sizes, begin = [], Pass.__init__
 
-    def noted(self, *arguments):
-        begin(self, *arguments)
+    def noted(self, *arguments, **keywords):
+        begin(self, *arguments, **keywords)
         sizes.append(self.rows)
 
     monkeypatch.setattr(Pass, "__init__", noted)

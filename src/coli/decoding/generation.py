@@ -57,6 +57,7 @@ class Generation(Job[Chosen]):
         self.rules, self.prompt_length = rules, len(prompt)
         self.last_row: tuple[int, Floats] | None = None  # a position and its hidden row, for the draft layer
         self.prompt_logprobs: list[Logprob] | None = [] if rules.scores_prompt else None
+        self.takes_every_row = rules.scores_prompt
         self.stop_logprob: Logprob | None = None
         if rules.max_tokens == 0 and not rules.scores_prompt:
             self.end("length")

@@ -20,6 +20,7 @@ class Job(Request, Generic[Result]):
     """Whichever thread runs a pass adds to `results`, and in the end sets `reason` or `error`."""
 
     most_unread = 32
+    takes_every_row = False  # otherwise a pass may leave all but its last unfinished
 
     def __init__(self, tokens: list[int], longest: int, cancel: threading.Event | None = None) -> None:
         super().__init__(tokens, longest)
@@ -82,6 +83,7 @@ class AllRows(Reading):
     """Its results are the hidden rows of all its tokens, in blocks."""
 
     most_unread = 1
+    takes_every_row = True
     _given = 0
 
     @property

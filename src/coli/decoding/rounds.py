@@ -51,7 +51,10 @@ class Round:
             inputs.append((job.sequence, job.tokens[start : start + known] + part.guesses))
             row += known + len(part.guesses)
         self.jobs = [job for job, _ in shares]
-        self._pass = Pass(runner, inputs, [len(part.guesses) for part in self._parts])
+        outputs = [
+            (part.known if part.job.takes_every_row else 1) + len(part.guesses) for part in self._parts
+        ]
+        self._pass = Pass(runner, inputs, [len(part.guesses) for part in self._parts], outputs)
         self._reading = [part for part in self._parts if part.job.advance]
         self.rows = self._pass.rows
 

@@ -34,9 +34,14 @@ class Pass:
     """One run of a ragged batch through the model. Between two of its layers, other passes may run."""
 
     def __init__(
-        self, runner: "Runner", parts: list[tuple[Sequence, list[int]]], guesses: list[int] | None = None
+        self,
+        runner: "Runner",
+        parts: list[tuple[Sequence, list[int]]],
+        guesses: list[int] | None = None,
+        outputs: list[int] | None = None,
     ) -> None:
-        self._runner, self._parts, self._guesses = runner, parts, guesses
+        """The arguments are those of `Batch`. Rows beyond the `outputs` may come out as NaN."""
+        self._runner, self._parts, self._batch = runner, parts, partial(Batch, parts, guesses, outputs)
         self._snapshots = [sequence.snapshot() for sequence, _ in parts]
         self.rows = sum(len(tokens) for _, tokens in parts)
         self.done = 0.0  # the share of its layers
@@ -53,7 +58,7 @@ class Pass:
             self._weights = runner.memory.weights
             self.abandon()
         try:
-            self._layers = self._layers or runner.model.forward(Batch(self._parts, self._guesses))
+            self._layers = self._layers or runner.model.forward(self._batch())
             with runner.memory.serving(self.rows, timed):
                 while True:
                     try:
@@ -141,21 +146,23 @@ class Runner:
         tokens: list[int],
         advance: Advance | None = None,
         cancel: threading.Event | None = None,
+        outputs: list[int] | None = None,
     ) -> Iterator[Rows]:
         """Run tokens through the model, and yield the hidden rows of each block."""
         blocks = -(-len(tokens) // self.plan.block_rows)
         for block in range(blocks):  # of even sizes: a short last one would read as much for less
             part = tokens[block * len(tokens) // blocks : (block + 1) * len(tokens) // blocks]
-            yield self.forward([(sequence, part)], advance, cancel)
+            yield self.forward([(sequence, part)], advance, cancel, outputs)
 
     def forward(
         self,
         parts: list[tuple[Sequence, list[int]]],
         advance: Advance | None = None,
         cancel: threading.Event | None = None,
+        outputs: list[int] | None = None,
     ) -> Rows:
         """One pass over a ragged batch. `advance` counts tokens, a fraction with each layer."""
-        whole = Pass(self, parts)
+        whole = Pass(self, parts, outputs=outputs)
 
         def goes_on() -> bool:
             if advance:
@@ -184,7 +191,7 @@ class Runner:
         cancel: threading.Event | None = None,
     ) -> Floats:
         """Feed the tokens, and return the logits after the last."""
-        (hidden,) = deque(self.feed(sequence, tokens, advance, cancel), maxlen=1)
+        (hidden,) = deque(self.feed(sequence, tokens, advance, cancel, outputs=[1]), maxlen=1)
         logits: Floats = self.logits(hidden[-1:])[0]
         return logits
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coli.checkpoint.table import LayerTable, Table
-from coli.experts import Experts
+from coli.experts import Experts, Pending
 from coli.kernels import selfcheck
 from coli.kernels.activations import swiglu
 from coli.kernels.jit import Floats, IntRows, Ints, Rows
@@ -29,6 +29,20 @@ class Routed(NamedTuple):
     gates: Rows
 
 
+class _SomeRows(NamedTuple):
+    """The others get NaN, so that nobody can take them for results."""
+
+    pending: Pending
+    rows: Ints
+    of: int
+
+    def result(self) -> Rows:
+        some = self.pending.result()
+        out = np.full((self.of, some.shape[1]), np.nan, np.float32)
+        out[self.rows] = some
+        return out
+
+
 class Drafting(NamedTuple):
     """A sequence that wants `depth` guesses, and has the pages for them."""
 
@@ -44,6 +58,7 @@ class Model(ABC, Generic[C]):
     config_class: type[C]
     dense_rows = 0  # if not 0, the most rows that go through a layer's dense weights together
     drafts = False  # whether the draft layer is loaded
+    carries_outputs = False  # whether its state holds what experts gave
     most_guesses = 2**31  # in one pass. Carried state holds a row for each.
     most_drafted = 2**31  # by the draft layer
     # For synthetic models: the vectors and small matrices whose values centre on 0, and their deviations.
@@ -83,12 +98,23 @@ class Model(ABC, Generic[C]):
         batch.commit()
         return hidden
 
-    def look_ahead(self, index: int, x: Residual) -> None:
+    def needs_every_row(self, index: int) -> bool:
+        """Whether later tokens depend on what a layer's experts give. As a rule, not on the last one's."""
+        return index != self.config.num_hidden_layers - 1 or self.drafts or self.carries_outputs
+
+    def start_experts(self, index: int, batch: Batch, h: Rows, chosen: IntRows, gates: Rows) -> Pending:
+        if (rows := batch.wanted) is None or self.needs_every_row(index):
+            return self.experts.start(index, h, chosen, gates)
+        return _SomeRows(self.experts.start(index, h[rows], chosen[rows], gates[rows]), rows, len(h))
+
+    def look_ahead(self, index: int, x: Residual, batch: Batch) -> None:
         """Guess the next layer's experts from the residual as it is now. A guess only starts reads."""
         if index + 1 >= self.config.num_hidden_layers:  # the draft layer has other inputs, if it runs at all
             return
         if self.experts.wants_guess(index + 1) and (w := self.weights.at_hand(index + 1)):
             chosen = self.route(w, x).chosen
+            if batch.wanted is not None and not self.needs_every_row(index + 1):
+                chosen = chosen[batch.wanted]
             self.experts.expect(index + 1, chosen, certain=len(chosen) >= LEAST_BLOCK_ROWS)
 
     # A family whose table has a draft layer provides the next two, and one of the two after them.

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from coli.kernels.attention import PageTable, Places
+from coli.kernels.jit import Ints
 from coli.memory.pages import PagePool, pages_for
 from coli.models.carried import Carried, Piece, Run, without_rows
 
@@ -82,8 +84,15 @@ class _Member(NamedTuple):
 class Batch:
     """New tokens for any number of sequences, a row for each. They join their sequences at `commit`."""
 
-    def __init__(self, parts: list[tuple[Sequence, list[int]]], guesses: list[int] | None = None) -> None:
-        """So many of each sequence's last tokens may be taken back afterwards."""
+    wanted: Ints | None = None  # the rows whose outputs anyone takes, if that isn't all
+
+    def __init__(
+        self,
+        parts: list[tuple[Sequence, list[int]]],
+        guesses: list[int] | None = None,
+        outputs: list[int] | None = None,
+    ) -> None:
+        """Of each sequence's last tokens, so many may be taken back, and so many need their outputs."""
         members = []
         for (sequence, tokens), doubtful in zip(parts, guesses or [0] * len(parts), strict=True):
             first, stop = len(sequence.tokens), len(sequence.tokens) + len(tokens)
@@ -93,6 +102,9 @@ class Batch:
         self._place(members)
         self.parts = parts
         self.tokens = np.array([token for _, tokens in parts for token in tokens], np.int64)
+        if outputs and sum(outputs) < len(self.tokens):
+            ends = zip(accumulate(len(tokens) for _, tokens in parts), outputs, strict=True)
+            self.wanted = np.concatenate([np.arange(end - count, end) for end, count in ends])
 
     @classmethod
     def at(cls, spans: list[tuple[Sequence, int, int]], states: list[Carried] | None = None) -> "Batch":

@@ -267,9 +267,9 @@ class DeepSeek(Model[DeepSeekConfig]):
         inputs = [self.read(x[piece.rows], w, "post_attention") for piece in pieces]
         h = np.concatenate([h for h, _ in inputs])
         chosen, gates = self.choose(w, h, self.hashed(stage.layer, batch))
-        routed = self.experts.start(stage.layer, h, chosen + stage.first_expert, gates)  # reads begin here
+        routed = self.start_experts(stage.layer, batch, h, chosen + stage.first_expert, gates)
         if not self.expect_hashed(stage.layer + 1, batch):
-            self.look_ahead(stage.layer, x)
+            self.look_ahead(stage.layer, x, batch)
         y = np.concatenate([mlp(h, w.gate, w.up, w.down, self.activation()) for h, _ in inputs])
         y += routed.result()
         for piece, (_, writing) in zip(pieces, inputs, strict=True):

@@ -166,12 +166,12 @@ class Glm(Model[GlmConfig]):
 
         if config.routes(index):
             h, chosen, gates = self.route(w, x)
-            routed = self.experts.start(index, h, chosen, gates)  # reads begin here
+            routed = self.start_experts(index, batch, h, chosen, gates)  # reads begin here
         else:
             h, routed = rms_norm(x, w.post_attention_norm, config.rms_norm_eps), None
         for rows in parts:
             accumulate(x[rows], mlp(h[rows], w.gate, w.up, w.down))
-        self.look_ahead(index, x)
+        self.look_ahead(index, x, batch)
         if routed:
             accumulate(x, routed.result())
         return x

@@ -75,8 +75,8 @@ class Granite(Model[GraniteConfig]):
         q, k, v = normed_products(x, w.input_norm, config.rms_norm_eps, w.q, w.k, w.v)
         add_product(x, w.o, self.attention(index, q, k, v, batch), config.residual_multiplier)
 
-        routed = self.experts.start(index, *self.route(w, x))  # reads begin here
-        self.look_ahead(index, x)
+        routed = self.start_experts(index, batch, *self.route(w, x))  # reads begin here
+        self.look_ahead(index, x, batch)
         accumulate(x, routed.result(), config.residual_multiplier)
         return x
 

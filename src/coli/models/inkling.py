@@ -134,6 +134,7 @@ class Place(NamedTuple):
 
 class Inkling(Model[InklingConfig]):
     config_class = InklingConfig
+    carries_outputs = True  # for the convolution that follows them
     dense_rows = 128
     most_guesses = 15
     centred = (
@@ -224,18 +225,18 @@ class Inkling(Model[InklingConfig]):
         if index < self.config.dense_mlp_idx:
             for piece in pieces:
                 self.dense_layer(place, w, x[piece.rows], piece)
-            self.look_ahead(index, x)
+            self.look_ahead(index, x, batch)
             return x
         for piece in pieces:
             x[piece.rows] += self.attention(place, w, x[piece.rows], piece)
 
         (h, chosen, gates), k = self.route(w, x), self.config.num_experts_per_tok
-        routed = self.experts.start(index, h, chosen, gates[:, :k].copy())  # reads begin here
+        routed = self.start_experts(index, batch, h, chosen, gates[:, :k].copy())  # reads begin here
         y = np.empty_like(x)
         for rows, _, _ in pieces:
             shared = mlp(h[rows], w.gate, w.up, w.down).reshape(-1, self.config.n_shared_experts, x.shape[1])
             y[rows] = blend(shared, gates[rows, None, k:])[:, 0]
-        self.look_ahead(index, x + y)
+        self.look_ahead(index, x + y, batch)
         y += routed.result()
         for piece in pieces:
             x[piece.rows] += _smoothed(piece, place, w, "mlp", y[piece.rows])

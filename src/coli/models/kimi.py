@@ -204,12 +204,12 @@ class Kimi(Model[KimiConfig]):
 
         if index >= config.first_k_dense_replace:
             h, chosen, gates = self.route(w, x)
-            routed = self.experts.start(index, w.narrow(h), chosen, gates)  # reads begin here
+            routed = self.start_experts(index, batch, w.narrow(h), chosen, gates)  # reads begin here
         else:
             h, routed = self.mixed(x, w.mlp_mix_norm * w.mlp_mix[0], w.post_attention_norm), None
         for piece in pieces:
             growing[piece.rows] += mlp(h[piece.rows], w.gate, w.up, w.down, self.activation())
-        self.look_ahead(index, x)
+        self.look_ahead(index, x, batch)
         if routed:
             growing += w.widen(rms_norm(routed.result(), w.routed_norm, config.rms_norm_eps))
         return x

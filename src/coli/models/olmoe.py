@@ -71,8 +71,8 @@ class Olmoe(Model[OlmoeConfig]):
             q, k, v = (values.clip(-config.clip_qkv, config.clip_qkv) for values in (q, k, v))
         add_product(x, w.o, self.attention(index, q, k, v, batch))
 
-        routed = self.experts.start(index, *self.route(w, x))  # reads begin here
-        self.look_ahead(index, x)
+        routed = self.start_experts(index, batch, *self.route(w, x))  # reads begin here
+        self.look_ahead(index, x, batch)
         accumulate(x, routed.result())
         return x
 

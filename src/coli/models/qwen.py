@@ -81,8 +81,8 @@ class Qwen(Model[QwenConfig]):
         q, k = norm_heads(q, w.q_norm, eps), norm_heads(k, w.k_norm, eps)
         add_product(x, w.o, self.attention(index, q, k, v, batch))
 
-        routed = self.experts.start(index, *self.route(w, x))  # reads begin here
-        self.look_ahead(index, x)
+        routed = self.start_experts(index, batch, *self.route(w, x))  # reads begin here
+        self.look_ahead(index, x, batch)
         accumulate(x, routed.result())
         return x
 
