@@ -4,13 +4,29 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from numpy_sampler import drawn as numpy_draw
+from numpy_sampler import filtered_weights
 
 from coli import ColiError
-from coli.engine.sampler import Sampler
+from coli.compute.cpu.jit import Floats, Ints, kernel
+from coli.compute.cpu.sampling import Float64, argmax, curve_of, least_passing, weight
+from coli.engine.sampler import Sampler, not_before
 from coli.engine.sampling import Sampling
 from coli.text.logprobs import logprob_of
 
 NONE = np.array([], np.int64)
+
+
+@kernel
+def native_weights(
+    logits: Floats, temperature: Float64, top_k: int, top_p: Float64, min_p: Float64, room: Floats, out: Ints
+) -> int:
+    """What the kernel draws from. Returns the total that it takes them to have."""
+    curve = curve_of(logits[argmax((logits, room))], temperature, len(logits))
+    least, total = least_passing((logits, room), curve, top_k, top_p, min_p)
+    for token in range(len(logits)):
+        out[token] = weight(logits[token], curve) if logits[token] >= least else 0
+    return total
 
 
 @given(st.floats(0.2, 3), st.integers(1, 250), st.floats(0.01, 1), st.floats(0, 1), st.integers(0, 999))
@@ -25,22 +41,13 @@ def test_filters_match_transformers(temperature, top_k, top_p, min_p, seed):
     expected = transformers.LogitsProcessorList(warpers)(None, torch.tensor(logits).double()[None]).softmax(
         -1
     )[0]
-    tokens, weights = Sampler(Sampling(temperature, top_k, top_p, min_p**3), NONE).candidates(logits)
-    assert tokens.tolist() == expected.nonzero().ravel().tolist()
-    assert weights / weights.sum() == pytest.approx(expected[tokens].numpy())
-
-
-def fully_sorted(logits, temperature, top_k, top_p, min_p, seed, position):
-    """The plain way to the same token, with no shortlist."""
-    weights = np.exp((logits.astype(np.float64) - logits.max()) / temperature)
-    if top_k:
-        weights[weights < np.sort(weights)[-top_k]] = 0
-    if top_p < 1:
-        ranked = np.sort(weights)[::-1]
-        weights[weights < ranked[np.searchsorted(ranked.cumsum(), top_p * ranked.cumsum()[-1])]] = 0
-    cumulative = np.where(weights >= min_p, weights, 0).cumsum()
-    draw = np.random.Generator(np.random.Philox(key=seed, counter=position)).random()
-    return np.searchsorted(cumulative, draw * cumulative[-1], side="right")
+    options, expected = (temperature, top_k, top_p, min_p**3), expected.numpy()
+    weights = filtered_weights(logits, *options)
+    assert np.flatnonzero(weights).tolist() == np.flatnonzero(expected).tolist()
+    assert weights / weights.sum() == pytest.approx(expected)
+    total = native_weights.run(logits, *options, np.empty(1, np.float32), native := np.empty(200, np.int64))
+    assert native[expected > 2**-50].all() and not native[expected == 0].any()
+    assert native / total == pytest.approx(expected, rel=1e-8, abs=2**-50)
 
 
 @pytest.mark.parametrize("top_k", [0, 40])
@@ -52,8 +59,15 @@ def test_shortcuts_change_no_token(top_k, top_p, min_p):
         logits = random.standard_normal(2000, np.float32) * random.choice([0, 1, 4]).item()
         logits = logits.round(random.choice([0, 6]))  # with ties, and without
         logits[1:][random.random(1999) < random.choice([0, 0.99])] = -np.inf
-        options = (random.uniform(0.2, 2), top_k, top_p, min_p, seed)
-        assert Sampler(Sampling(*options), NONE)(logits.copy(), 7) == fully_sorted(logits, *options, 7)
+        options = (random.uniform(0.2, 2), top_k, top_p, min_p)
+        expected = numpy_draw(filtered_weights(logits, *options), seed, 7)
+        assert Sampler(Sampling(*options, seed), NONE)(logits.copy(), 7) == expected
+
+
+@pytest.mark.parametrize("seed", [-(2**63), -2, 2**63 - 1, 2**63, 2**64 - 1])
+def test_a_seed_has_64_bits_signed_or_not(seed):
+    token = Sampler(Sampling(1, seed=seed), NONE)(np.zeros(5000, np.float32), 3)
+    assert token == numpy_draw(np.ones(5000), seed, 3)
 
 
 def chi_square_tail(counts, shares):
@@ -124,6 +138,25 @@ def test_a_mask_beats_the_bias_and_a_ban_beats_the_model(temperature):
 
     assert drawn([-np.inf, 500, 0], {0: 100, "1": -100}) == {2}
     assert drawn([-np.inf, 0, -np.inf], {0: 100, "1": -100}) == {1}
+
+
+def test_a_ban_gives_way_when_only_padding_is_left():
+    sampler = Sampler(Sampling(logit_bias={0: -100}), np.array([1]))
+    assert sampler(np.float32([0, 5, -np.inf]), 0) == 0
+
+
+@pytest.mark.parametrize("other", range(1, 5))
+def test_a_stop_is_put_off_while_any_other_token_is_allowed(other):
+    choose, logits = not_before(Sampler(Sampling(), NONE), [0], 1), np.float32([9, *[-np.inf] * 4])
+    assert choose(logits.copy(), 0) == 0
+    logits[other] = 0
+    assert (choose(logits.copy(), 0), choose(logits.copy(), 1)) == (other, 0)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_no_token_is_left(temperature):
+    with pytest.raises(ColiError, match="Every token is ruled out"):
+        Sampler(Sampling(temperature), np.array([1]))(np.float32([-np.inf, 0]), 0)
 
 
 @pytest.mark.parametrize("bias", [[1], {"the": 1}, {-1: 1}, {1.5: 1}, {True: 1}, {1: 101}, {1: "1"}, {9: 1}])
