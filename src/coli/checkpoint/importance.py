@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from coli.checkpoint.weight_spec import Role, Tensor, WeightSpec
+from coli.checkpoint.weight_spec import Role, TensorSpec, WeightSpec
 from coli.compute.cpu.jit import Floats, Rows
 from coli.utils.errors import ColiError
 from coli.utils.files import scratch_name, unreadable, writing
@@ -84,10 +84,10 @@ class Importance:
             values: Rows = archive[name].astype(np.float32)
         return values
 
-    def of(self, tensor: Tensor) -> Floats | None:
+    def of(self, tensor: TensorSpec) -> Floats | None:
         name, row = self._places.get(tensor.identity, (None, 0))
         return None if name is None else self._array(name)[row]
 
 
-def _shape(tensor: Tensor, rows: int = 1) -> tuple[int, ...]:
+def _shape(tensor: TensorSpec, rows: int = 1) -> tuple[int, ...]:
     return rows, tensor.matrix_shape[1]

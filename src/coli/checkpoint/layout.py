@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from coli.checkpoint.precision import Precision
 from coli.checkpoint.safetensors import Entry
 from coli.checkpoint.share import Share
-from coli.checkpoint.weight_spec import Expert, Role, Tensor, WeightSpec
+from coli.checkpoint.weight_spec import Expert, Role, TensorSpec, WeightSpec
 from coli.compute.encodings import Encoding
 
 MANIFEST = "coli.json"
@@ -26,7 +26,7 @@ class Part:
     """One tensor of a record."""
 
     key: str
-    tensor: Tensor
+    tensor: TensorSpec
     encoding: Encoding
     start: int  # within the record
 
@@ -118,7 +118,9 @@ class Layout:
                 earlier.append(self._add(stem, f"{layer}.experts.{number}", expert._asdict(), len(earlier)))
         return earlier[len(earlier) - len(experts) :]
 
-    def _add(self, stem: str, name: str, tensors: Mapping[str, Tensor], expert: int | None = None) -> Record:
+    def _add(
+        self, stem: str, name: str, tensors: Mapping[str, TensorSpec], expert: int | None = None
+    ) -> Record:
         parts, end = list[Part](), 0
         # Vectors go last, where their odd lengths can't misalign a matrix.
         for key, tensor in sorted(tensors.items(), key=lambda item: (item[1].role is Role.VECTOR, item[0])):

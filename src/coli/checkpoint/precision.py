@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from coli.checkpoint.weight_spec import MXFP4, NVFP4, Role, Tensor, WeightSpec
+from coli.checkpoint.weight_spec import MXFP4, NVFP4, Role, TensorSpec, WeightSpec
 from coli.compute.encodings import ENCODINGS, F32, Q4, Q6, Q8, Encoding
 from coli.utils.errors import ColiError
 
@@ -26,7 +26,7 @@ class Precision:
         spec: WeightSpec,
         experts: str | None = None,
         dense: str | None = None,
-        published: Callable[[Tensor], str] = attrgetter("published"),
+        published: Callable[[TensorSpec], str] = attrgetter("published"),
     ) -> "Precision":
         """The encodings of those names. The defaults depend on the model, never on the machine.
 
@@ -49,7 +49,7 @@ class Precision:
                 exceptions |= {tensor.identity: encoding for expert in layer for tensor in expert}
         return cls(for_experts or own, for_dense, Q8 if for_dense.quantized else F32, exceptions)
 
-    def of(self, tensor: Tensor) -> Encoding:
+    def of(self, tensor: TensorSpec) -> Encoding:
         if self.exceptions and tensor.identity in self.exceptions:
             return self.exceptions[tensor.identity]
         if tensor.role is Role.EXPERT:

@@ -45,7 +45,7 @@ class Heads:
 
 
 @dataclass(frozen=True, slots=True)
-class Tensor:
+class TensorSpec:
     """A published tensor, or some of its rows, counted across all but the last dimension."""
 
     name: str
@@ -55,7 +55,7 @@ class Tensor:
     heads: Heads | None = None
     published: str = "BF16"  # its type in the release that the config describes, if that is quantised
     sensitive: bool = False  # small, but its error counts for much, as that of values which heads share
-    guide: "Tensor | None" = None  # the value matrix with the same input, for `importance.estimated_from`
+    guide: "TensorSpec | None" = None  # the value matrix with the same input, for `importance.estimated_from`
 
     @property
     def rows(self) -> range:
@@ -95,26 +95,26 @@ class Tensor:
 
 
 class Expert(NamedTuple):
-    gate: Tensor
-    up: Tensor
-    down: Tensor
+    gate: TensorSpec
+    up: TensorSpec
+    down: TensorSpec
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    dense: dict[str, Tensor]  # by the names that the family's forward pass uses
+    dense: dict[str, TensorSpec]  # by the names that the family's forward pass uses
     experts: list[Expert]
-    indexer: dict[str, Tensor] = field(default_factory=dict)  # more dense weights
+    indexer: dict[str, TensorSpec] = field(default_factory=dict)  # more dense weights
 
-    def tensors(self) -> list[Tensor]:
+    def tensors(self) -> list[TensorSpec]:
         experts = [tensor for expert in self.experts for tensor in expert]
         return [*self.dense.values(), *self.indexer.values(), *experts]
 
 
 @dataclass(frozen=True)
 class WeightSpec:
-    embedding: Tensor
-    outer: dict[str, Tensor]  # dense weights outside the layers; "head" is among them
+    embedding: TensorSpec
+    outer: dict[str, TensorSpec]  # dense weights outside the layers; "head" is among them
     layers: list[LayerSpec]
     draft: LayerSpec | None = None  # the MTP head, with all its stages
     omitted: tuple[str, ...] = ()
@@ -130,18 +130,18 @@ class WeightSpec:
     def all_layers(self) -> list[LayerSpec]:
         return [*self.layers, self.draft] if self.draft else self.layers
 
-    def dense_tensors(self) -> list[Tensor]:
+    def dense_tensors(self) -> list[TensorSpec]:
         """Those of the model proper, without the MTP head's."""
         inner = [tensor for layer in self.layers for tensor in (layer.dense | layer.indexer).values()]
         return self._outer_tensors() + inner
 
-    def tensors(self) -> list[Tensor]:
+    def tensors(self) -> list[TensorSpec]:
         return self._outer_tensors() + [tensor for layer in self.all_layers for tensor in layer.tensors()]
 
-    def _outer_tensors(self) -> list[Tensor]:
+    def _outer_tensors(self) -> list[TensorSpec]:
         return [*([] if self.tied else [self.embedding]), *self.outer.values()]
 
-    def optional(self, part: str) -> list[Tensor]:
+    def optional(self, part: str) -> list[TensorSpec]:
         if part == INDEXER:
             return [tensor for layer in self.layers for tensor in layer.indexer.values()]
         if not self.draft:

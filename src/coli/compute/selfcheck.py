@@ -3,25 +3,40 @@
 It takes a few milliseconds, runs at every start, and is what first compiles or loads each kernel.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from coli.compute.cpu import blends, expert_predictor, fused, gating, rowwise
-from coli.compute.cpu.activations import Activation, clamped_swiglu, swiglu
-from coli.compute.cpu.attention import Attention, Relative
-from coli.compute.cpu.delta_rule import DeltaRule
+from coli.compute.cpu import (
+    activations,
+    attention,
+    blends,
+    delta_rule,
+    elementwise,
+    expert_predictor,
+    history,
+    hyper_connections,
+    indexer,
+    latent_attention,
+    routing,
+    rowwise,
+)
+from coli.compute.cpu.activations import Activation, clamped_swiglu, situ, swiglu
 from coli.compute.cpu.fused_moe import ExpertLayout, FusedMoe
-from coli.compute.cpu.hyper_connections import read_streams, write_streams
-from coli.compute.cpu.indexer import select_keys
 from coli.compute.cpu.isa import NATIVE
 from coli.compute.cpu.jit import TARGET, Rows
-from coli.compute.cpu.latent_attention import PagedRows, Window, latent_attention, window_attention
-from coli.compute.cpu.matmul import Matrix, products
-from coli.compute.cpu.paging import PageTable, SlotMapping
+from coli.compute.cpu.matmul import Matrix
+from coli.compute.cpu.operation import Operation
 from coli.compute.encodings import F32, Encoding, byte_values
+from coli.compute.graph import standalone
+from coli.compute.graph.builder import Graph, Tensor
+from coli.compute.graph.ops import attention as attention_ops
+from coli.compute.graph.ops import experts, recurrent, streams
+from coli.compute.graph.ops import rowwise as ops
+from coli.compute.graph.ops.experts import ExpertLayer
+from coli.compute.graph.tape import Tape
 from coli.compute.quant.quantize import quantize
 from coli.compute.quant.retile import retile
 from coli.utils.errors import ColiError
@@ -40,6 +55,35 @@ def check_kernels(encodings: Iterable[Encoding], others: Iterable[Check], progre
         for check in checks:
             check()
             advance(1)
+
+
+def checks_of(tapes: Collection[Tape]) -> list[Check]:
+    """Those of the operations that the tapes use, besides the matrices. Last, all of them are loaded."""
+    operations = sorted({operation for tape in tapes for operation in tape.operations}, key=repr)
+    sizes = {tape.graph.state.value_bytes for tape in tapes}
+    used = {
+        node.on_exit.activation
+        for tape in tapes
+        for node in tape.nodes
+        if isinstance(node.on_exit, ExpertLayer)
+    }
+    checks = [_CHECKS[operation] for operation in operations if operation in _CHECKS]
+    checks += [partial(_OF_KV[each], size) for each in operations if each in _OF_KV for size in sizes]
+    checks += [partial(check_fused_moe, activation) for activation in used]
+    return [*dict.fromkeys(checks), lambda: _load(operations)]
+
+
+def all_checks() -> list[Check]:
+    of_kv = (partial(check, size) for check in _OF_KV.values() for size in (2, 4))
+    of_experts = (
+        partial(check_fused_moe, each) for each in (swiglu(), clamped_swiglu(10.0), situ(4.0, 25.0))
+    )
+    return [*dict.fromkeys(_CHECKS.values()), *of_kv, *of_experts, check_expert_predictor]
+
+
+def _load(operations: list[Operation]) -> None:
+    for operation in operations:
+        _ = operation.entry
 
 
 def _random(*shape: int) -> Rows:
@@ -83,6 +127,10 @@ def _checked_conversion(encoding: Encoding) -> Matrix:
 def _check_matrix(encoding: Encoding) -> None:
     matrix = _checked_conversion(encoding)
     decoded = matrix.take(np.arange(matrix.rows))
+    tokens = [*range(matrix.rows)][::-7]
+    if not encoding.trellis:
+        rows = standalone.evaluate(lambda graph: standalone.linear(graph, matrix).embed(), tokens=tokens)
+        _expect(f"{encoding.name} embeddings", rows, decoded[tokens])
     sizes = 127 * 0.3 ** (np.arange(matrix.columns, dtype=np.float32) // 64)  # for each run of short_sums.py
     x = np.rint(sizes * np.tanh(_random(_ROWS, matrix.columns)))
     x[:, ::16] = 127  # whole numbers with this peak in every group pass through int8 unchanged
@@ -90,76 +138,127 @@ def _check_matrix(encoding: Encoding) -> None:
         _expect(f"{encoding.name} matrices", matrix(rows), np.einsum("nc,rc->nr", rows, decoded))
 
 
+def _sigmoid(x: Any) -> Any:
+    return (1 + np.tanh(x / 2)) / 2
+
+
+def _of_rows(function: Callable[..., Tensor], *rows: Rows, value_bytes: int = 4) -> Any:
+    """They are one sequence."""
+
+    def trace(graph: Graph) -> Tensor:
+        return function(*(standalone.given(graph, each) for each in rows))
+
+    return standalone.evaluate(trace, [0] * len(rows[0]), value_bytes)
+
+
 @cache
-def check_rowwise() -> None:
+def _check_arithmetic() -> None:
+    x, y = _random(2, 3, 40)
+    found = _of_rows(lambda x, y: ops.sigmoid(x) * y + ops.exp(x) / 3 - ops.sqrt(ops.softplus(3 * y)), x, y)
+    _expect("arithmetic", found, _sigmoid(x) * y + np.exp(x) / 3 - np.logaddexp(0, 3 * y) ** 0.5)
+    found = _of_rows(lambda x: ops.concat(ops.clip(x[:30], -1, 1), ops.soft_cap(x[30:], 2)), x)
+    _expect("limits", found, np.hstack([x[:, :30].clip(-1, 1), 2 * np.tanh(x[:, 30:] / 2)]))
+
+
+@cache
+def _check_norm() -> None:
     x, weight = _random(3, 40), _random(40)
-    _expect(
-        "norms", rowwise.rms_norm(x, weight, 0.5), weight * x / np.sqrt((x * x).mean(1, keepdims=True) + 0.5)
-    )
-    _expect("softmax", rowwise.softmax(x), _softmax(x))
-    _expect("top-k", rowwise.top_k(x, 5)[0], np.argsort(-x)[:, :5])
-    positions, frequencies, rotated = np.array([0, 5, 900]), abs(weight[:20]), x.copy()
-    rowwise.rotate(rotated, rowwise.rope_cos_sin(positions, frequencies))
-    pairs = (x[:, :20] + 1j * x[:, 20:]) * np.exp(1j * (positions[:, None].astype(np.float32) * frequencies))
-    _expect("rope", rotated, np.hstack([pairs.real, pairs.imag]))
-    total = x.copy()
-    rowwise.accumulate(total, x, 2.0)
-    _expect("sums", total, 3 * x)
+    found = _of_rows(lambda x: ops.rms_norm(x, x.graph.constant(weight), 0.5), x)
+    _expect("norms", found, weight * x / np.sqrt((x * x).mean(1, keepdims=True) + 0.5))
 
 
 @cache
-def check_fused_moe() -> None:
+def _check_layer_norm() -> None:
+    x, (weight, bias) = _random(3, 40), _random(2, 40)
+    found = _of_rows(lambda x: ops.layer_norm(x, x.graph.constant(weight), x.graph.constant(bias), 0), x)
+    _expect("layer norms", found, (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True) * weight + bias)
+
+
+@cache
+def _check_softmax() -> None:
+    _expect("softmax", _of_rows(ops.softmax, x := _random(3, 40)), _softmax(x))
+
+
+@cache
+def _check_top_k() -> None:
+    _expect("top-k", _of_rows(lambda x: experts.top_k(x, 5)[1], x := _random(3, 40)), -np.sort(-x)[:, :5])
+
+
+@cache
+def _check_normalize() -> None:
+    x = abs(_random(3, 40))
+    _expect(
+        "top-k weights", _of_rows(lambda x: experts.normalize(x, 2.5), x), 2.5 * x / x.sum(1, keepdims=True)
+    )
+
+
+@cache
+def _check_rope() -> None:
+    x, frequencies, shift = _random(3, 40), abs(_random(20)), 900
+    found = _of_rows(lambda x: ops.rotate(x, ops.cos_sin(x.graph, frequencies, shift)), x)
+    positions = np.arange(shift, shift + len(x), dtype=np.float32)
+    pairs = (x[:, :20] + 1j * x[:, 20:]) * np.exp(1j * (positions[:, None] * frequencies))
+    _expect("rope", found, np.hstack([pairs.real, pairs.imag]))
+
+
+def _activated(activation: Activation, gate: Any, up: Any) -> Any:
+    gate_limit, up_limit = activation.limits
+    if activation == situ(gate_limit, up_limit):
+        return gate_limit * np.tanh(gate / gate_limit) * _sigmoid(gate) * up_limit * np.tanh(up / up_limit)
+    if activation != swiglu():
+        gate, up = gate.clip(max=gate_limit), up.clip(-up_limit, up_limit)
+    return gate * _sigmoid(gate) * up
+
+
+@cache
+def check_fused_moe(activation: Activation) -> None:
     gate, up, down = _random(3, 40, 40)
     x, topk_weights = _random(_ROWS, 40), _random(_ROWS, 1)
     record = np.concatenate([quantize(matrix, F32) for matrix in (gate, up, down)])
-    layout = ExpertLayout([tuple((F32, n * len(record) // 3) for n in range(3))], 40, 40, swiglu())
-    moe = FusedMoe(layout, x, np.zeros((_ROWS, 1), np.int64), topk_weights)
+    layout = ExpertLayout([tuple((F32, n * len(record) // 3) for n in range(3))], 40, 40, activation)
+    moe = FusedMoe.of(layout, x, np.zeros((_ROWS, 1), np.int64), topk_weights)
     moe.add(record, [0], [0])
-    a, b = np.einsum("nc,mrc->mnr", x, np.stack([gate, up]))
-    pair = [Matrix(quantize(matrix[:32], F32), F32, 32, 40) for matrix in (gate, up)]
-    _expect("matrices in pairs", np.array(products(x, *pair)), np.array([a, b])[..., :32])
-    _expect("experts", moe.result(), topk_weights * np.einsum("nc,rc->nr", a / (1 + np.exp(-a)) * b, down))
+    intermediate = _activated(activation, *np.einsum("nc,mrc->mnr", x, np.stack([gate, up])))
+    _expect("experts", moe.result(), topk_weights * np.einsum("nc,rc->nr", intermediate, down))
 
 
 @cache
-def check_fused() -> None:
-    x, norm, weights = _random(3, 32), _random(32), _random(3, 32, 32)
-    matrices = [Matrix(quantize(matrix, F32), F32, 32, 32) for matrix in weights]
-    outs = np.einsum("nc,mrc->mnr", rowwise.rms_norm(x, norm, 0.5), weights)
-    _expect("normed matrices", np.array(fused.normed_products(x, norm, 0.5, *matrices)), outs)
-    topk_weights = fused.normed_top_k(x, norm, 0.5, matrices[0], 5)[2]
-    _expect("routers", topk_weights, _softmax(-np.sort(-outs[0])[:, :5]))
-    fused.add_product(total := x.copy(), matrices[0], x, 2.0)
-    _expect("added matrices", total, x + 2 * np.einsum("nc,rc->nr", x, weights[0]))
+def _check_gated() -> None:
+    gate, up = _random(2, 3, 40)
+    _expect("SwiGLU", _of_rows(partial(ops.gated, activation=swiglu()), gate, up), gate * _sigmoid(gate) * up)
 
 
 @cache
-def check_attention(kv_value_bytes: int) -> None:
-    rows, dim = 71, 72
-    attention = Attention(1, 1, dim, 0.125, kv_value_bytes)
-    q, k, v = _random(3, rows, dim).astype(np.float16).astype(np.float32)
-    table = PageTable(
-        np.zeros(2 * attention.layer_bytes, np.uint8), attention.layer_bytes, [(0, rows, [1, 0])]
-    )
-    scores = np.where(np.tri(rows), 0.125 * np.einsum("qd,kd->qk", q, k), -np.inf)
-    _expect("attention", attention(q, k, v, table, 0), np.einsum("qk,kd->qd", _softmax(scores), v))
+def _check_attention(value_bytes: int) -> None:
+    """With all that a score can have."""
+    rows, dim, window, sink, cap = 71, 72, 66, 0.5, 4.0
+    q, k, v = _random(3, rows, 1, dim).astype(np.float16).astype(np.float32)
+    features, profiles = _random(rows, 3), _random(3, 50)
 
+    def attend(q: Tensor, k: Tensor, v: Tensor, features: Tensor) -> Tensor:
+        relative, sinks = (
+            attention_ops.Relative(features, q.graph.constant(profiles)),
+            q.graph.constant([sink]),
+        )
+        return attention_ops.attention(
+            "", q, k, v, 0.125, window=window, sinks=sinks, soft_cap=cap, relative=relative
+        )
 
-@cache
-def check_gating() -> None:
-    x, other = _random(2, 3, 40)
-    expected = _sigmoid(x)
-    _expect("sigmoid", scores := gating.sigmoid(x), expected)
-    gating.normalize_rows(scores, 2.5)
-    _expect("top-k weights", scores, 2.5 * expected / expected.sum(1, keepdims=True))
-    _expect("SwiGLU", gating.gated(x.copy(), other), x * expected * other)
+    distances = np.subtract.outer(np.arange(rows), np.arange(rows))
+    by_distance = np.pad(np.einsum("qn,nd->qd", features, profiles), [(0, 0), (0, rows)])
+    scores = cap * np.tanh(0.125 * np.einsum("qhd,khd->qk", q, k) / cap)
+    scores += np.take_along_axis(by_distance, abs(distances), 1)
+    seen = np.where((distances >= 0) & (distances < window), scores, -np.inf)
+    weights = _softmax(np.pad(seen, [(0, 0), (0, 1)], constant_values=sink))[:, :-1]
+    found = _of_rows(attend, q, k, v, features, value_bytes=value_bytes)
+    _expect("attention", found, np.einsum("qk,khd->qhd", weights, v))
 
 
 @cache
 def check_expert_predictor() -> None:
-    ring = np.array([[0, 1], [2, 3], [0, 1], [0, 0], [0, 0]], np.uint16)
+    ring = np.array([[0, 1], [2, 3], [0, 0], [0, 0], [0, 0]], np.uint16)
     shares, steps = np.full((1, 4), 0.25, np.float32), np.array([0.5], np.float32)
-    expert_predictor.count_token.run(ring, 2, shares, steps, *np.zeros((2, 4), np.int64))
+    expert_predictor.count_tokens.run(ring, 2, np.array([[0, 1]]), shares, steps, *np.zeros((2, 4), np.int64))
     _expect("the cache's counts", shares, np.array([[3, 3, 1, 1]]) / 8)
     alike, marks = np.array([[0, 0, 1], [1, 1, 1]], np.float32), np.zeros((2, 4), np.int64)
     expert_predictor.add_successor_votes.run(
@@ -169,99 +268,99 @@ def check_expert_predictor() -> None:
 
 
 @cache
-def check_latent_attention(kv_value_bytes: int) -> None:
-    rows, heads, width, values, k = 71, 18, 40, 29, 53
+def _check_latent_attention(value_bytes: int, k: int | None = None) -> None:
+    rows, heads, width, values = 71, 18, 40, 29
     keys, weights = np.rint(_random(rows, width)), np.rint(_random(rows, heads))
-    q = _random(rows, heads, width)
-    standardised = (keys - keys.mean(1, keepdims=True)) / keys.std(1, keepdims=True)
-    _expect("layer norms", rowwise.layer_norm(keys, q[0, 0], q[0, 1], 0), standardised * q[0, 0] + q[0, 1])
-    latents, q = PagedRows(width, kv_value_bytes, 0), np.rint(q)  # whole numbers, so that ties are exact
-    table = PageTable(np.zeros(2 * latents.page_bytes, np.uint8), latents.page_bytes, [(0, rows, [1, 0])])
-    latents.write(slots := SlotMapping(table, slice(None)), keys)
+    q, sinks = np.rint(_random(rows, heads, width)), _random(heads)  # whole numbers, so that ties are exact
+
+    def attend(q: Tensor, keys: Tensor, weights: Tensor) -> Tensor:
+        entries = attention_ops.cached("", keys)
+        selection = attention_ops.select(entries, k, lambda: (q, weights)) if k else None
+        return attention_ops.latent_attention(
+            q, 1 / 8, entries, selection, values=values, sinks=q.graph.constant(sinks)
+        )
+
     scores = np.einsum("qhd,kd->qhk", q, keys)
     rated = np.where(np.tri(rows), np.einsum("qh,qhk->qk", weights, scores.clip(0)), -np.inf)
-    seen = (np.argsort(-rated, kind="stable").argsort() < k) & np.tri(rows, dtype=bool)
-    expected = np.einsum(
-        "qhk,kd->qhd", _softmax(np.where(seen[:, None], scores / 8, -np.inf)), keys[:, :values]
-    )
-    result = latent_attention(q, latents, slots, select_keys(q, weights, latents, slots, k), values, 1 / 8)
-    _expect("latent attention", result, expected.reshape(rows, -1))
-
-
-def _sigmoid(x: Any) -> Any:
-    return (1 + np.tanh(x / 2)) / 2
+    seen = (np.argsort(-rated, kind="stable").argsort() < (k or rows)) & np.tri(rows, dtype=bool)
+    logits = np.dstack([np.where(seen[:, None], scores / 8, -np.inf), np.tile(sinks, (rows, 1))])
+    expected = np.einsum("qhk,kd->qhd", _softmax(logits)[..., :-1], keys[:, :values])
+    _expect("latent attention", _of_rows(attend, q, keys, weights, value_bytes=value_bytes), expected)
 
 
 @cache
-def check_activation(activation: Activation) -> None:
-    """Clamped SwiGLU or SiTU."""
-    gate_limit, up_limit = activation.limits
-    clamps = activation == clamped_swiglu(gate_limit)
-    gate, up = np.float32(min(gate_limit, 100) if clamps else 5) * _random(2, 3, 40)
-    if clamps:
-        bounded = gate.clip(max=gate_limit)
-        expected = bounded * _sigmoid(bounded) * up.clip(-up_limit, up_limit)
-    else:
-        bounded = gate_limit * np.tanh(gate / gate_limit)
-        expected = bounded * _sigmoid(gate) * up_limit * np.tanh(up / up_limit)
-    _expect("the experts' activation", gating.gated(gate, up, activation), expected)
+def _check_blend() -> None:
+    vectors, weights = _random(3, 5, 40), _random(3, 5)
+    _expect("blends", _of_rows(streams.blend, vectors, weights), np.einsum("ni,nic->nc", weights, vectors))
 
 
 @cache
-def check_blends() -> None:
-    (vectors, logits), weights, direction = _random(2, 3, 5, 40), _random(3, 2, 4), _random(40)
-    _expect("blends", blends.blend(vectors, weights), np.einsum("nji,nic->njc", weights, vectors[:, :4]))
-    aligned = (vectors * direction).sum(-1) / np.sqrt((vectors**2).mean(-1) + 0.5)
-    _expect("alignments", blends.alignments(vectors, 4, direction, 0.5), aligned[:, :4])
-    pooled = np.einsum("nci,nic->nc", _softmax(logits.swapaxes(1, 2)), vectors)
-    _expect("pooling", blends.softmax_pool(vectors, logits), pooled)
-    _expect("softplus", gating.root_softplus(3 * logits[0]), np.logaddexp(0, 3 * logits[0]) ** 0.5)
+def _check_alignments() -> None:
+    vectors, directions = _random(3, 5, 40), _random(3, 40)
+    aligned = (vectors * directions[:, None]).sum(-1) / np.sqrt((vectors**2).mean(-1) + 0.5)
+    _expect("alignments", _of_rows(partial(streams.alignments, eps=0.5), vectors, directions), aligned)
 
 
 @cache
-def check_streams() -> None:
+def _check_streams() -> None:
     x, y, logits = _random(2, 3, 40), _random(2, 40), _random(2, 15)
     read = np.einsum("ni,nic->nc", _sigmoid(logits[:, :3]) + 0.5, x)
-    _expect("reading streams", read_streams(x, logits, 0.5), read)
+    _expect("reading streams", _of_rows(partial(streams.read_streams, eps=0.5), x, logits), read)
     square = _softmax(logits[:, 6:].reshape(2, 3, 3)) + 0.5
     for axis in (1, 2, 1):
         square = square / (square.sum(axis, keepdims=True) + 0.5)
     expected = np.einsum("nij,nic->njc", square, x) + 2 * _sigmoid(logits[:, 3:6, None]) * y[:, None]
-    write_streams(x, y, logits, 2, 0.5)
-    _expect("writing streams", x, expected)
+    _expect(
+        "writing streams", _of_rows(partial(streams.write_streams, rounds=2, eps=0.5), x, y, logits), expected
+    )
 
 
 @cache
-def check_window_attention(kv_value_bytes: int) -> None:
-    keys, q, sinks = _random(70, 40).astype(f"f{kv_value_bytes}"), _random(1, 18, 40), _random(18)
-    scores = np.hstack([np.einsum("hd,kd->hk", q[0], keys[9:62]) / 8, sinks[:, None]])
-    expected = np.einsum("hk,kd->hd", _softmax(scores)[:, :-1], keys[9:62]).ravel()
-    _expect("windows", window_attention(q, Window(keys, np.array([[9, 53]]), sinks), 1 / 8), expected)
+def _check_pool() -> None:
+    x, biases = _random(5, 2, 40), _random(5, 40)
+    pooled = np.einsum("ci,ic->c", _softmax((x[:, 1] + biases).T), x[:, 0])
+    found = _of_rows(lambda x: recurrent.softmax_pool("", x, x.graph.constant(biases), 40), x)
+    _expect("pooling", found[-1], pooled)
 
 
 @cache
-def check_relative_attention(kv_value_bytes: int) -> None:
-    rows, dim, window, relative = 140, 24, 70, Relative(_random(140, 3), _random(3, 50))
-    attention = Attention(1, 1, dim, 0.125, kv_value_bytes, window=window)
-    q, k, v = _random(3, rows, dim).astype(np.float16).astype(np.float32)
-    pages = [np.zeros(attention.layer_bytes, np.uint8) for _ in range(3)]
-    table = PageTable(pages, attention.layer_bytes, [(0, rows, [0, 1, 2])])
-    distances = np.subtract.outer(np.arange(rows), np.arange(rows))
-    by_distance = np.pad(np.einsum("qn,nd->qd", *relative), [(0, 0), (0, rows)])
-    scores = 0.125 * np.einsum("qd,kd->qk", q, k) + np.take_along_axis(by_distance, abs(distances), 1)
-    weights = _softmax(np.where((distances >= 0) & (distances < window), scores, -np.inf))
-    _expect("local attention", attention(q, k, v, table, 0, relative), np.einsum("qk,kd->qd", weights, v))
+def _check_convolution() -> None:
+    x, weights = _random(5, 40), _random(40, 1, 2)
+    found = _of_rows(lambda x: recurrent.convolve("", x, x.graph.constant(weights)), x)
+    _expect("convolutions", found, x * weights[:, 0, 1] + np.pad(x, [(1, 0), (0, 0)])[:-1] * weights[:, 0, 0])
 
 
 @cache
-def check_delta_rule() -> None:
-    rule, (q, k, v, decays), rates = DeltaRule(1, 20), _random(4, 5, 20) / 3, abs(_random(5, 1))
-    _expect("exp", fading := gating.exponential(decays), np.exp(decays))
+def _check_delta_rule() -> None:
+    (q, k, v, decays), rates = _random(4, 5, 20) / 3, abs(_random(5, 1))
     matrix, expected = np.zeros((20, 20)), []
     for t in range(5):
-        matrix *= fading[t][:, None]
+        matrix *= decays[t][:, None]
         matrix += rates[t] * np.outer(k[t], v[t] - np.einsum("k,kv->v", k[t], matrix))
         expected.append(np.einsum("k,kv->v", q[t], matrix))
-    steps = np.hstack([k, v, fading, rates])
-    first, state = rule(np.zeros(rule.state_shape, np.float32), steps[:3], q[:3], 2)
-    _expect("the delta rule", np.vstack([first, rule(state, steps[2:], q[3:], 0)[0]]), np.array(expected))
+    found = _of_rows(partial(recurrent.delta_rule, ""), q[:, None], np.hstack([k, v, decays, rates]))
+    _expect("the delta rule", found[:, 0], np.array(expected))
+
+
+# The other operations only move values, or are checked with their matrices and experts.
+_CHECKS: dict[Operation, Check] = {
+    elementwise.evaluate: _check_arithmetic,
+    rowwise.rms_norm: _check_norm,
+    rowwise.centre: _check_layer_norm,
+    rowwise.softmax: _check_softmax,
+    rowwise.rotate: _check_rope,
+    routing.top_k: _check_top_k,
+    routing.normalize: _check_normalize,
+    activations.gated: _check_gated,
+    blends.blend: _check_blend,
+    blends.alignments: _check_alignments,
+    hyper_connections.read_streams: _check_streams,
+    history.softmax_pool: _check_pool,
+    history.convolve: _check_convolution,
+    delta_rule.delta_rule: _check_delta_rule,
+}
+_OF_KV: dict[Operation, Callable[[int], None]] = {
+    attention.attend: _check_attention,
+    latent_attention.latent_attention: _check_latent_attention,
+    indexer.select: partial(_check_latent_attention, k=53),
+}

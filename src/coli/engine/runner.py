@@ -2,23 +2,26 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import numpy as np
 
 from coli.compute.cpu.jit import Floats, Rows
+from coli.compute.cpu.paging import Span
 from coli.compute.cpu.thread_pool import thread_pool
+from coli.memory.executor import Executor, Run
 from coli.memory.experts import Experts
 from coli.memory.experts.cpu import CpuExperts
 from coli.memory.experts.gpu import experts_in
 from coli.memory.hierarchy import Hierarchy
 from coli.memory.plan import Plan
 from coli.memory.reserve import Reserve
-from coli.models.base import Model
-from coli.models.batch import Batch, Sequence
+from coli.models.base import FORWARD, Model
+from coli.models.batch import Batch, Sequence, Snapshot
 from coli.utils.errors import ColiError, EngineFailure
 from coli.utils.progress import Advance, Progress
 
@@ -35,42 +38,73 @@ class ForwardPass:
         drafted: list[int] | None = None,
         outputs: list[int] | None = None,
     ) -> None:
-        """The arguments are those of `Batch`. Rows beyond the `outputs` may come out as NaN."""
-        self._runner, self._parts, self._batch = runner, parts, partial(Batch, parts, drafted, outputs)
-        self._snapshots = [sequence.snapshot() for sequence, _ in parts]
+        """Of each sequence's last tokens, so many may be taken back, and so many need their outputs.
+
+        The other rows may come out as NaN.
+        """
+        self._runner, self._parts, self._drafted = runner, parts, drafted or [0] * len(parts)
+        self._outputs = (
+            outputs if outputs and not runner.model.drafts else [len(tokens) for _, tokens in parts]
+        )
+        self._before = [Snapshot(len(sequence.tokens), sequence.recurrent) for sequence, _ in parts]
         self.rows = sum(len(tokens) for _, tokens in parts)
         self.done = 0.0  # the share of its layers
-        self._layers: Generator[None, None, Rows] | None = None
+        self._started: tuple[Batch, Run] | None = None
         self._weights = runner.memory.weights
 
-    def run(self, goes_on: Callable[[], bool], timed: bool = False) -> Rows | None:
-        """The hidden rows, or None if `goes_on` said no after a layer. An error abandons it."""
-        return self._runner.despite_failures(partial(self._run, goes_on, timed))
+    def run(self, goes_on: Callable[[float], bool], whole: bool) -> Rows | None:
+        """The hidden rows, or None if `goes_on` said no. An error abandons it.
 
-    def _run(self, goes_on: Callable[[], bool], timed: bool) -> Rows | None:
-        runner, step = self._runner, 1 / self._runner.model.config.num_hidden_layers
+        That is told the share of the layers since it was last asked. It is asked after each one, unless the
+        pass is meant to run `whole` and is quick.
+        """
+        return self._runner.despite_failures(partial(self._run, goes_on, whole))
+
+    def _run(self, goes_on: Callable[[float], bool], whole: bool) -> Rows | None:
+        runner, model = self._runner, self._runner.model
         if self._weights is not runner.memory.weights:  # they have moved while it paused, after a failure
             self._weights = runner.memory.weights
             self.abandon()
         try:
-            self._layers = self._layers or runner.model.forward(self._batch())
-            with runner.memory.serving(self.rows, timed):
-                while True:
-                    try:
-                        next(self._layers)
-                    except StopIteration as end:
-                        hidden: Rows = end.value
-                        return hidden
-                    self.done += step
-                    if not goes_on():
+            batch, run = self._started = self._started or self._start()
+            with runner.memory.serving(self.rows, timed=whole):
+                while not run.advance(one_layer=not whole):
+                    before, self.done = self.done, run.layers / model.config.num_hidden_layers
+                    if not goes_on(self.done - before):
                         return None
+            if self.done < 1:
+                goes_on(1 - self.done)
+            batch.commit()
+            return self._with_all_rows(run.output)
         except BaseException:
             self.abandon()
             raise
 
+    def _start(self) -> tuple[Batch, Run]:
+        model, spans = self._runner.model, []
+        for (sequence, tokens), outputs, drafted in zip(
+            self._parts, self._outputs, self._drafted, strict=True
+        ):
+            sequence.grow(len(sequence.tokens) + len(tokens))
+            spans.append((sequence, Span(tokens, len(sequence.tokens), sequence.pages, outputs, drafted)))
+        batch = Batch(spans, model.state.recurrent_bytes, marking=True)
+        return batch, Run(model.executor, model.tapes[FORWARD], batch.slots, ())
+
+    def _with_all_rows(self, wanted: Rows) -> Rows:
+        """The others get NaN, so that nobody can take them for results."""
+        if len(wanted) == self.rows:
+            return wanted
+        ends = accumulate(len(tokens) for _, tokens in self._parts)
+        rows = [
+            row for end, count in zip(ends, self._outputs, strict=True) for row in range(end - count, end)
+        ]
+        hidden = np.full((self.rows, wanted.shape[1]), np.nan, np.float32)
+        hidden[rows] = wanted
+        return hidden
+
     def abandon(self) -> None:
-        self._layers, self.done = None, 0.0  # and with them the recurrent state that they have made
-        for (sequence, _), snapshot in zip(self._parts, self._snapshots, strict=True):
+        self._started, self.done = None, 0.0  # and with it the recurrent state that it has made
+        for (sequence, _), snapshot in zip(self._parts, self._before, strict=True):
             sequence.restore(snapshot)
 
 
@@ -91,7 +125,7 @@ class Runner:
         try:
             memory.load(progress)
             experts = experts_in(memory, model.activation())
-            model.attach(memory.weights, shared_out(experts, memory) if shared_out else experts)
+            model.executor = Executor(memory, shared_out(experts, memory) if shared_out else experts)
         except BaseException:
             self._close_memory()
             raise
@@ -107,13 +141,8 @@ class Runner:
 
     def despite_failures(self, work: Callable[[], R]) -> R:
         """Run the model, in a turn. If a GPU fails or a mirror stalls, the work begins again without it."""
-
-        def attempt() -> R:
-            self.model.attach(self.memory.weights, self.model.experts)
-            return work()
-
         with self.turn():
-            return self.memory.despite_failures(attempt)
+            return self.memory.despite_failures(work)
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -143,12 +172,12 @@ class Runner:
         """One forward pass over a ragged batch. `advance` counts tokens, a fraction with each layer."""
         whole = ForwardPass(self, parts, outputs=outputs)
 
-        def goes_on() -> bool:
+        def goes_on(share: float) -> bool:
             if advance:
-                advance(whole.rows / self.model.config.num_hidden_layers)
+                advance(whole.rows * share)
             return True
 
-        hidden = whole.run(goes_on, timed=True)
+        hidden = whole.run(goes_on, whole=True)
         assert hidden is not None
         return hidden
 

@@ -71,16 +71,16 @@ class Step:
 
     def run(self, whole: bool) -> bool:
         """All layers or the next one. Returns whether the step has ended; if not, it may be abandoned."""
-        layers, traffic = self._runner.model.config.num_hidden_layers, self._runner.cache.traffic
+        traffic = self._runner.cache.traffic
 
-        def goes_on() -> bool:
+        def goes_on(share: float) -> bool:
             for part in self._prefilling:
                 if part.job.advance:
-                    part.job.advance(part.known / layers)
+                    part.job.advance(part.known * share)
             return whole and not all(job.over for job in self.jobs)
 
         began, missed = time.perf_counter(), traffic.missed_bytes
-        if (hidden := self._forward.run(goes_on, timed=whole)) is not None:
+        if (hidden := self._forward.run(goes_on, whole)) is not None:
             settling = time.perf_counter()
             self._settle(hidden, settling + self._grammar_timeout(settling - began))
             self._runner.choosing_seconds += time.perf_counter() - settling

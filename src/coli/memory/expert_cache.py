@@ -1,12 +1,14 @@
 """The expert cache: one buffer of slots, a policy for each layer, and staging for what isn't admitted."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice, zip_longest
 from typing import NamedTuple
 
 from coli.checkpoint.store import Stored
+from coli.compute.cpu.hits import LOGGED_PASSES
 from coli.compute.cpu.jit import Bytes
+from coli.memory.hit_tables import HitTables
 from coli.memory.learning.policy import LayerPolicy
 from coli.memory.plan import round_robin
 from coli.memory.prefetch import PrefetchPrecision
@@ -26,10 +28,10 @@ class _Arrival(NamedTuple):
 
 
 class _Fetch:
-    __slots__ = ("layer", "reads", "waiting")
+    __slots__ = ("changes", "layer", "reads", "waiting")
 
     def __init__(self, layer: int) -> None:
-        self.layer = layer
+        self.layer, self.changes = layer, False  # whether the experts in memory do
         self.reads: dict[Read, _Arrival] = {}
         self.waiting: deque[int] = deque()  # experts that wait for a staging slot
 
@@ -65,7 +67,7 @@ class ExpertCache:
         self.policies = [new_policy(layer, quota) for layer, quota in enumerate(quotas)]
         self.traffic = Traffic()
         self._warming: list[dict[int, tuple[int, Read]]] = [{} for _ in records]  # by layer and slot
-        self.latest: dict[int, list[int]] = {}  # each layer's last experts, for a watcher to take
+        self.hits, self._unseen_passes = HitTables([len(layer) for layer in records]), 0
         self._dirty: set[int] = set()  # layers that are being changed
         self._clear_staging()
 
@@ -79,6 +81,40 @@ class ExpertCache:
         self._fetch: _Fetch | None = None
         self._prefetch: _Prefetch | None = None
 
+    def begin_pass(self) -> None:
+        """Before a tape runs, whose log of hits must have room."""
+        if self._unseen_passes == LOGGED_PASSES:
+            self.count_hits()
+        self._unseen_passes += 1
+
+    def count_hits(self) -> None:
+        """Let the policies learn of the passes that tapes have served by themselves."""
+        self._unseen_passes = 0
+        for layer in range(len(self.policies)):
+            self._count_hits(layer)
+
+    def _count_hits(self, layer: int) -> None:
+        if (passes := self.hits.take_passes(layer)) is not None:
+            self.policies[layer].count_hits(passes[:, :-1], passes[:, -1])
+
+    def _change(self, layers: Iterable[int]) -> None:
+        for layer in layers:
+            self._dirty.add(layer)
+            self.hits.set_open(layer, False)
+            self._count_hits(layer)
+
+    def _settle(self, layers: Iterable[int], changed: bool = True) -> None:
+        for layer in layers:
+            if changed:
+                base, offsets = self.memory.ctypes.data, self._slots.offsets[layer]
+                absent = {expert for expert, read in self._warming[layer].values() if not read.arrived}
+                slots = self.policies[layer].slot_of.items()
+                self.hits.publish(
+                    layer, {each: base + offsets[slot] for each, slot in slots if each not in absent}
+                )
+            self.hits.set_open(layer, not (self._prefetch and self._prefetch.layer == layer))
+            self._dirty.remove(layer)
+
     def fetch(
         self, layer: int, experts: list[int], rows: list[int] | None = None, own: list[int] | None = None
     ) -> Iterator[ReadyExperts]:
@@ -89,11 +125,11 @@ class ExpertCache:
         """
         if self._dirty:
             self.recover()
-        self._dirty.add(layer)
-        self.latest[layer] = experts
+        self._change([layer])
         self._fetch = fetch = _Fetch(layer)
         hits, misses = self.policies[layer].request(experts, rows, own)
         requested = [*hits, *misses]  # without those on a GPU
+        fetch.changes = bool(misses or self._warming[layer])
         if self._warming[layer]:
             self._meet_warming(fetch, hits, misses)
         if self._prefetch:
@@ -125,6 +161,7 @@ class ExpertCache:
             }
             wanted = [expert for expert, rank in absent.items() if certain or self._precision.suffices(rank)]
             self._prefetch = _Prefetch(layer, experts, {} if certain else absent, wanted)
+            self.hits.set_open(layer, False)
             self._stage()
 
     def _meet_warming(self, fetch: _Fetch, hits: dict[int, int], misses: dict[int, int | None]) -> None:
@@ -202,7 +239,7 @@ class ExpertCache:
                     self._stage()
             else:
                 self._fetch = None
-                self._dirty.remove(fetch.layer)
+                self._settle([fetch.layer], fetch.changes)
                 return
         raise RuntimeError("another fetch began before this one ended")
 
@@ -223,8 +260,7 @@ class ExpertCache:
 
     def warm(self) -> None:
         """Fill the free slots whenever the disk is idle, each layer's best first."""
-        layers = set(range(len(self.policies)))
-        self._dirty |= layers
+        self._change(layers := range(len(self.policies)))
         wanted = [policy.warm().items() for policy in self.policies]
         for turn in zip_longest(*wanted):
             for layer, choice in enumerate(turn):
@@ -233,7 +269,7 @@ class ExpertCache:
                     buffer = self.memory[self._slots.offsets[layer][slot] :]
                     read = self._reads.submit(self._records[layer][expert], buffer, Priority.WARMING)
                     self._warming[layer][slot] = expert, read
-        self._dirty -= layers
+        self._settle(layers)
 
     @property
     def warming(self) -> list[Read]:
@@ -248,7 +284,7 @@ class ExpertCache:
         quotas = [kept[layer] for layer in range(len(quotas))]
         if self._dirty:
             self.recover()
-        self._dirty = set(range(len(self.policies)))
+        self._change(layers := range(len(self.policies)))
         self._reads.abandon([*self._mispredicted, *(self._prefetch.reads if self._prefetch else ())])
         self._stop_warming()
         for layer, (policy, offsets) in enumerate(zip(self.policies, self._slots.offsets, strict=True)):
@@ -256,7 +292,7 @@ class ExpertCache:
                 self._slots.copy(layer, offsets[old], offsets[new])
         self._slots.fit(quotas, affordable)
         self._clear_staging()
-        self._dirty = set()
+        self._settle(layers)
 
     def _stop_warming(self) -> None:
         self._reads.abandon([read for warming in self._warming for _, read in warming.values()])
@@ -269,9 +305,9 @@ class ExpertCache:
     def move(self) -> None:
         """Leave the buffer, to which an abandoned read may still write. The cached experts come along."""
         self.recover()
-        self._dirty = set(range(len(self.policies)))
+        self._change(layers := range(len(self.policies)))
         self._slots.move((n, slot) for n, policy in enumerate(self.policies) for slot in policy.slots)
-        self._dirty = set()
+        self._settle(layers)
 
     def recover(self) -> None:
         """After an error or an interrupt, which may have left anything in the slots that were changing."""
@@ -279,7 +315,7 @@ class ExpertCache:
         for layer in self._dirty:
             self.policies[layer] = self._new_policy(layer, self.policies[layer].quota)
             self._warming[layer] = {}
-        self._dirty = set(range(len(self.policies)))
+        self._change(layers := range(len(self.policies)))
         self._stop_warming()
         self._clear_staging()
-        self._dirty = set()
+        self._settle(layers)

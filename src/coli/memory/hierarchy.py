@@ -200,6 +200,7 @@ class Hierarchy:
     def rest(self) -> None:
         """No pass is under way, so requests may have the room of the last one's rows."""
         self._rows = LEAST_CHUNK
+        self.cache.count_hits()
 
     def make_room_for_requests(self) -> None:
         """Between passes, or between the layers of one, once `reserved` has grown."""
@@ -261,6 +262,7 @@ class Hierarchy:
             self._learns = learned
 
     def save_history(self) -> None:
+        self.cache.count_hits()
         used, self._saved = [policy.take_usage() for policy in self.cache.policies], time.monotonic()
         if self._learns and any(map(any, used)):
             self._history.save_in_background(used)

@@ -1,14 +1,17 @@
 """What a model takes of memory, counted from the bytes of its records."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import median
 
 from coli.checkpoint.layout import Layout
+from coli.compute.graph.tape import Tape
 
 RING_SLOTS = 2  # of streamed dense layers: one in use and one on its way
 LOGIT_ROWS = 16  # rows that go through the head together
 REQUEST_BYTES = 8_000_000  # of the runtime, for requests' text and tokens; more come from the weights
+_SLOT_BYTES = 300  # for a row's place in its batch, as Python works it out
 _GOLDEN = (5**0.5 - 1) / 2  # any number of its multiples, modulo 1, are evenly spread
 
 
@@ -20,7 +23,7 @@ class Needs:
     dense: int
     experts: list[tuple[int, int]]  # for each layer, how many this machine has and the size of each
     page: int
-    row: int  # a row's activations within a forward pass
+    row: int  # activations, for each row of a forward pass
     longest: int  # the model's own limit on a sequence, in tokens
     layers: tuple[int, ...] = ()  # each layer's part of `dense`, which can be streamed
     drafts: bool = False  # `dense` and `experts` count the MTP head too, but it is never streamed
@@ -30,48 +33,44 @@ class Needs:
     experts_only: bool = False  # on a cluster's worker, which holds no dense weights
     embedding: int = 0  # a table that is not the head, of which a token needs only one row
     grammars: int = 0  # the least that they take, from the first on
+    ubatch_row: int = 0  # more activations, for each row of a micro-batch
+    ubatch_rows: int = 0  # the most that one has
 
     @classmethod
-    def of(
-        cls,
-        layout: Layout,
-        page: int,
-        longest: int,
-        top_k: int,
-        runtime: int,
-        dense_rows: int = 0,
-        extra_row: int = 0,
-        drafts: bool = False,
-        recurrent: int = 0,
-    ) -> "Needs":
-        """A token uses `top_k` experts in a layer. The last four are a `Model`'s."""
+    def of(cls, layout: Layout, tapes: Collection[Tape], runtime: int, drafts: bool = False) -> "Needs":
+        """The tapes are those that take a batch's rows, and share their state."""
+        state, sizes = next(iter(tapes)).graph.state, [tape.sizes for tape in tapes]
         vocabulary, hidden = layout.outer.part("head").tensor.matrix_shape
         dense = [*layout.dense, layout.draft_dense] if drafts and layout.draft_dense else layout.dense
-        outputs = [sum(part.tensor.matrix_shape[0] for part in record.parts) for record in dense]
-        # An MTP head's stages take turns.
-        projected = min(max(outputs), 2 * max(outputs[: len(layout.dense)]))
-        width = max(layer[0].part("down").tensor.shape[-1] for layer in layout.experts if layer)
-        intermediates = top_k * layout.precision.experts.activation_bytes(width)
-        # Every projection's output and a handful of hidden rows are alive at once; half as much again is
-        # for what the allocator holds on to.
-        projections, rest = 6 * projected, (4 * 8 * hidden + intermediates + extra_row) * 3 // 2
         logits = 3 * 4 * vocabulary
+        # A pass that pauses between its layers leaves half of its memory to another.
+        row = max(max(each.row, 2 * each.kept_row) for each in sizes) + 4 * hidden + _SLOT_BYTES
         return cls(
-            runtime=runtime + LOGIT_ROWS * logits + dense_rows * projections,
+            runtime=runtime + LOGIT_ROWS * logits + max(each.fixed for each in sizes),
             dense=sum(record.size for record in (layout.outer, *dense)),
             experts=[
                 (len(layer) - len(lacking), max((record.size for record in layer), default=0))
                 for layer, lacking in zip(layout.experts_in_use(drafts), layout.lacking(drafts), strict=True)
             ],
-            page=page,
-            row=rest + (0 if dense_rows else projections),
-            longest=longest,
+            page=max(1, state.page_bytes),
+            row=row,
+            longest=state.longest,
             layers=tuple(record.size for record in layout.dense),
             drafts=drafts,
             scoring=(LOGIT_ROWS - 1) * logits,
-            recurrent=recurrent,
+            recurrent=state.recurrent_bytes,
             embedding=layout.embedding.size if layout.embedding else 0,
+            ubatch_row=max(each.ubatch_row for each in sizes),
+            ubatch_rows=max(sizes, key=lambda each: each.ubatch_row * each.ubatch_rows).ubatch_rows,
         )
+
+    def activations(self, rows: int) -> int:
+        return rows * self.row + min(rows, self.ubatch_rows) * self.ubatch_row
+
+    def rows_within(self, size: float) -> int:
+        """The most whose activations fit."""
+        within_ubatch = size // (self.row + self.ubatch_row)
+        return int(max(within_ubatch, (size - self.ubatch_rows * self.ubatch_row) // self.row))
 
     @cached_property
     def slot(self) -> int:

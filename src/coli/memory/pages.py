@@ -30,6 +30,7 @@ class PagePool:
         self.most_states, self.states = most_states, 0
         self.size, self.page_bytes = pages_for(tokens), page_bytes
         self.memory = allocate(self.size * page_bytes)
+        self.address: int = self.memory.ctypes.data
         self.extent = 0  # one more than the highest page that isn't free
         self.reclaim: Callable[[], bool] | None = None  # a step towards a free page, if one is left to take
         self._users, self._kept, self._pins = Counter[int](), set[int](), Counter[int]()

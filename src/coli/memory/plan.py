@@ -113,7 +113,7 @@ class Plan:
 
     def _beside_weights(self, pages: int, rows: int, states: int = 0) -> int:
         needs, least_pages = self.needs, pages_for(min(LEAST_CTX, self.ctx))
-        passing = max(pages, least_pages) * needs.page + max(rows, LEAST_CHUNK) * needs.row
+        passing = max(pages, least_pages) * needs.page + needs.activations(max(rows, LEAST_CHUNK))
         passing += max(states, RUNNING_STATES) * needs.recurrent
         return needs.runtime + self.staging_slots * needs.slot + passing
 
@@ -170,7 +170,7 @@ class Plan:
     def work_bytes(self) -> int:
         """Staging slots, the ring for streamed layers, and the activations of a whole chunk."""
         needs, ring = self.needs, self.needs.ring_bytes(self.at_start.streamed)
-        return self.staging_slots * needs.slot + ring + self.chunk_rows * needs.row
+        return self.staging_slots * needs.slot + ring + needs.activations(self.chunk_rows)
 
     @property
     def pool_tokens(self) -> int:
@@ -223,7 +223,9 @@ def make_plan(
     states = LEAST_STATES if needs.recurrent else 0
 
     def spare() -> int:
-        passing = staging * needs.slot + rows * needs.row + pages * needs.page + states * needs.recurrent
+        passing = (
+            staging * needs.slot + needs.activations(rows) + pages * needs.page + states * needs.recurrent
+        )
         return budget - needs.runtime - (needs.dense - yielding) - cache - passing
 
     def share(fraction: float, unit: int) -> int:
@@ -239,7 +241,7 @@ def make_plan(
     longest = ctx or min(DEFAULT_CTX, needs.longest)
     streamed = (spare() - yielding if expert_cache is None else cache) < everything
     wanted_rows = min(slots * longest, STREAMED_CHUNK if streamed else CACHED_CHUNK)
-    rows += max(0, min(wanted_rows - rows, int(_CHUNK_SHARE * spare() // needs.row)))
+    rows = max(rows, min(wanted_rows, needs.rows_within(needs.activations(rows) + _CHUNK_SHARE * spare())))
     if needs.recurrent:
         most = RUNNING_STATES * max(slots, DEFAULT_SLOTS) + MOST_SNAPSHOTS
         states += min(most - states, int(_RECURRENT_SHARE * spare() // needs.recurrent))

@@ -45,7 +45,7 @@ class Weights:
             self._starts[index], end = end, end + self._records[index].size
         self.memory = allocate(end)
         self.outer = _tensors(layout.outer, self.memory)
-        self._rows = _tensors(self._embedding, self._embedding_home).rows if self._embedding else None
+        self.embedding = _tensors(self._embedding, self._embedding_home).rows if self._embedding else None
         self.ring = allocate(RING_SLOTS * self._slot_size)
         self._loaded: dict[int, SimpleNamespace] = {}
         self._in_ring: dict[int, tuple[int, Read]] = {}  # by layer, its slot and its read
@@ -88,6 +88,10 @@ class Weights:
         self._reads.finish(self._read(index, self._home(index)))  # it has got its place back
         self._loaded[index] = _tensors(record, self._home(index))
         return self._loaded[index]
+
+    @property
+    def all_resident(self) -> bool:
+        return len(self._loaded) == len(self._records)
 
     def at_hand(self, index: int) -> SimpleNamespace | None:
         """A layer's tensors, if there is no need to wait for them."""
@@ -136,9 +140,12 @@ class Weights:
         return self._reads.submit(self._store.stored(self._records[index]), buffer, priority)
 
     def embed(self, tokens: Ints) -> Rows:
-        if self._rows or not (record := self._store.layout.embedding):
-            rows: Rows = (self._rows or self.outer.head).take(tokens)
+        """Their rows of an embedding that is not the head."""
+        if self.embedding:
+            rows: Rows = self.embedding.take(tokens)
             return rows
+        record = self._store.layout.embedding
+        assert record
         encoding, columns = record.parts[0].encoding, record.parts[0].tensor.shape[-1]
         out, (tiles, lanes) = np.empty((len(tokens), columns), np.float32), np.divmod(tokens, TILE)
 

@@ -1,149 +1,99 @@
-"""What a family provides, and the one forward pass that runs it."""
+"""What a family provides, and the graphs that are traced from it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator
-from functools import partial
-from types import SimpleNamespace
-from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
-from coli.checkpoint.weight_spec import LayerSpec, WeightSpec
-from coli.compute import selfcheck
+from coli.checkpoint.layout import Layout, Part, Record
+from coli.checkpoint.weight_spec import WeightSpec
 from coli.compute.cpu.activations import Activation, swiglu
-from coli.compute.cpu.attention import Attention
-from coli.compute.cpu.jit import Bytes, Floats, IntRows, Ints, Rows
-from coli.compute.cpu.latent_attention import PagedRows
-from coli.compute.cpu.rowwise import rms_norm
-from coli.memory.experts import Experts, Pending
-from coli.memory.prefetch import LEAST_CHUNK_ROWS
-from coli.memory.weights import Weights
+from coli.compute.cpu.jit import Floats, Rows
+from coli.compute.cpu.paging import Span
+from coli.compute.graph.builder import Graph, Tensor
+from coli.compute.graph.lowering import lower
+from coli.compute.graph.ops.control import end_layer, if_prefetching, require
+from coli.compute.graph.ops.experts import ExpertLayer, Routed, expect
+from coli.compute.graph.ops.rowwise import rms_norm
+from coli.compute.graph.state import StateLayout
+from coli.compute.graph.tape import Tape
+from coli.memory.executor import EMBEDDING, OUTER, Executor, Weight
 from coli.models.batch import Batch, Sequence
 from coli.models.config import Config
+from coli.models.weights import Layer
 
 C = TypeVar("C", bound=Config)
 Residual = Any  # what passes from layer to layer is the family's own affair
+Traced = Callable[[Graph], Tensor | None]
+Rowspan = tuple[Sequence, int, list[int]]  # a first position, and the tokens from there on
+FORWARD, HEAD = "forward", "head"
 
 
-class Routed(NamedTuple):
-    h: Rows  # what the experts take: [rows, hidden]
-    topk_ids: IntRows  # [rows, k], the likeliest first
-    topk_weights: Rows
-
-
-class _SomeRows(NamedTuple):
-    """The others get NaN, so that nobody can take them for results."""
-
-    pending: Pending
-    rows: Ints
-    of: int
-
-    def result(self) -> Rows:
-        some = self.pending.result()
-        out = np.full((self.of, some.shape[1]), np.nan, np.float32)
-        out[self.rows] = some
-        return out
+class Routing(NamedTuple):
+    h: Tensor  # what the experts take: [hidden]
+    topk_ids: Tensor  # [k], the likeliest first
+    topk_weights: Tensor
 
 
 class DraftRequest(NamedTuple):
     """A sequence that wants `depth` draft tokens, and has the pages for them."""
 
     sequence: Sequence
-    hidden: Floats  # what `forward` returned for its last token
+    hidden: Floats  # what the forward pass gave for its last token
     tokens: list[int]  # the one that follows the sequence, and then the draft tokens so far
     depth: int
 
 
 class Model(ABC, Generic[C]):
-    """A family knows no file, cache or bit width. `kv_value_bytes` is the size of a value in its KV cache."""
+    """A family knows no file, cache or bit width. Its methods that take tensors run once, as it is traced."""
 
     config_class: type[C]
-    dense_rows = 0  # if not 0, the most rows that go through a layer's dense weights together
-    drafts = False  # whether the MTP head is loaded
-    keeps_expert_outputs = False  # whether its recurrent state holds what experts gave
     most_draft_tokens = 2**31  # in one forward pass. Recurrent state holds a row for each.
-    mtp_depth = 2**31  # by the MTP head
     # For synthetic models: the vectors and small matrices whose values centre on 0, and their deviations.
     centred: ClassVar[dict[str, float]] = {"router_bias": 0.002}
-    weights: Weights
-    experts: Experts
+    executor: Executor  # without one, the model can only be sized
 
-    def __init__(self, config: C, kv_value_bytes: int) -> None:
-        self.config, self.kv_value_bytes = config, kv_value_bytes
-        self._reserved_bytes = 0  # of a KV page
-        self._attentions: dict[int, Attention] = {}  # by their offsets in it
-        self._latents: list[PagedRows] = []
+    def __init__(
+        self, config: C, layout: Layout, drafts: bool = False, draft_depth: int | None = None
+    ) -> None:
+        """`drafts` is whether the MTP head is loaded, and `draft_depth` what the user wants of it."""
+        self.config, self.layout, self.drafts, self.draft_depth = config, layout, drafts, draft_depth
+        self._with_mtp_head: dict[int | None, Self] = {}
 
-    def reserve_attention(self, attention: Attention) -> int:
-        """Room in each KV page for one layer's keys and values. Returns its offset."""
-        offset = self._reserved_bytes
-        self._attentions[offset] = attention
-        self._reserved_bytes += attention.layer_bytes
-        return offset
+    # What every family provides, or may change.
 
-    def reserve_latents(self, width: int, tokens: int = 1) -> PagedRows:
-        """Room in each KV page for a row of that width for every so many tokens."""
-        cache = PagedRows(width, self.kv_value_bytes, self._reserved_bytes, tokens=tokens)
-        self._latents.append(cache)
-        self._reserved_bytes += cache.page_bytes
-        return cache
+    @staticmethod
+    @abstractmethod
+    def tensors(config: C) -> WeightSpec: ...
+
+    def embed(self, graph: Graph) -> Residual:
+        return self.embedded(graph)
+
+    @abstractmethod
+    def layer(self, w: Layer, x: Residual) -> Residual: ...
+
+    @abstractmethod
+    def route(self, w: Layer, x: Residual) -> Routing:
+        """With the weights of a layer that has experts."""
 
     def activation(self) -> Activation:
         """Between an expert's projections."""
         return swiglu()
 
-    def activation_checks(self) -> list[selfcheck.Check]:
-        """SwiGLU is checked with the fused MoE."""
-        activation = self.activation()
-        return [] if activation == swiglu() else [partial(selfcheck.check_activation, activation)]
+    def finish(self, w: Layer, x: Residual) -> Tensor:
+        """With the weights outside the layers, as is the next."""
+        return self.norm(x, w.norm)
 
-    def kernel_checks(self) -> list[selfcheck.Check]:
-        """Those of the kernels that the family uses, besides the matrices and the activation."""
-        attention = partial(selfcheck.check_attention, self.kv_value_bytes)
-        return [selfcheck.check_rowwise, selfcheck.check_fused_moe, selfcheck.check_fused, attention]
-
-    def attach(self, weights: Weights, experts: Experts) -> None:
-        """Until now the model could only be sized."""
-        self.weights, self.experts = weights, experts
-
-    def forward(self, batch: Batch) -> Generator[None, None, Rows]:
-        """Run a batch, pausing after each layer. Returns the rows that `logits` takes."""
-        x = self.embed(batch)
-        for index in range(self.config.num_hidden_layers):
-            x = self.layer(index, x, batch)
-            yield
-        hidden = self.finish(x)
-        if self.drafts:
-            self.update_mtp_state(batch, x, hidden)
-        batch.commit()
-        return hidden
-
-    def needs_every_row(self, index: int) -> bool:
-        """Whether later tokens depend on what a layer's experts give. As a rule, not on the last one's."""
-        return index != self.config.num_hidden_layers - 1 or self.drafts or self.keeps_expert_outputs
-
-    def start_experts(
-        self, index: int, batch: Batch, h: Rows, topk_ids: IntRows, topk_weights: Rows
-    ) -> Pending:
-        if (rows := batch.wanted) is None or self.needs_every_row(index):
-            return self.experts.start(index, h, topk_ids, topk_weights)
-        return _SomeRows(self.experts.start(index, h[rows], topk_ids[rows], topk_weights[rows]), rows, len(h))
-
-    def prefetch_next_layer(self, index: int, x: Residual, batch: Batch) -> None:
-        """Route the residual as it is now with the next layer's router. That only starts reads."""
-        if index + 1 >= self.config.num_hidden_layers:  # the MTP head has other inputs, if it runs at all
-            return
-        if self.experts.wants_prefetch(index + 1) and (w := self.weights.at_hand(index + 1)):
-            topk_ids = self.route(w, x).topk_ids
-            if batch.wanted is not None and not self.needs_every_row(index + 1):
-                topk_ids = topk_ids[batch.wanted]
-            self.experts.expect(index + 1, topk_ids, certain=len(topk_ids) >= LEAST_CHUNK_ROWS)
+    def head(self, w: Layer, hidden: Tensor) -> Tensor:
+        logits: Tensor = w.head(hidden)
+        return logits
 
     # A family whose weight spec has an MTP head provides the next two, and one of the two after them.
 
-    def with_mtp_head(self, spec: LayerSpec, depth: int | None = None) -> Self:
-        """A model like this one, not attached yet, with room for the KV cache of drafts of that depth."""
+    def mtp_graphs(self) -> dict[str, Traced]:
+        """For `run`, by name."""
         raise NotImplementedError
 
     def propose(self, drafts: list[DraftRequest]) -> Iterator[Rows]:
@@ -153,68 +103,116 @@ class Model(ABC, Generic[C]):
         """
         raise NotImplementedError
 
-    def update_mtp_state(self, batch: Batch, x: Residual, hidden: Rows) -> None:
+    def update_mtp_state(self, w: Layer, x: Residual, hidden: Tensor) -> None:
         """Bring the MTP head's recurrent state up to date, at the end of a forward pass."""
 
-    def write_mtp_kv(self, batch: Batch, hidden: Rows, following: Ints) -> None:
+    def write_mtp_kv(self, following: list[Rowspan], hidden: Rows) -> None:
         """Write the MTP head's KV cache, once the token that follows each row is known."""
 
-    @staticmethod
-    @abstractmethod
-    def tensors(config: C) -> WeightSpec: ...
+    @property
+    def mtp_depth(self) -> int:
+        """The most tokens that the MTP head drafts."""
+        return 2**31
+
+    # What families build with.
+
+    def norm(self, x: Tensor, weight: Tensor | int) -> Tensor:
+        return rms_norm(x, weight, self.config.rms_norm_eps)
+
+    def embedded(self, graph: Graph) -> Tensor:
+        """The tokens' rows of the embedding."""
+        record = self.layout.embedding
+        matrix = Layer(graph, EMBEDDING, record).rows if record else self.outer(graph).head
+        rows: Tensor = matrix.embed()
+        return rows
+
+    def outer(self, graph: Graph) -> Layer:
+        return Layer(graph, OUTER, self.layout.outer)
+
+    def mtp_weights(self, graph: Graph) -> Layer:
+        assert self.layout.draft_dense
+        require(graph, number := self.config.num_hidden_layers)
+        return Layer(graph, number, self.layout.draft_dense)
+
+    def expert_layer(self, number: int) -> ExpertLayer:
+        records = self.layout.experts_in_use(self.drafts)[number]
+        gate = records[0].part("gate")
+        return ExpertLayer(
+            number, len(records), gate.tensor.matrix_shape[0], gate.encoding, self.activation()
+        )
+
+    def experts(self, w: Layer, h: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Routed:
+        """Reads begin here."""
+        return Routed(self.expert_layer(w.number), h, topk_ids, topk_weights)
+
+    def prefetch(self, w: Layer, x: Residual) -> None:
+        """Route the residual as it is now with the next layer's router. That only starts reads."""
+        number = w.number + 1  # the MTP head has other inputs, if it runs at all
+        if number < self.config.num_hidden_layers and self.layout.experts[number]:
+            with if_prefetching(w.graph, number):
+                routing = self.route(Layer(w.graph, number, self.layout.dense[number]), x)
+                expect(self.expert_layer(number), routing.topk_ids)
+
+    def run(self, name: str, spans: list[Rowspan], *inputs: Rows) -> Rows:
+        """One of the MTP head's graphs. The sequences don't change."""
+        rows = ((sequence, Span(tokens, start, sequence.pages)) for sequence, start, tokens in spans)
+        batch = Batch(rows, self.state.recurrent_bytes)
+        output = self.executor.run(self.tapes[name], batch.slots, *map(np.ascontiguousarray, inputs))
+        batch.keep_as_draft()
+        return output
+
+    def logits(self, hidden: Rows) -> Rows:
+        """[rows, hidden] to [rows, vocabulary]."""
+        return self.executor.run(self.tapes[HEAD], None, np.ascontiguousarray(hidden))
+
+    # Tracing.
+
+    def with_mtp_head(self, depth: int | None = None) -> Self:
+        if depth not in self._with_mtp_head:  # tracing a giant takes a while
+            self._with_mtp_head[depth] = type(self)(self.config, self.layout, True, depth)
+        return self._with_mtp_head[depth]
+
+    def _forward(self, graph: Graph) -> Tensor:
+        x = self.embed(graph)
+        for number, record in enumerate(self.layout.dense):
+            require(graph, number)
+            x = self.layer(Layer(graph, number, record), x)
+            end_layer(graph, number + 1)
+        hidden = self.finish(self.outer(graph), x)
+        if self.drafts:
+            self.update_mtp_state(self.mtp_weights(graph), x, hidden)
+        return hidden
+
+    def _head(self, graph: Graph) -> Tensor:
+        return self.head(self.outer(graph), graph.input(self.config.hidden_size))
+
+    @cached_property
+    def tapes(self) -> dict[str, Tape]:
+        value_bytes, longest = self.layout.precision.kv_value_bytes, self.config.max_position_embeddings
+        state, tapes = StateLayout(value_bytes, self.most_draft_tokens, longest), {}
+        traced = {FORWARD: self._forward, HEAD: self._head} | (self.mtp_graphs() if self.drafts else {})
+        for name, trace in traced.items():
+            tapes[name] = lower(graph := Graph(state), trace(graph))
+        return tapes
+
+    def matrices(self, tape: Tape) -> list[tuple[Record, Part]]:
+        """The dense ones, once for each time that a row passes through them."""
+        records: dict[object, Record | None] = {OUTER: self.layout.outer}
+        records |= enumerate([*self.layout.dense, self.layout.draft_dense])
+        keys = cast(list[Weight], [matrix.key for matrix in tape.matrices])
+        return [(record, record.part(key)) for name, key in keys if (record := records[name])]
+
+    @cached_property
+    def state(self) -> StateLayout:
+        return self.tapes[FORWARD].graph.state
 
     @property
     def page_bytes(self) -> int:
         """The size of a KV page, for all layers."""
-        return max(self._reserved_bytes, 1)
-
-    def erase_others(self, page: Bytes, positions: range) -> None:
-        """Zero all but the KV of a page's first positions. The rest may be another prompt's."""
-        for offset, attention in self._attentions.items():
-            attention.erase_others(page[offset:][: attention.layer_bytes], positions)
-        for cache in self._latents:
-            cache.erase_others(page, positions)
-
-    @property
-    def recurrent_bytes(self) -> int:
-        """The most recurrent state that a sequence has."""
-        return 0
-
-    @property
-    def extra_ubatch_bytes(self) -> int:
-        """What `dense_rows` rows take within a layer, besides the output of each matrix."""
-        return 0
-
-    @property
-    def extra_row_bytes(self) -> int:
-        """What a row keeps between layers, besides the residual."""
-        return 0
-
-    @abstractmethod
-    def attention_products(self, keys: NDArray[np.float64]) -> NDArray[np.float64]:
-        """For a forecast: the multiplications, in all layers, of queries that have so many keys each."""
-
-    def embed(self, batch: Batch) -> Residual:
-        return self.weights.embed(batch.tokens)
-
-    @abstractmethod
-    def layer(self, index: int, x: Residual, batch: Batch) -> Residual: ...
-
-    @abstractmethod
-    def route(self, w: SimpleNamespace, x: Residual) -> Routed:
-        """With the weights of a layer that has experts."""
-
-    def finish(self, x: Residual) -> Rows:
-        return rms_norm(x, self.weights.outer.norm, self.config.rms_norm_eps)
-
-    def logits(self, hidden: Rows) -> Rows:
-        """[rows, hidden] to [rows, vocabulary]."""
-        logits: Rows = self.weights.outer.head(hidden)
-        return logits
+        return max(self.state.page_bytes, 1)
 
 
-def by_depth(drafts: list[DraftRequest]) -> Iterator[tuple[int, list[DraftRequest], Ints]]:
-    """Each depth, those that go so deep, and the latest token of each."""
+def by_depth(drafts: list[DraftRequest]) -> Iterator[tuple[int, list[DraftRequest]]]:
+    """Each depth, and those that go so deep."""
     for depth in range(drafts[0].depth):
-        going = [draft for draft in drafts if draft.depth > depth]
-        yield depth, going, np.array([draft.tokens[depth] for draft in going], np.int64)
+        yield depth, [draft for draft in drafts if draft.depth > depth]

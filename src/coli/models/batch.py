@@ -1,56 +1,63 @@
 """Sequences, and the ragged batch that one forward pass runs."""
 
-from collections.abc import Iterable, Iterator
-from functools import cached_property
-from itertools import accumulate
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
-from coli.compute.cpu.jit import Ints
-from coli.compute.cpu.paging import PageTable, SlotMapping
+from coli.compute.cpu.jit import Bytes
+from coli.compute.cpu.paging import SlotMapping, Span
 from coli.memory.pages import PagePool, pages_for
-from coli.models.recurrent_state import MicroBatch, RecurrentState, Run, without_rows
+
+RecurrentState = Bytes  # as a model's graphs lay it out
 
 
 class Snapshot(NamedTuple):
     length: int
-    recurrent: RecurrentState
+    recurrent: RecurrentState | None
 
 
 class Sequence:
     """The tokens that a model has taken in, and its KV cache and recurrent state for them.
 
     Pages only grow, so going back is truncation. State that each token replaces (windows, convolutions,
-    recurrences) is in `recurrent`, and goes back only over draft tokens, or to a snapshot. Its arrays are
-    never written to, so a snapshot copies nothing.
+    recurrences) goes back only over draft tokens, or to a snapshot. A forward pass reads `recurrent` and
+    writes the `spare`, and at its end they swap. So a pass that fails changes nothing, and a snapshot copies
+    nothing: its state becomes read-only, and is never a spare.
     """
 
     def __init__(self, pool: PagePool) -> None:
         self.pool = pool
         self.tokens: list[int] = []
         self.pages: list[int] = []
-        self.recurrent: RecurrentState = {}
+        self.recurrent: RecurrentState | None = None
+        self.spare: Snapshot | None = None  # its length is that at which it was last up to date
         self.draft_tokens = 0  # how many of the last tokens the recurrent state can give back
         self.marks: set[int] = set()  # lengths at which to leave a snapshot in `marked`
         self.marked: list[Snapshot] = []
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(len(self.tokens), dict(self.recurrent))
+        return _frozen(len(self.tokens), self.recurrent)
 
     def restore(self, snapshot: Snapshot) -> None:
         """Go back to a snapshot of this sequence, whose tokens must still be its first ones."""
-        self.recurrent, self.draft_tokens = dict(snapshot.recurrent), 0
-        self.marked = [each for each in self.marked if each.length <= snapshot.length]
-        del self.tokens[snapshot.length :]
-        while len(self.pages) > pages_for(snapshot.length):
-            self.pool.give_back(self.pages.pop())
+        self.recurrent, self.spare = snapshot.recurrent, None
+        self._cut(snapshot.length)
 
     def truncate(self, length: int) -> None:
         """If recurrent state would have to give back more than draft tokens, nothing is left."""
-        if (lost := len(self.tokens) - length) > 0:
-            can = lost <= self.draft_tokens or not self.recurrent
-            self.restore(Snapshot(length, without_rows(self.recurrent, lost)) if can else Snapshot(0, {}))
+        if (lost := len(self.tokens) - length) > self.draft_tokens and self.recurrent is not None:
+            self.release()
+        elif lost > 0:
+            self._cut(length)
+
+    def _cut(self, length: int) -> None:
+        self.draft_tokens, self.marked = 0, [each for each in self.marked if each.length <= length]
+        if self.spare and self.spare.length > length:
+            self.spare = None
+        del self.tokens[length:]
+        while len(self.pages) > pages_for(length):
+            self.pool.give_back(self.pages.pop())
 
     def grow(self, length: int) -> None:
         """Take the pages for so many tokens."""
@@ -58,7 +65,13 @@ class Sequence:
             self.pages.append(self.pool.take())
 
     def release(self) -> None:
-        self.restore(Snapshot(0, {}))
+        self.restore(Snapshot(0, None))
+
+
+def _frozen(length: int, recurrent: RecurrentState | None) -> Snapshot:
+    if recurrent is not None:
+        recurrent.flags.writeable = False
+    return Snapshot(length, recurrent)
 
 
 def shared_length(one: Iterable[int], other: Iterable[int]) -> int:
@@ -72,92 +85,59 @@ def shared_length(one: Iterable[int], other: Iterable[int]) -> int:
 
 class _Member(NamedTuple):
     sequence: Sequence
-    first: int  # its rows' positions
-    stop: int
-    state: RecurrentState  # as the forward pass changes it
-    draft_tokens: int
+    span: Span
+    state: RecurrentState | None  # as the forward pass changes it
     marked: dict[int, RecurrentState]  # snapshots in the making, by length
 
 
 class Batch:
-    """New tokens for any number of sequences, a row for each. They join their sequences at `commit`."""
-
-    wanted: Ints | None = None  # the rows whose outputs anyone takes, if that isn't all
+    """Rows of any number of sequences, in pages that they have. `state_bytes` is the model's."""
 
     def __init__(
-        self,
-        parts: list[tuple[Sequence, list[int]]],
-        draft_tokens: list[int] | None = None,
-        outputs: list[int] | None = None,
+        self, spans: Iterable[tuple[Sequence, Span]], state_bytes: int, marking: bool = False
     ) -> None:
-        """Of each sequence's last tokens, so many may be taken back, and so many need their outputs."""
-        members = []
-        for (sequence, tokens), drafted in zip(parts, draft_tokens or [0] * len(parts), strict=True):
-            first, stop = len(sequence.tokens), len(sequence.tokens) + len(tokens)
-            sequence.grow(stop)
-            marked = {mark: RecurrentState() for mark in sorted(sequence.marks) if first < mark <= stop}
-            members.append(_Member(sequence, first, stop, dict(sequence.recurrent), drafted, marked))
-        self._place(members)
-        self.parts = parts
-        self.tokens = np.array([token for _, tokens in parts for token in tokens], np.int64)
-        if outputs and sum(outputs) < len(self.tokens):
-            ends = zip(accumulate(len(tokens) for _, tokens in parts), outputs, strict=True)
-            self.wanted = np.concatenate([np.arange(end - count, end) for end, count in ends])
-
-    @classmethod
-    def at(
-        cls, spans: list[tuple[Sequence, int, int]], states: list[RecurrentState] | None = None
-    ) -> "Batch":
-        """Only slots: for each sequence a first position and a number of rows, in pages that it has.
-
-        It changes `states`, or copies of the sequences' recurrent state.
-        """
-        batch = cls.__new__(cls)
-        pairs = zip(spans, states or [dict(sequence.recurrent) for sequence, _, _ in spans], strict=True)
-        batch._place([_Member(each, first, first + n, state, 0, {}) for (each, first, n), state in pairs])
-        batch.parts, batch.tokens = [], np.zeros_like(batch.positions)
-        return batch
-
-    def _place(self, members: list[_Member]) -> None:
-        self._members = members
-        self.positions = np.concatenate([np.arange(member.first, member.stop) for member in members])
-        self.shared: dict[Any, Any] = {}  # what one layer works out for the later ones
-
-    @cached_property
-    def pages(self) -> PageTable:
+        self._members = [
+            _with_state(sequence, span, state_bytes, marking)
+            if state_bytes
+            else _Member(sequence, span, None, {})
+            for sequence, span in spans
+        ]
         pool = self._members[0].sequence.pool
-        spans = [(each.first, each.stop - each.first, each.sequence.pages) for each in self._members]
-        return PageTable(pool.memory, pool.page_bytes, spans)
-
-    def slots(self, rows: slice) -> SlotMapping:
-        return SlotMapping(self.pages, rows)
-
-    def ubatches(self, size: int) -> list[MicroBatch]:
-        """The rows, so many at a time. Each use of recurrent state must go through them all, in order."""
-        if size not in self.shared:
-            slices = [slice(row, row + size) for row in range(0, len(self.positions), size)]
-            self.shared[size] = [MicroBatch(rows, self.positions[rows], []) for rows in slices]
-            for number, run in self._runs(size):
-                self.shared[size][number].runs.append(run)
-        ubatches: list[MicroBatch] = self.shared[size]
-        return ubatches
-
-    def _runs(self, size: int) -> Iterator[tuple[int, Run]]:
-        """Each with its micro-batch's number. A run ends with its sequence, its micro-batch, or at a mark."""
-        row = 0
-        for sequence, start, end, state, draft_tokens, marked in self._members:
-            for stop in sorted({*range(start + size - row % size, end, size), *marked, end}):
-                number, first = divmod(row, size)
-                rows, drafted = slice(first, first + stop - start), max(0, stop + draft_tokens - end)
-                yield (
-                    number,
-                    Run(rows, start, drafted, state, marked.get(stop), sequence.pool, sequence.pages),
-                )
-                row, start = row + stop - start, stop
+        self.slots = SlotMapping([member.span for member in self._members], pool.address, pool.page_bytes)
 
     def commit(self) -> None:
-        for (sequence, tokens), member in zip(self.parts, self._members, strict=False):
-            sequence.tokens += tokens
-            sequence.recurrent, sequence.draft_tokens = member.state, member.draft_tokens
-            sequence.marked += [Snapshot(*mark) for mark in member.marked.items()]
-            sequence.marks -= member.marked.keys()
+        """The tokens join their sequences."""
+        for sequence, span, state, marked in self._members:
+            sequence.tokens += span.tokens
+            sequence.draft_tokens = span.draft_tokens
+            if state is not None:
+                before, sequence.recurrent = sequence.recurrent, state
+                if before is not None and before.flags.writeable:
+                    sequence.spare = Snapshot(span.start, before)
+                sequence.marked += [_frozen(*mark) for mark in marked.items()]
+                sequence.marks -= marked.keys()
+
+    def keep_as_draft(self) -> None:
+        """The sequences stay as they are, but a draft that goes deeper finds these rows in their spares."""
+        for sequence, _, state, _ in self._members:
+            if state is not None:
+                sequence.spare = Snapshot(len(sequence.tokens), state)
+
+
+def _with_state(sequence: Sequence, span: Span, size: int, marking: bool) -> _Member:
+    (valid, spare), sequence.spare = sequence.spare or (0, None), None
+    state = np.zeros(size, np.uint8) if spare is None else spare
+    old = state if sequence.recurrent is None else sequence.recurrent
+    if len(old) != size:
+        raise ValueError(f"a recurrent state of {len(old)} bytes is not this model's, which has {size}")
+    certain = range(span.start + 1, span.start + len(span.tokens) + 1 - span.draft_tokens)
+    marked = {
+        mark: np.zeros(size, np.uint8) for mark in sorted(sequence.marks) if marking and mark in certain
+    }
+    span = span._replace(
+        old=old.ctypes.data,
+        new=state.ctypes.data,
+        valid=span.start if valid == len(sequence.tokens) else valid,
+        snapshots={mark: each.ctypes.data for mark, each in marked.items()},
+    )
+    return _Member(sequence, span, state, marked)

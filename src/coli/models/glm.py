@@ -2,24 +2,23 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
-from types import SimpleNamespace
-from typing import Any, ClassVar, Literal, Self
+from functools import cached_property
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from coli.checkpoint.weight_spec import FP8, LayerSpec, Role, WeightSpec
-from coli.compute import selfcheck
-from coli.compute.cpu.indexer import select_keys
-from coli.compute.cpu.jit import Ints, Rows
-from coli.compute.cpu.latent_attention import MAX_WIDTH, PagedRows, Selection
-from coli.compute.cpu.rowwise import accumulate, layer_norm, rms_norm
-from coli.models.base import DraftRequest, Model, Routed, by_depth
-from coli.models.batch import Batch
+from coli.compute.cpu.jit import Rows
+from coli.compute.cpu.latent_attention import MAX_WIDTH, Entries
+from coli.compute.cpu.rowwise import NEIGHBOURS
+from coli.compute.graph.builder import Graph, Tensor
+from coli.compute.graph.ops.attention import cached, select
+from coli.compute.graph.ops.rowwise import concat, layer_norm, zero_before
+from coli.models.base import DraftRequest, Model, Routing, Rowspan, Traced, by_depth
 from coli.models.config import DecoderConfig, LatentConfig, MayBeZero, bad_config
 from coli.models.layers import Rope, absorbed_attention, mlp, sigmoid_router
 from coli.models.tensors import Scope, decoder_spec, latent_attention_tensors
+from coli.models.weights import Layer
 
 INDEX_EPS = 1e-6  # of the indexer's norm, whatever the config says
 
@@ -101,46 +100,18 @@ class GlmConfig(DecoderConfig, LatentConfig):
             raise bad_config(f"has keys of more than {MAX_WIDTH} values, which is the limit")
 
 
+class Residual(NamedTuple):
+    x: Tensor  # [hidden]
+    selection: Tensor | None = None  # of keys, by the latest layer that has an indexer
+
+
 class Glm(Model[GlmConfig]):
     config_class = GlmConfig
-    dense_rows = 128  # a row's queries, once absorbed, are five times as wide as the row
     centred = Model.centred | {"index_bias": 0.1}
 
-    def __init__(self, config: GlmConfig, kv_value_bytes: int) -> None:
-        super().__init__(config, kv_value_bytes)
-        self.rope = Rope(config.qk_rope_head_dim, config.rope_theta)
-        self.latents: list[PagedRows] = []
-        self.index_keys: dict[int, PagedRows] = {}
-        for index in range(config.num_hidden_layers):
-            self._reserve_layer(config.indexes(index))
-
-    def with_mtp_head(self, spec: LayerSpec, depth: int | None = None) -> Self:
-        model = type(self)(self.config, self.kv_value_bytes)
-        model.drafts = True
-        model._reserve_layer(bool(spec.indexer))
-        return model
-
-    def _reserve_layer(self, indexes: bool) -> None:
-        config, index = self.config, len(self.latents)
-        self.latents.append(self.reserve_latents(config.kv_lora_rank + config.qk_rope_head_dim))
-        if indexes and config.sparse:
-            self.index_keys[index] = self.reserve_latents(config.index_head_dim)
-
-    @property
-    def extra_row_bytes(self) -> int:
-        return 4 * self.config.index_topk * self.config.sparse
-
-    def attention_products(self, keys: NDArray[np.float64]) -> NDArray[np.float64]:
-        config = self.config
-        attend = config.num_attention_heads * (2 * config.kv_lora_rank + config.qk_rope_head_dim)
-        indexers = sum(index < config.num_hidden_layers for index in self.index_keys)
-        rate = indexers * config.index_n_heads * config.index_head_dim
-        attended: NDArray[np.float64] = keys.clip(0, config.index_topk)
-        return config.num_hidden_layers * attend * attended + rate * keys
-
-    def kernel_checks(self) -> list[selfcheck.Check]:
-        latent = partial(selfcheck.check_latent_attention, self.kv_value_bytes)
-        return [selfcheck.check_rowwise, selfcheck.check_gating, selfcheck.check_fused_moe, latent]
+    @cached_property
+    def rope(self) -> Rope:
+        return Rope(self.config.qk_rope_head_dim, self.config.rope_theta, pairing=NEIGHBOURS)
 
     @staticmethod
     def tensors(config: GlmConfig) -> WeightSpec:
@@ -149,103 +120,86 @@ class Glm(Model[GlmConfig]):
         mtp = _layer_spec(config, count, True, True) if config.num_nextn_predict_layers else None
         return decoder_spec(config, layers, mtp)
 
-    def layer(self, index: int, x: Rows, batch: Batch) -> Rows:  # x: [rows, hidden]
-        config, w = self.config, self.weights.layer(index)
-        parts = self._parts(len(x))
-        for rows in parts:
-            h = rms_norm(x[rows], w.input_norm, config.rms_norm_eps)
-            accumulate(x[rows], self.attention(index, w, h, batch, rows))
+    def embed(self, graph: Graph) -> Residual:
+        return Residual(self.embedded(graph))
 
-        if config.routes(index):
-            h, topk_ids, topk_weights = self.route(w, x)
-            routed = self.start_experts(index, batch, h, topk_ids, topk_weights)  # reads begin here
+    def layer(self, w: Layer, residual: Residual) -> Residual:
+        out, selection = self.attention(w, self.norm(residual.x, w.input_norm), residual.selection)
+        x = residual.x + out
+        if "router" in w:
+            h, topk_ids, topk_weights = self.route(w, Residual(x))
+            routed = self.experts(w, h, topk_ids, topk_weights)
         else:
-            h, routed = rms_norm(x, w.post_attention_norm, config.rms_norm_eps), None
-        for rows in parts:
-            accumulate(x[rows], mlp(h[rows], w.gate, w.up, w.down))
-        self.prefetch_next_layer(index, x, batch)
-        if routed:
-            accumulate(x, routed.result())
-        return x
+            h, routed = self.norm(x, w.post_attention_norm), None
+        x = x + mlp(w, h, self.activation())
+        self.prefetch(w, Residual(x))
+        return Residual(x + routed.result() if routed else x, selection)
 
-    def _parts(self, rows: int) -> list[slice]:
-        return [slice(first, first + self.dense_rows) for first in range(0, rows, self.dense_rows)]
+    def route(self, w: Layer, residual: Residual) -> Routing:
+        config, h = self.config, self.norm(residual.x, w.post_attention_norm)
+        k, scale = config.num_experts_per_tok, config.routed_scaling_factor
+        return Routing(h, *sigmoid_router(w.router(h), w.router_bias, k, config.norm_topk_prob, scale))
 
-    def route(self, w: SimpleNamespace, x: Rows) -> Routed:
-        config = self.config
-        h, k = rms_norm(x, w.post_attention_norm, config.rms_norm_eps), config.num_experts_per_tok
-        scale = config.routed_scaling_factor
-        return Routed(h, *sigmoid_router(w.router(h), w.router_bias, k, config.norm_topk_prob, scale))
+    def attention(self, w: Layer, h: Tensor, selection: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        config, nope_dim = self.config, self.config.qk_nope_head_dim
+        kv, q_latent = w.kv_a(h), self.norm(w.q_a(h), w.q_norm)
+        latents, index_keys = self.write_kv(w, h, kv)
 
-    def attention(self, index: int, w: SimpleNamespace, h: Rows, batch: Batch, rows: slice) -> Rows:
-        config, slots = self.config, batch.slots(rows)
-        nope_dim = config.qk_nope_head_dim
-        self.write_kv(index, w, h, batch, rows)
-        q_latent = rms_norm(w.q_a(h), w.q_norm, config.rms_norm_eps)
-        q = w.q_b(q_latent).reshape(len(h), config.num_attention_heads, -1)
+        def index_queries() -> tuple[Tensor, Tensor]:
+            return self.rope(w.index_q(q_latent).reshape(config.index_n_heads, -1)), w.index_weights(h)
 
-        if index in self.index_keys:
-            batch.shared["selection", rows.start] = self.select(index, w, h, q_latent, batch, rows)
-        q_rope = self.rope.adjacent(q[..., nope_dim:], batch, rows)
-        selection = batch.shared.get(("selection", rows.start))
-        out: Rows = w.o(
-            absorbed_attention(w, q[..., :nope_dim], q_rope, self.latents[index], slots, selection)
+        if index_keys:
+            selection = select(index_keys, config.index_topk, index_queries)
+        q = self.rope(w.q_b(q_latent).reshape(config.num_attention_heads, -1), nope_dim)
+        return w.o(absorbed_attention(w, q, nope_dim, latents, selection)), selection
+
+    def write_kv(self, w: Layer, h: Tensor, kv: Tensor) -> tuple[Entries, Entries | None]:
+        """A latent, and in some layers a key for the indexer."""
+        rank = self.config.kv_lora_rank
+        latents = cached(w.name, self.rope(concat(self.norm(kv[:rank], w.kv_norm), kv[rank:]), rank))
+        if not (self.config.sparse and "index_k" in w):
+            return latents, None
+        key = layer_norm(w.index_k(h), w.index_norm, w.index_bias, INDEX_EPS)
+        return latents, cached(f"{w.name} index", self.rope(key))
+
+    def finish(self, w: Layer, residual: Residual) -> Tensor:
+        return super().finish(w, residual.x)
+
+    # For position t, the MTP head takes the token at t + 1, and what the model gave at t or itself at t - 1.
+
+    def mtp_graphs(self) -> dict[str, Traced]:
+        def write_kv(graph: Graph) -> None:
+            w = self.mtp_weights(graph)
+            h = self.norm(self.join(w), w.input_norm)
+            self.write_kv(w, h, w.kv_a(h))
+
+        def draft(graph: Graph) -> Tensor:  # without an indexer of its own, it attends to all keys
+            w = self.mtp_weights(graph)
+            return self.norm(self.layer(w, Residual(self.join(w))).x, w.final_norm)
+
+        return {"write KV": write_kv, "draft": draft}
+
+    def join(self, w: Layer) -> Tensor:
+        hidden, embedded = (
+            w.graph.input(self.config.hidden_size),
+            zero_before(self.embedded(w.graph), 1),
+        )  # as in vLLM
+        joined: Tensor = w.join(
+            concat(self.norm(embedded, w.embedding_norm), self.norm(hidden, w.hidden_norm))
         )
-        return out
+        return joined
 
-    def write_kv(self, index: int, w: SimpleNamespace, h: Rows, batch: Batch, rows: slice) -> None:
-        """Write the rows' KV cache: a latent, and in some layers a key for the indexer."""
-        slots, rank, rope_dim = batch.slots(rows), self.config.kv_lora_rank, self.config.qk_rope_head_dim
-        rope = partial(self.rope.adjacent, batch=batch, rows=rows)
-        kv = w.kv_a(h)
-        latent = rms_norm(kv[:, :rank].copy(), w.kv_norm, self.config.rms_norm_eps)
-        self.latents[index].write(slots, np.hstack([latent, rope(kv[:, rank:])]))
-        if index in self.index_keys:
-            k = layer_norm(w.index_k(h), w.index_norm, w.index_bias, INDEX_EPS)
-            k[:, :rope_dim] = rope(k[:, :rope_dim])
-            self.index_keys[index].write(slots, k)
-
-    def select(
-        self, index: int, w: SimpleNamespace, h: Rows, q_latent: Rows, batch: Batch, rows: slice
-    ) -> Selection:
-        """Each row's best `index_topk` keys, or None for all."""
-        config, slots, rope_dim = self.config, batch.slots(rows), self.config.qk_rope_head_dim
-        if slots.longest <= config.index_topk:
-            return None
-        q = w.index_q(q_latent).reshape(len(h), config.index_n_heads, -1)
-        q[..., :rope_dim] = self.rope.adjacent(q[..., :rope_dim], batch, rows)
-        return select_keys(q, w.index_weights(h), self.index_keys[index], slots, config.index_topk)
-
-    def write_mtp_kv(self, batch: Batch, hidden: Rows, following: Ints) -> None:
-        index, eps = self.config.num_hidden_layers, self.config.rms_norm_eps
-        w = self.weights.layer(index)
-        for rows in self._parts(len(hidden)):
-            x = self.join(w, hidden[rows], following[rows], batch.positions[rows])
-            self.write_kv(index, w, rms_norm(x, w.input_norm, eps), batch, rows)
+    def write_mtp_kv(self, following: list[Rowspan], hidden: Rows) -> None:
+        self.run("write KV", following, hidden)
 
     def propose(self, drafts: list[DraftRequest]) -> Iterator[Rows]:
         hidden = np.stack([draft.hidden for draft in drafts])
-        for depth, going, tokens in by_depth(drafts):
-            batch = Batch.at([(each.sequence, len(each.sequence.tokens) - 1 + depth, 1) for each in going])
-            hidden = self.draft(batch, hidden[: len(going)], tokens)
+        for depth, going in by_depth(drafts):
+            spans = [
+                (each.sequence, len(each.sequence.tokens) - 1 + depth, [each.tokens[depth]]) for each in going
+            ]
+            hidden = self.run("draft", spans, hidden[: len(going)])
             yield self.logits(hidden)
-
-    def draft(self, batch: Batch, hidden: Rows, following: Ints) -> Rows:
-        """For position t, `hidden` is what `forward` returned there, or `draft` at t - 1, and `following`
-        is the token at t + 1."""
-        index = self.config.num_hidden_layers
-        w = self.weights.layer(index)
-        batch.shared.clear()  # without an indexer it attends to all keys, not to another layer's selection
-        x = self.layer(index, self.join(w, hidden, following, batch.positions), batch)
-        return rms_norm(x, w.final_norm, self.config.rms_norm_eps)
-
-    def join(self, w: SimpleNamespace, hidden: Rows, following: Ints, positions: Ints) -> Rows:
-        """The MTP head's input."""
-        eps, embedded = self.config.rms_norm_eps, self.weights.embed(following)
-        embedded[positions == 0] = 0  # as in vLLM
-        halves = rms_norm(embedded, w.embedding_norm, eps), rms_norm(hidden, w.hidden_norm, eps)
-        joined: Rows = w.join(np.hstack(halves))
-        return joined
 
 
 def _layer_spec(config: GlmConfig, index: int, indexes: bool, routes: bool) -> LayerSpec:

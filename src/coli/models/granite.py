@@ -3,14 +3,12 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import numpy as np
-
-from coli.checkpoint.weight_spec import Expert, LayerSpec, Role, Tensor, WeightSpec
-from coli.compute.cpu.jit import Rows
-from coli.models.batch import Batch
+from coli.checkpoint.weight_spec import Expert, LayerSpec, Role, TensorSpec, WeightSpec
+from coli.compute.graph.builder import Graph, Tensor
 from coli.models.config import GroupedQueryConfig
 from coli.models.grouped_query import GroupedQueryModel
 from coli.models.tensors import Scope, attention_tensors, decoder_spec
+from coli.models.weights import Layer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,18 +29,14 @@ class GraniteConfig(GroupedQueryConfig):
 class Granite(GroupedQueryModel[GraniteConfig]):
     config_class = GraniteConfig
 
-    def __init__(self, config: GraniteConfig, kv_value_bytes: int) -> None:
-        super().__init__(config, kv_value_bytes, config.attention_multiplier)
-        self.residual_multiplier = config.residual_multiplier
-
     @staticmethod
     def tensors(config: GraniteConfig) -> WeightSpec:
         count, hidden, width = config.num_experts, config.hidden_size, config.intermediate_size
 
         def expert(moe: str, index: int) -> Expert:
-            def rows(name: str, shape: tuple[int, ...], first: int, length: int) -> Tensor:
+            def rows(name: str, shape: tuple[int, ...], first: int, length: int) -> TensorSpec:
                 start = index * shape[1] + first
-                return Tensor(f"{moe}.{name}.weight", shape, Role.EXPERT, range(start, start + length))
+                return TensorSpec(f"{moe}.{name}.weight", shape, Role.EXPERT, range(start, start + length))
 
             return Expert(
                 gate=rows("input_linear", (count, 2 * width, hidden), 0, width),
@@ -52,16 +46,21 @@ class Granite(GroupedQueryModel[GraniteConfig]):
 
         def layer(prefix: str) -> LayerSpec:
             moe = f"{prefix}.block_sparse_moe"
-            router = Tensor(f"{moe}.router.layer.weight", (count, hidden), Role.ROUTER)
+            router = TensorSpec(f"{moe}.router.layer.weight", (count, hidden), Role.ROUTER)
             dense = {**attention_tensors(config, Scope(prefix)), "router": router}
             return LayerSpec(dense, [expert(moe, index) for index in range(count)])
 
         return decoder_spec(config, [layer(f"model.layers.{n}") for n in range(config.num_hidden_layers)])
 
-    def embed(self, batch: Batch) -> Rows:
-        return self.weights.embed(batch.tokens) * np.float32(self.config.embedding_multiplier)
+    def embed(self, graph: Graph) -> Tensor:
+        return self.embedded(graph) * self.config.embedding_multiplier
 
-    def logits(self, hidden: Rows) -> Rows:
-        logits = super().logits(hidden)
-        logits /= np.float32(self.config.logits_scaling)
-        return logits
+    def layer(self, w: Layer, x: Tensor) -> Tensor:  # x: [hidden]
+        config, h = self.config, self.norm(x, w.input_norm)
+        x = x + self.attention(w, h, config.attention_multiplier) * config.residual_multiplier
+        routed = self.experts(w, *self.route(w, x))
+        self.prefetch(w, x)
+        return x + routed.result() * config.residual_multiplier
+
+    def head(self, w: Layer, hidden: Tensor) -> Tensor:
+        return super().head(w, hidden) / self.config.logits_scaling

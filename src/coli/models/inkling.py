@@ -3,31 +3,27 @@
 Short convolutions follow keys, values and both sublayers. Shared experts are weighted like the routed ones.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from types import SimpleNamespace
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from coli.checkpoint.weight_spec import Expert, Heads, LayerSpec, Role, Tensor, Vendor, WeightSpec
-from coli.compute import selfcheck
-from coli.compute.cpu.attention import MAX_HEAD_DIM, Attention, Relative
-from coli.compute.cpu.blends import blend
-from coli.compute.cpu.gating import normalize_rows, sigmoid
-from coli.compute.cpu.jit import Ints, Rows
-from coli.compute.cpu.matmul import products
-from coli.compute.cpu.rowwise import rms_norm, top_k
-from coli.memory.pages import pages_for
-from coli.models.base import DraftRequest, Model, Routed, by_depth
-from coli.models.batch import Batch
+from coli.checkpoint.weight_spec import Expert, Heads, LayerSpec, Role, TensorSpec, Vendor, WeightSpec
+from coli.compute.cpu.attention import MAX_HEAD_DIM
+from coli.compute.cpu.jit import Rows
+from coli.compute.graph.builder import Graph, Tensor
+from coli.compute.graph.ops.attention import Relative, attention
+from coli.compute.graph.ops.experts import gather, normalize, top_k
+from coli.compute.graph.ops.recurrent import convolve, previous
+from coli.compute.graph.ops.rowwise import concat, log_length, sigmoid, zero_before
+from coli.compute.graph.ops.streams import blend
+from coli.models.base import DraftRequest, Model, Routing, Traced, by_depth
 from coli.models.config import Config, MayBeZero, bad_config, nested, some_keys
-from coli.models.layers import mlp, norm_heads, stage_of
-from coli.models.recurrent_state import MicroBatch
+from coli.models.layers import mlp
 from coli.models.tensors import Scope
+from coli.models.weights import Layer
 
 DEFAULT_DEPTH = 3  # every forward pass runs each MTP layer that is in use, to keep its state
 MOST_DEPTHS = 64
@@ -130,74 +126,20 @@ class InklingConfig(Config):
             )
 
 
-class LayerState(NamedTuple):
-    """Where a layer keeps its state."""
-
-    name: str
-    attention: Attention
-    offset: int | None  # in the pages; a local layer's window is recurrent state
-    earliest: int = 0  # the first position that it has an input for
-
-
 class Inkling(Model[InklingConfig]):
     config_class = InklingConfig
-    keeps_expert_outputs = True  # for the convolution that follows them
-    dense_rows = 128
     most_draft_tokens = 15
     centred = (
         Model.centred | {f"{name}_taps": 0.1 for name in ("k", "v", "attention", "mlp")} | {"profiles": 0.2}
     )
 
-    def __init__(self, config: InklingConfig, kv_value_bytes: int) -> None:
-        super().__init__(config, kv_value_bytes)
-        self.layer_states: list[LayerState] = []
-        for index in range(config.num_hidden_layers):
-            self._add_layer(index in config.local_layer_ids)
-
-    def with_mtp_head(self, spec: LayerSpec, depth: int | None = None) -> Self:
-        model = type(self)(self.config, self.kv_value_bytes)
-        model.drafts = True
-        model.mtp_depth = min(depth or DEFAULT_DEPTH, self.config.num_nextn_predict_layers)
-        for stage in range(model.mtp_depth):
-            model._add_layer(stage in self.config.mtp_local_layer_ids, earliest=stage + 1)
-        return model
-
-    def _add_layer(self, local: bool, earliest: int = 0) -> None:
-        heads, window = self.config.heads(local), self.config.sliding_window_size
-        attention = Attention(*heads, 1 / heads[2], self.kv_value_bytes, window=window if local else 2**62)
-        offset = None if local else self.reserve_attention(attention)
-        self.layer_states.append(LayerState(str(len(self.layer_states)), attention, offset, earliest))
-
-    @property
-    def recurrent_bytes(self) -> int:
-        config, total = self.config, 0
-        rows = config.sconv_kernel_size + self.most_draft_tokens
-        pages = pages_for(config.sliding_window_size + self.most_draft_tokens) + 1
-        for _, attention, offset, drafts in self.layer_states:
-            channels = 2 * attention.kv_heads * attention.head_dim + (3 if drafts else 2) * config.hidden_size
-            total += 4 * rows * channels
-            total += pages * attention.layer_bytes if offset is None else 0
-        return total
-
-    def attention_products(self, keys: NDArray[np.float64]) -> NDArray[np.float64]:
-        layers = (state.attention for state in self.layer_states[: self.config.num_hidden_layers])
-        return np.asarray(sum(2 * each.heads * each.head_dim * keys.clip(0, each.window) for each in layers))
-
-    def kernel_checks(self) -> list[selfcheck.Check]:
-        return [
-            *(selfcheck.check_rowwise, selfcheck.check_fused_moe),
-            partial(selfcheck.check_attention, self.kv_value_bytes),
-            *(selfcheck.check_gating, selfcheck.check_blends),
-            partial(selfcheck.check_relative_attention, self.kv_value_bytes),
-        ]
-
     @staticmethod
     def tensors(config: InklingConfig) -> WeightSpec:
         shape = config.padded_vocab_size, config.hidden_size
         outer = {
-            "head": Tensor("model.llm.unembed.weight", shape, Role.FRAGILE, range(config.vocab_size)),
-            "norm": Tensor("model.llm.norm.weight", shape[1:], Role.VECTOR),
-            "embedding_norm": Tensor("model.llm.embed_norm.weight", shape[1:], Role.VECTOR),
+            "head": TensorSpec("model.llm.unembed.weight", shape, Role.FRAGILE, range(config.vocab_size)),
+            "norm": TensorSpec("model.llm.norm.weight", shape[1:], Role.VECTOR),
+            "embedding_norm": TensorSpec("model.llm.embed_norm.weight", shape[1:], Role.VECTOR),
         }
         layers = [
             _layer_spec(
@@ -205,114 +147,91 @@ class Inkling(Model[InklingConfig]):
             )
             for n in range(config.num_hidden_layers)
         ]
-        embedding = Tensor("model.llm.embed.weight", shape, Role.FRAGILE)
+        embedding = TensorSpec("model.llm.embed.weight", shape, Role.FRAGILE)
         mtp, unused = _mtp_spec(config), ("model.audio", "model.vis")
         return WeightSpec(embedding, outer, layers, mtp, unused=unused, vendor=Vendor.THINKING_MACHINES)
 
-    def embed(self, batch: Batch) -> Rows:
-        x = self.embedded(batch.tokens)
-        if self.drafts:
-            batch.shared["embedded"] = x.copy()
-        return x
+    def embed(self, graph: Graph) -> Tensor:
+        return self.norm(self.embedded(graph), self.outer(graph).embedding_norm)
 
-    def embedded(self, tokens: Ints) -> Rows:
-        return rms_norm(
-            self.weights.embed(tokens), self.weights.outer.embedding_norm, self.config.rms_norm_eps
-        )
-
-    def layer(self, index: int, x: Rows, batch: Batch) -> Rows:  # x: [rows, hidden]
-        w, state = self.weights.layer(index), self.layer_states[index]
-        ubatches = batch.ubatches(self.dense_rows)
-        if index < self.config.dense_mlp_idx:
-            for ubatch in ubatches:
-                self.dense_layer(state, w, x[ubatch.rows], ubatch)
-            self.prefetch_next_layer(index, x, batch)
+    def layer(self, w: Layer, x: Tensor) -> Tensor:  # x: [hidden]
+        config, k = self.config, self.config.num_experts_per_tok
+        x = x + self.attention(w, x, w.number in config.local_layer_ids)
+        if "router" not in w:
+            x = x + self.dense_mlp(w, x)
+            self.prefetch(w, x)
             return x
-        for ubatch in ubatches:
-            x[ubatch.rows] += self.attention(state, w, x[ubatch.rows], ubatch)
+        h, topk_ids, weights = self.route(w, x)
+        routed = self.experts(w, h, topk_ids, weights[:k])
+        shared = blend(mlp(w, h, self.activation()).reshape(config.n_shared_experts, -1), weights[k:])
+        self.prefetch(w, x + shared)
+        return x + _smoothed(w, "mlp", shared + routed.result())
 
-        (h, topk_ids, topk_weights), k = self.route(w, x), self.config.num_experts_per_tok
-        routed = self.start_experts(index, batch, h, topk_ids, topk_weights[:, :k].copy())  # reads begin here
-        y = np.empty_like(x)
-        for rows, _, _ in ubatches:
-            shared = mlp(h[rows], w.gate, w.up, w.down).reshape(-1, self.config.n_shared_experts, x.shape[1])
-            y[rows] = blend(shared, topk_weights[rows, None, k:])[:, 0]
-        self.prefetch_next_layer(index, x + y, batch)
-        y += routed.result()
-        for ubatch in ubatches:
-            x[ubatch.rows] += _smoothed(ubatch, state, w, "mlp", y[ubatch.rows])
-        return x
+    def dense_mlp(self, w: Layer, x: Tensor) -> Tensor:
+        return _smoothed(w, "mlp", mlp(w, self.norm(x, w.post_attention_norm), self.activation()) * w.scale)
 
-    def dense_layer(self, state: LayerState, w: SimpleNamespace, x: Rows, ubatch: MicroBatch) -> None:
-        x += self.attention(state, w, x, ubatch)
-        y = mlp(rms_norm(x, w.post_attention_norm, self.config.rms_norm_eps), w.gate, w.up, w.down)
-        x += _smoothed(ubatch, state, w, "mlp", y * w.scale)
-
-    def attention(self, state: LayerState, w: SimpleNamespace, x: Rows, ubatch: MicroBatch) -> Rows:
-        config, eps = self.config, self.config.rms_norm_eps
-        h = rms_norm(x, w.input_norm, eps)
-        q, k, v = products(h, w.q, w.k, w.v)
-        q, features = norm_heads(q, w.q_norm, eps), w.features(h)
-        k = norm_heads(_smoothed(ubatch, state, w, "k", k), w.k_norm, eps)
-        v = _smoothed(ubatch, state, w, "v", v)
-        if state.offset is not None and (floor := config.log_scaling_n_floor):  # sharper in a long context
-            lengths = (ubatch.positions - state.earliest + 1).tolist()
-            sharpness = np.array(
-                [[1 + config.log_scaling_alpha * math.log(max(1, n / floor))] for n in lengths], np.float32
-            )
+    def attention(self, w: Layer, x: Tensor, local: bool, earliest: int = 0) -> Tensor:
+        """`earliest` is the first position that it has an input for."""
+        config, dim, h = self.config, self.config.heads(local)[2], self.norm(x, w.input_norm)
+        q, k, v, features = w.q(h), w.k(h), w.v(h), w.features(h)
+        q, k, v = self.norm(q, w.q_norm), self.norm(_smoothed(w, "k", k), w.k_norm), _smoothed(w, "v", v)
+        if not local and (floor := config.log_scaling_n_floor):  # sharper in a long context
+            sharpness = log_length(w.graph, floor, config.log_scaling_alpha, earliest)
             q, features = q * sharpness, features * sharpness
-        where = f"{state.name} window" if state.offset is None else state.offset
-        heads = ubatch.attend(where, state.attention, q, k, v, Relative(features, w.profiles), state.earliest)
-        return _smoothed(ubatch, state, w, "attention", w.o(heads))
+        q, k, v = (each.reshape(-1, dim) for each in (q, k, v))
+        window, relative = config.sliding_window_size if local else None, Relative(features, w.profiles)
+        heads = attention(w.name, q, k, v, 1 / dim, window=window, relative=relative, earliest=earliest)
+        return _smoothed(w, "attention", w.o(heads))
 
-    def route(self, w: SimpleNamespace, x: Rows) -> Routed:
+    def route(self, w: Layer, x: Tensor) -> Routing:
         """The shared experts' weights follow the top-k weights."""
-        config, count = self.config, self.config.n_routed_experts
-        h = rms_norm(x, w.post_attention_norm, config.rms_norm_eps)
+        config, count, h = self.config, self.config.n_routed_experts, self.norm(x, w.post_attention_norm)
         scores = sigmoid(w.router(h))
-        topk_ids, _ = top_k(scores[:, :count] + w.router_bias, config.num_experts_per_tok)
-        topk_weights = np.hstack([np.take_along_axis(scores, topk_ids, axis=1), scores[:, count:]])
-        normalize_rows(topk_weights, config.route_scale * float(w.scale[0]))
-        return Routed(h, topk_ids, topk_weights)
+        topk_ids, _ = top_k(scores[:count] + w.router_bias, config.num_experts_per_tok)
+        weights = concat(gather(scores, topk_ids), scores[count:])
+        return Routing(h, topk_ids, normalize(weights, config.route_scale, w.scale))
 
-    def logits(self, hidden: Rows) -> Rows:
-        return super().logits(hidden / np.float32(self.config.logits_mup_width_multiplier))
+    def head(self, w: Layer, hidden: Tensor) -> Tensor:
+        return super().head(w, hidden / self.config.logits_mup_width_multiplier)
 
     # MTP layer n joins a token with what layer n - 1 made of the token before, so all go in step with the
     # model itself. Its first n + 1 positions have no such input, and stay zeros.
 
-    def update_mtp_state(self, batch: Batch, x: Rows, hidden: Rows) -> None:
-        for ubatch in batch.ubatches(self.dense_rows):
-            below = hidden[ubatch.rows]
-            for stage in range(self.mtp_depth):
-                below = self.mtp_layer(stage, below, batch.shared["embedded"][ubatch.rows], ubatch)
+    @property
+    def mtp_depth(self) -> int:
+        return min(self.draft_depth or DEFAULT_DEPTH, self.config.num_nextn_predict_layers)
+
+    def mtp_layer(self, w: Layer, stage: int, below: Tensor, embedded: Tensor) -> Tensor:
+        w = w.stage(stage)
+        before = previous(f"{w.name} input", below)
+        x = w.join(concat(self.norm(before, w.hidden_norm), self.norm(embedded, w.embedding_norm)))
+        x = zero_before(x, stage + 1)
+        x = x + self.attention(w, x, stage in self.config.mtp_local_layer_ids, earliest=stage + 1)
+        return x + self.dense_mlp(w, x)
+
+    def update_mtp_state(self, w: Layer, x: Tensor, hidden: Tensor) -> None:
+        embedded = self.embed(w.graph)
+        for stage in range(self.mtp_depth):
+            hidden = self.mtp_layer(w, stage, hidden, embedded)
+
+    def mtp_graphs(self) -> dict[str, Traced]:
+        def draft(stage: int, graph: Graph) -> Tensor:
+            below = graph.input(self.config.hidden_size)
+            return self.mtp_layer(self.mtp_weights(graph), stage, below, self.embed(graph))
+
+        return {f"draft {stage}": partial(draft, stage) for stage in range(self.mtp_depth)}
 
     def propose(self, drafts: list[DraftRequest]) -> Iterator[Rows]:
-        hidden = self.config.hidden_size
-        below = embedded = np.empty((len(drafts), 0, hidden), np.float32)
-        for stage, going, tokens in by_depth(drafts):
-            embedded = np.hstack([embedded[: len(going)], self.embedded(tokens)[:, None]])
+        below = np.empty((len(drafts), 0, self.config.hidden_size), np.float32)
+        for stage, going in by_depth(drafts):
             below = np.pad(below[: len(going)], [(0, 0), (0, 1), (0, 0)])  # the last row is nobody's input
-            batch = Batch.at([(each.sequence, len(each.sequence.tokens), stage + 1) for each in going])
-            (ubatch,) = batch.ubatches(len(batch.positions))
-            below = self.mtp_layer(stage, below.reshape(-1, hidden), embedded.reshape(-1, hidden), ubatch)
-            below = below.reshape(embedded.shape)
+            spans = [(each.sequence, len(each.sequence.tokens), each.tokens[: stage + 1]) for each in going]
+            below = self.run(f"draft {stage}", spans, below.reshape(-1, below.shape[2])).reshape(below.shape)
             yield self.logits(below[:, -1])
 
-    def mtp_layer(self, stage: int, below: Rows, embedded: Rows, ubatch: MicroBatch) -> Rows:
-        layers, eps = self.config.num_hidden_layers, self.config.rms_norm_eps
-        w, state = stage_of(self.weights.layer(layers), stage), self.layer_states[layers + stage]
-        before = ubatch.previous(f"{state.name} input", below)
-        x: Rows = w.join(
-            np.hstack([rms_norm(before, w.hidden_norm, eps), rms_norm(embedded, w.embedding_norm, eps)])
-        )
-        x[ubatch.positions < state.earliest] = 0
-        self.dense_layer(state, w, x, ubatch)
-        return x
 
-
-def _smoothed(ubatch: MicroBatch, state: LayerState, w: SimpleNamespace, what: str, x: Rows) -> Rows:
-    return x + ubatch.convolve(f"{state.name} {what}", x, getattr(w, f"{what}_taps"))
+def _smoothed(w: Layer, what: str, x: Tensor) -> Tensor:
+    return x + convolve(f"{w.name} {what}", x, getattr(w, f"{what}_taps"))
 
 
 def _layer_spec(
@@ -324,10 +243,13 @@ def _layer_spec(
     layer = Scope(prefix, role)
     matrix, vector = layer.matrix, layer.vector
 
-    def interleaved(name: str, shape: tuple[int, ...], rows: range, role: Role = role) -> dict[str, Tensor]:
+    def interleaved(
+        name: str, shape: tuple[int, ...], rows: range, role: Role = role
+    ) -> dict[str, TensorSpec]:
         """Gate and up take turns, row by row."""
         return {
-            key: Tensor(f"{prefix}.{name}", shape, role, rows[n::2]) for n, key in enumerate(("gate", "up"))
+            key: TensorSpec(f"{prefix}.{name}", shape, role, rows[n::2])
+            for n, key in enumerate(("gate", "up"))
         }
 
     dense = {
@@ -358,7 +280,7 @@ def _layer_spec(
     )
     shared_down = f"{prefix}.mlp.shared_experts.shared_w2_weight"
     dense |= {
-        "down": Tensor(shared_down, (shared, hidden, width), role, heads=Heads(shared, range(hidden))),
+        "down": TensorSpec(shared_down, (shared, hidden, width), role, heads=Heads(shared, range(hidden))),
         "router": layer.router("mlp.gate", count + shared, hidden),
         "router_bias": vector("mlp.gate.bias", count, published="F32"),
         "scale": vector("mlp.gate.global_scale", 1, published="F32"),
@@ -367,20 +289,20 @@ def _layer_spec(
     def expert(n: int) -> Expert:
         rows, down_rows = range(n * 2 * width, (n + 1) * 2 * width), range(n * hidden, (n + 1) * hidden)
         gate_up = interleaved("mlp.experts.w13_weight", (count, 2 * width, hidden), rows, Role.EXPERT)
-        down = Tensor(f"{prefix}.mlp.experts.w2_weight", (count, hidden, width), Role.EXPERT, down_rows)
+        down = TensorSpec(f"{prefix}.mlp.experts.w2_weight", (count, hidden, width), Role.EXPERT, down_rows)
         return Expert(**gate_up, down=down)
 
     return LayerSpec(dense, [expert(n) for n in range(count)])
 
 
 def _mtp_spec(config: InklingConfig) -> LayerSpec | None:
-    hidden, dense = config.hidden_size, dict[str, Tensor]()
+    hidden, dense = config.hidden_size, dict[str, TensorSpec]()
     for stage in range(config.num_nextn_predict_layers):
         prefix, local = f"model.mtp.layers.{stage}", stage in config.mtp_local_layer_ids
         own = _layer_spec(config, f"{prefix}.transformer_block", local, False, Role.FRAGILE).dense | {
-            "hidden_norm": Tensor(f"{prefix}.hidden_norm.weight", (hidden,), Role.VECTOR),
-            "embedding_norm": Tensor(f"{prefix}.embed_norm.weight", (hidden,), Role.VECTOR),
-            "join": Tensor(f"{prefix}.input_proj.weight", (hidden, 2 * hidden), Role.FRAGILE),
+            "hidden_norm": TensorSpec(f"{prefix}.hidden_norm.weight", (hidden,), Role.VECTOR),
+            "embedding_norm": TensorSpec(f"{prefix}.embed_norm.weight", (hidden,), Role.VECTOR),
+            "join": TensorSpec(f"{prefix}.input_proj.weight", (hidden, 2 * hidden), Role.FRAGILE),
         }
         dense |= {f"{stage}.{key}": tensor for key, tensor in own.items()}
     return LayerSpec(dense, []) if dense else None

@@ -5,31 +5,26 @@ work in a narrower space than the layers.
 """
 
 from dataclasses import dataclass
-from functools import partial
-from types import SimpleNamespace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from coli.checkpoint.weight_spec import MXFP4, LayerSpec, Role, Tensor, Vendor, WeightSpec
-from coli.compute import selfcheck
+from coli.checkpoint.weight_spec import MXFP4, LayerSpec, Role, TensorSpec, Vendor, WeightSpec
 from coli.compute.cpu.activations import Activation, situ
 from coli.compute.cpu.attention import MAX_HEAD_DIM
-from coli.compute.cpu.blends import Vectors, alignments, blend
-from coli.compute.cpu.delta_rule import DeltaRule
-from coli.compute.cpu.gating import exponential, sigmoid
-from coli.compute.cpu.jit import Floats, Rows
 from coli.compute.cpu.latent_attention import MAX_WIDTH
-from coli.compute.cpu.paging import SlotMapping
-from coli.compute.cpu.rowwise import rms_norm, softmax
-from coli.models.base import Model, Routed
-from coli.models.batch import Batch
+from coli.compute.graph.builder import Graph, Tensor
+from coli.compute.graph.ops.attention import cached
+from coli.compute.graph.ops.recurrent import convolve, delta_rule
+from coli.compute.graph.ops.rowwise import concat, exp, rms_norm, sigmoid, silu, softmax
+from coli.compute.graph.ops.streams import alignments, blend
+from coli.models.base import Model, Routing
 from coli.models.config import LatentConfig, MayBeZero, Negative, bad_config, nested
-from coli.models.layers import absorbed_attention, mlp, norm_heads, sigmoid_router
-from coli.models.recurrent_state import MicroBatch
+from coli.models.layers import absorbed_attention, mlp, sigmoid_router
 from coli.models.tensors import NUMBERED, Scope, latent_attention_tensors
+from coli.models.weights import Layer
 
+Sums = list[Tensor]  # the embedding, each finished block's sum, and the sum that is growing
 INNER_EPS = 1e-6  # of the latents' norms, as in Moonshot's code, and of the lengths of queries and keys
 
 
@@ -105,16 +100,8 @@ class KimiConfig(LatentConfig):
             )
 
 
-class Sums(NamedTuple):
-    """The embedding, each finished block's sum, and the sum that is growing."""
-
-    vectors: Vectors  # [rows, at the most, hidden]
-    used: int
-
-
 class Kimi(Model[KimiConfig]):
     config_class = KimiConfig
-    dense_rows = 128
     most_draft_tokens = 5  # each holds 20 MB
     centred = (
         Model.centred
@@ -122,129 +109,80 @@ class Kimi(Model[KimiConfig]):
         | dict.fromkeys(("attention_mix", "mlp_mix", "mix"), 0.005)
     )
 
-    def __init__(self, config: KimiConfig, kv_value_bytes: int) -> None:
-        super().__init__(config, kv_value_bytes)
-        self.rule = DeltaRule(config.num_heads, config.head_dim)
-        self.blocks = -(-config.num_hidden_layers // config.attn_res_block_size)
-        attending = filter(config.attends, range(config.num_hidden_layers))
-        width = config.kv_lora_rank + config.qk_rope_head_dim
-        self.latents = {index: self.reserve_latents(width) for index in attending}
-
     def activation(self) -> Activation:
         return situ(self.config.activation_situ_beta, self.config.activation_situ_linear_beta)
-
-    @property
-    def recurrent_bytes(self) -> int:
-        config, rule = self.config, self.rule
-        inputs = (config.short_conv_kernel_size - 1 + self.most_draft_tokens) * 3 * rule.heads * rule.dim
-        layer = rule.state_shape[0] * rule.state_shape[1] + inputs + self.most_draft_tokens * rule.step_width
-        return 4 * layer * (config.num_hidden_layers - len(self.latents))
-
-    @property
-    def extra_ubatch_bytes(self) -> int:
-        return 4 * self.dense_rows * 2 * self.rule.step_width
-
-    @property
-    def extra_row_bytes(self) -> int:
-        return 4 * self.blocks * self.config.hidden_size
-
-    def attention_products(self, keys: NDArray[np.float64]) -> NDArray[np.float64]:
-        config, recurring = self.config, self.config.num_hidden_layers - len(self.latents)
-        attend = config.num_attention_heads * (2 * config.kv_lora_rank + config.qk_rope_head_dim)
-        return len(self.latents) * attend * keys + recurring * 5 * config.num_heads * config.head_dim**2
-
-    def kernel_checks(self) -> list[selfcheck.Check]:
-        return [
-            *(selfcheck.check_rowwise, selfcheck.check_gating, selfcheck.check_fused_moe),
-            *(selfcheck.check_blends, selfcheck.check_delta_rule),
-            partial(selfcheck.check_latent_attention, self.kv_value_bytes),
-        ]
 
     @staticmethod
     def tensors(config: KimiConfig) -> WeightSpec:
         prefix, shape = "language_model.model", (config.vocab_size, config.hidden_size)
         outer = {
-            "head": Tensor("language_model.lm_head.weight", shape, Role.FRAGILE),
-            "norm": Tensor(f"{prefix}.norm.weight", shape[1:], Role.VECTOR),
-            "mix_norm": Tensor(f"{prefix}.output_attn_res_norm.weight", shape[1:], Role.VECTOR),
-            "mix": Tensor(f"{prefix}.output_attn_res_proj.weight", (1, shape[1]), Role.VECTOR),
+            "head": TensorSpec("language_model.lm_head.weight", shape, Role.FRAGILE),
+            "norm": TensorSpec(f"{prefix}.norm.weight", shape[1:], Role.VECTOR),
+            "mix_norm": TensorSpec(f"{prefix}.output_attn_res_norm.weight", shape[1:], Role.VECTOR),
+            "mix": TensorSpec(f"{prefix}.output_attn_res_proj.weight", (1, shape[1]), Role.VECTOR),
         }
         layers = [_layer_spec(config, n, f"{prefix}.layers.{n}") for n in range(config.num_hidden_layers)]
-        embedding = Tensor(f"{prefix}.embed_tokens.weight", shape, Role.FRAGILE)
+        embedding = TensorSpec(f"{prefix}.embed_tokens.weight", shape, Role.FRAGILE)
         return WeightSpec(
             embedding, outer, layers, unused=("vision_tower.", "mm_projector."), vendor=Vendor.MOONSHOT
         )
 
-    def embed(self, batch: Batch) -> Sums:
-        vectors = np.zeros((len(batch.tokens), 1 + self.blocks, self.config.hidden_size), np.float32)
-        vectors[:, 0] = self.weights.embed(batch.tokens)
-        return Sums(vectors, 1)
+    def embed(self, graph: Graph) -> Sums:
+        return [self.embedded(graph)]
 
-    def layer(self, index: int, x: Sums, batch: Batch) -> Sums:
-        config, w, ubatches = self.config, self.weights.layer(index), batch.ubatches(self.dense_rows)
-        h = self.mixed(x, w.attention_mix_norm * w.attention_mix[0], w.input_norm)
-        if index % config.attn_res_block_size == 0:
-            x = Sums(x.vectors, x.used + 1)
-        growing = x.vectors[:, x.used - 1]
-        for ubatch in ubatches:
-            own = h[ubatch.rows]
-            if config.attends(index):
-                heads = self.attend(index, w, own, batch.slots(ubatch.rows))
-            else:
-                heads = self.delta_attention(index, w, own, ubatch)
-            growing[ubatch.rows] += w.o(heads * sigmoid(w.output_gate(own)))
+    def layer(self, w: Layer, sums: Sums) -> Sums:
+        h = self.mixed(sums, w.attention_mix_norm * w.attention_mix[0], w.input_norm)
+        heads = self.attention(w, h) if self.config.attends(w.number) else self.delta_attention(w, h)
+        growing = w.o(heads.reshape(-1) * sigmoid(w.output_gate(h)))
+        if w.number % self.config.attn_res_block_size:
+            sums, growing = sums[:-1], sums[-1] + growing
 
-        if index >= config.first_k_dense_replace:
-            h, topk_ids, topk_weights = self.route(w, x)
-            routed = self.start_experts(index, batch, w.narrow(h), topk_ids, topk_weights)  # reads begin here
+        if "router" in w:
+            h, topk_ids, topk_weights = self.route(w, [*sums, growing])
+            routed = self.experts(w, w.narrow(h), topk_ids, topk_weights)
         else:
-            h, routed = self.mixed(x, w.mlp_mix_norm * w.mlp_mix[0], w.post_attention_norm), None
-        for ubatch in ubatches:
-            growing[ubatch.rows] += mlp(h[ubatch.rows], w.gate, w.up, w.down, self.activation())
-        self.prefetch_next_layer(index, x, batch)
-        if routed:
-            growing += w.widen(rms_norm(routed.result(), w.routed_norm, config.rms_norm_eps))
-        return x
+            h, routed = (
+                self.mixed([*sums, growing], w.mlp_mix_norm * w.mlp_mix[0], w.post_attention_norm),
+                None,
+            )
+        growing = growing + mlp(w, h, self.activation())
+        self.prefetch(w, [*sums, growing])
+        return [*sums, growing + w.widen(self.norm(routed.result(), w.routed_norm)) if routed else growing]
 
-    def mixed(self, x: Sums, direction: Floats, norm: Floats) -> Rows:
+    def mixed(self, sums: Sums, direction: Tensor, norm: Tensor) -> Tensor:
         """A sublayer's input: the sums, weighted by how well each points in a direction."""
-        eps = self.config.rms_norm_eps
-        weights = softmax(alignments(x.vectors, x.used, direction, eps))
-        return rms_norm(blend(x.vectors, weights[:, None])[:, 0], norm, eps)
+        return self.norm(blend(sums, softmax(alignments(sums, direction, self.config.rms_norm_eps))), norm)
 
-    def route(self, w: SimpleNamespace, x: Sums) -> Routed:
-        config, h = self.config, self.mixed(x, w.mlp_mix_norm * w.mlp_mix[0], w.post_attention_norm)
+    def route(self, w: Layer, sums: Sums) -> Routing:
+        config, h = self.config, self.mixed(sums, w.mlp_mix_norm * w.mlp_mix[0], w.post_attention_norm)
         k, scale = config.num_experts_per_tok, config.routed_scaling_factor
-        return Routed(h, *sigmoid_router(w.router(h), w.router_bias, k, config.moe_renormalize, scale))
+        return Routing(h, *sigmoid_router(w.router(h), w.router_bias, k, config.moe_renormalize, scale))
 
-    def delta_attention(self, index: int, w: SimpleNamespace, h: Rows, ubatch: MicroBatch) -> Rows:
+    def delta_attention(self, w: Layer, h: Tensor) -> Tensor:
         """Kimi Delta Attention."""
-        config, (heads, dim) = self.config, self.rule
-
-        def convolved(name: str) -> Rows:
-            out = ubatch.convolve(f"{index} {name}", getattr(w, name)(h), getattr(w, f"{name}_taps"))
-            return out * sigmoid(out)
-
+        heads, dim = self.config.num_heads, self.config.head_dim
+        q, k, v, decay, rate = w.q(h), w.k(h), w.v(h), w.decay_a(h), w.rate(h)
         unit = np.full(dim, dim**-0.5, np.float32)  # with this weight, an RMS norm gives length 1
-        q = norm_heads(convolved("q"), unit * unit, INNER_EPS / dim)
-        k = norm_heads(convolved("k"), unit, INNER_EPS / dim)
-        steepness = exponential(w.log_steepness[None, :heads]).repeat(dim, axis=1)
-        forgetting = sigmoid(steepness * (w.decay_b(w.decay_a(h)) + w.decay_bias))
-        decays = exponential(np.float32(config.gate_lower_bound) * forgetting)
-        steps = np.hstack([k, convolved("v"), decays, sigmoid(w.rate(h))])
-        return norm_heads(ubatch.recur(f"{index} memory", self.rule, steps, q), w.o_norm, config.rms_norm_eps)
+        q = rms_norm(
+            silu(convolve(f"{w.name} q", q, w.q_taps)), w.graph.constant(unit * unit), INNER_EPS / dim
+        )
+        k = rms_norm(silu(convolve(f"{w.name} k", k, w.k_taps)), w.graph.constant(unit), INNER_EPS / dim)
+        v = silu(convolve(f"{w.name} v", v, w.v_taps))
+        steepness = exp(w.log_steepness[:heads])[:, None]
+        forgetting = sigmoid(steepness * (w.decay_b(decay) + w.decay_bias).reshape(heads, dim))
+        decays = exp(self.config.gate_lower_bound * forgetting).reshape(-1)
+        steps = concat(k, v, decays, sigmoid(rate))
+        return self.norm(delta_rule(w.name, q.reshape(heads, dim), steps), w.o_norm)
 
-    def attend(self, index: int, w: SimpleNamespace, h: Rows, slots: SlotMapping) -> Rows:
-        config, rank, nope_dim = self.config, self.config.kv_lora_rank, self.config.qk_nope_head_dim
-        kv = w.kv_a(h)
-        kv[:, :rank] = rms_norm(kv[:, :rank].copy(), w.kv_norm, INNER_EPS)
-        self.latents[index].write(slots, kv)
-        q = w.q_b(rms_norm(w.q_a(h), w.q_norm, INNER_EPS)).reshape(len(h), config.num_attention_heads, -1)
-        return absorbed_attention(w, q[..., :nope_dim], q[..., nope_dim:], self.latents[index], slots)
+    def attention(self, w: Layer, h: Tensor) -> Tensor:
+        config, rank = self.config, self.config.kv_lora_rank
+        kv, q_latent = w.kv_a(h), rms_norm(w.q_a(h), w.q_norm, INNER_EPS)
+        latents = cached(w.name, concat(rms_norm(kv[:rank], w.kv_norm, INNER_EPS), kv[rank:]))
+        q = w.q_b(q_latent).reshape(config.num_attention_heads, -1)
+        return absorbed_attention(w, q, config.qk_nope_head_dim, latents)
 
-    def finish(self, x: Sums) -> Rows:
-        w = self.weights.outer
-        return self.mixed(x, w.mix_norm * w.mix[0], w.norm)
+    def finish(self, w: Layer, sums: Sums) -> Tensor:
+        return self.mixed(sums, w.mix_norm * w.mix[0], w.norm)
 
 
 def _layer_spec(config: KimiConfig, index: int, prefix: str) -> LayerSpec:

@@ -1,14 +1,14 @@
 """OLMoE (Allen AI): a pre-norm decoder with norms on queries and keys, and top-k weights of any sum."""
 
 from dataclasses import dataclass
-from types import SimpleNamespace
 
 from coli.checkpoint.weight_spec import LayerSpec, Role, WeightSpec
-from coli.compute.cpu.jit import Rows
-from coli.compute.cpu.rowwise import rms_norm
+from coli.compute.graph.builder import Tensor
+from coli.compute.graph.ops.rowwise import clip
 from coli.models.config import GroupedQueryConfig
 from coli.models.grouped_query import GroupedQueryModel
 from coli.models.tensors import Scope, attention_tensors, decoder_spec
+from coli.models.weights import Layer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,10 +34,9 @@ class Olmoe(GroupedQueryModel[OlmoeConfig]):
 
         return decoder_spec(config, [layer(f"model.layers.{n}") for n in range(config.num_hidden_layers)])
 
-    def project_qkv(self, w: SimpleNamespace, x: Rows) -> tuple[Rows, Rows, Rows]:
-        config, (q, k, v) = self.config, super().project_qkv(w, x)
-        q = rms_norm(q, w.q_norm, config.rms_norm_eps)  # over all heads together
-        k = rms_norm(k, w.k_norm, config.rms_norm_eps)
-        if config.clip_qkv:
-            q, k, v = (values.clip(-config.clip_qkv, config.clip_qkv) for values in (q, k, v))
+    def project_qkv(self, w: Layer, h: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = super().project_qkv(w, h)
+        q, k = self.norm(q, w.q_norm), self.norm(k, w.k_norm)  # over all heads together
+        if limit := self.config.clip_qkv:
+            q, k, v = (clip(values, -limit, limit) for values in (q, k, v))
         return q, k, v

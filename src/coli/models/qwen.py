@@ -1,15 +1,14 @@
 """Qwen3-MoE (Alibaba): a pre-norm decoder with a norm on each head's query and key."""
 
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any, ClassVar
 
 from coli.checkpoint.weight_spec import FP8, LayerSpec, Role, WeightSpec
-from coli.compute.cpu.jit import Rows
+from coli.compute.graph.builder import Tensor
 from coli.models.config import GroupedQueryConfig
 from coli.models.grouped_query import GroupedQueryModel
-from coli.models.layers import norm_heads
 from coli.models.tensors import Scope, attention_tensors, decoder_spec
+from coli.models.weights import Layer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +47,6 @@ class Qwen(GroupedQueryModel[QwenConfig]):
 
         return decoder_spec(config, [layer(f"model.layers.{n}") for n in range(config.num_hidden_layers)])
 
-    def project_qkv(self, w: SimpleNamespace, x: Rows) -> tuple[Rows, Rows, Rows]:
-        eps, (q, k, v) = self.config.rms_norm_eps, super().project_qkv(w, x)
-        return norm_heads(q, w.q_norm, eps), norm_heads(k, w.k_norm, eps), v
+    def project_qkv(self, w: Layer, h: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = super().project_qkv(w, h)
+        return self.norm(q, w.q_norm), self.norm(k, w.k_norm), v  # each head by itself

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from coli.checkpoint.weight_spec import Expert, Heads, LayerSpec, Role, Tensor, WeightSpec
+from coli.checkpoint.weight_spec import Expert, Heads, LayerSpec, Role, TensorSpec, WeightSpec
 from coli.models.config import DecoderConfig, GroupedQueryConfig, LatentConfig
 
 PROJECTIONS, NUMBERED = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")  # names within an MLP
@@ -16,14 +16,14 @@ class Scope(NamedTuple):
     role: Role = Role.DENSE
     published: str = "BF16"
 
-    def matrix(self, name: str, *shape: int, heads: Heads | None = None) -> Tensor:
-        return Tensor(f"{self.prefix}.{name}.weight", shape, self.role, None, heads, self.published)
+    def matrix(self, name: str, *shape: int, heads: Heads | None = None) -> TensorSpec:
+        return TensorSpec(f"{self.prefix}.{name}.weight", shape, self.role, None, heads, self.published)
 
-    def vector(self, name: str, *shape: int, published: str = "BF16") -> Tensor:
-        return Tensor(f"{self.prefix}.{name}", shape, Role.VECTOR, published=published)
+    def vector(self, name: str, *shape: int, published: str = "BF16") -> TensorSpec:
+        return TensorSpec(f"{self.prefix}.{name}", shape, Role.VECTOR, published=published)
 
-    def router(self, name: str, experts: int, hidden: int) -> Tensor:
-        return Tensor(f"{self.prefix}.{name}.weight", (experts, hidden), Role.ROUTER)
+    def router(self, name: str, experts: int, hidden: int) -> TensorSpec:
+        return TensorSpec(f"{self.prefix}.{name}.weight", (experts, hidden), Role.ROUTER)
 
     def mlp(self, name: str, hidden: int, width: int, names: tuple[str, ...] = PROJECTIONS) -> Expert:
         gate, up, down = (f"{name}.{each}" for each in names)
@@ -32,7 +32,7 @@ class Scope(NamedTuple):
         )
 
 
-def attention_tensors(config: GroupedQueryConfig, layer: Scope) -> dict[str, Tensor]:
+def attention_tensors(config: GroupedQueryConfig, layer: Scope) -> dict[str, TensorSpec]:
     """A pre-norm layer's two norms and four projections, under their usual names."""
     hidden = config.hidden_size
     queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
@@ -47,7 +47,7 @@ def attention_tensors(config: GroupedQueryConfig, layer: Scope) -> dict[str, Ten
     }
 
 
-def latent_attention_tensors(config: LatentConfig, layer: Scope) -> dict[str, Tensor]:
+def latent_attention_tensors(config: LatentConfig, layer: Scope) -> dict[str, TensorSpec]:
     """The projections of multi-head latent attention, up to the heads' outputs."""
     hidden, heads = config.hidden_size, config.num_attention_heads
     nope, rope, values = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
@@ -67,9 +67,11 @@ def latent_attention_tensors(config: LatentConfig, layer: Scope) -> dict[str, Te
 def decoder_spec(config: DecoderConfig, layers: list[LayerSpec], mtp: LayerSpec | None = None) -> WeightSpec:
     """The layers between an embedding and a final norm and head, under their usual names."""
     shape = config.vocab_size, config.hidden_size
-    embedding = Tensor("model.embed_tokens.weight", shape, Role.FRAGILE)
+    embedding = TensorSpec("model.embed_tokens.weight", shape, Role.FRAGILE)
     outer = {
-        "norm": Tensor("model.norm.weight", (config.hidden_size,), Role.VECTOR),
-        "head": embedding if config.tie_word_embeddings else Tensor("lm_head.weight", shape, Role.FRAGILE),
+        "norm": TensorSpec("model.norm.weight", (config.hidden_size,), Role.VECTOR),
+        "head": embedding
+        if config.tie_word_embeddings
+        else TensorSpec("lm_head.weight", shape, Role.FRAGILE),
     }
     return WeightSpec(embedding, outer, layers, mtp)

@@ -136,7 +136,7 @@ class Gauges:
             )
             row[pinned] ^= IN_RAM | PINNED
             row[list(policy.above)] |= ON_GPU
-            row[cache.latest.pop(layer, [])] |= LIT
+            row[cache.hits.take_latest(layer)] |= LIT
         return {
             "layers": layers,
             "experts": counts[0],

@@ -14,9 +14,10 @@ import numpy as np
 from coli.checkpoint.importance import EXPERTS, INTERMEDIATES, write_importance
 from coli.checkpoint.weight_spec import Role, WeightSpec
 from coli.compute.cpu.fused_moe import FusedMoe
-from coli.compute.cpu.jit import Floats, IntRows, Rows
+from coli.compute.cpu.jit import Floats, Rows
 from coli.compute.cpu.matmul import Matrix
 from coli.engine.api import Engine
+from coli.memory.executor import Executor
 from coli.memory.experts.cpu import CpuExperts, ExpertWork
 from coli.memory.weights import Weights
 from coli.utils.errors import ColiError
@@ -30,8 +31,8 @@ _FLOOR, _DOUBTFUL_ROWS = 0.1, 8
 def calibrate(engine: Engine, text: str, destination: str | os.PathLike[str]) -> int:
     """Write the file that `convert` takes as `importance`. Returns the number of tokens."""
     runner, path = engine.runner, vacant_file(destination)
-    memory, model, experts = runner.memory, runner.model, runner.model.experts
-    if type(experts) is not CpuExperts:
+    memory, model, executor = runner.memory, runner.model, runner.model.executor
+    if type(executor.experts) is not CpuExperts:
         raise ColiError("Calibration watches the CPU's arithmetic. Use --device cpu, and no --cluster.")
     if engine.plan.ctx < LEAST_TOKENS:
         raise ColiError(
@@ -43,12 +44,11 @@ def calibrate(engine: Engine, text: str, destination: str | os.PathLike[str]) ->
     with tempfile.TemporaryDirectory(prefix=".coli-", dir=path.parent) as scratch, runner.turn():
         totals, weights = _Accumulator(Path(scratch)), memory.weights
         memory.weights = cast(Weights, _ObservedWeights(weights, engine.store.layout.spec, totals))
-        model.experts = _ObservedExperts(experts, totals)
+        model.executor = Executor(memory, _ObservedExperts(executor.experts, totals))
         try:
             _feed(engine, tokens)
         finally:
-            memory.weights = weights
-            model.attach(weights, experts)
+            memory.weights, model.executor = weights, executor
         write_importance(path, totals.importances())
     return len(tokens)
 
@@ -116,14 +116,15 @@ class _ObservedWeights:
 
 
 class _ObservedExperts:
+    skips_hits = False
+
     def __init__(self, experts: CpuExperts, totals: _Accumulator) -> None:
         self._experts, self._totals = experts, totals
-        self.wants_prefetch, self.expect = experts.wants_prefetch, experts.expect
+        self.layout, self.expect = experts.layout, experts.expect
 
-    def start(self, layer: int, x: Rows, topk_ids: IntRows, topk_weights: Rows) -> "_ObservedWork":
-        self._totals.add(f"{layer}.{EXPERTS}", [_squares(x)])
-        moe = self._experts.moe(layer, x, topk_ids, topk_weights)
-        work = self._experts.compute(layer, moe, self._experts.noted(layer, moe, topk_ids))
+    def start(self, layer: int, moe: FusedMoe) -> "_ObservedWork":
+        self._totals.add(f"{layer}.{EXPERTS}", [_squares(moe.x)])
+        work = self._experts.compute(layer, moe, self._experts.noted(layer, moe))
         return _ObservedWork(work, moe, self._totals, f"{layer}.{INTERMEDIATES}")
 
 
@@ -133,7 +134,7 @@ class _ObservedWork(NamedTuple):
     totals: _Accumulator
     name: str
 
-    def result(self) -> Rows:
-        result, experts = self.work.result(), range(self.moe.layout.experts)
+    def finish(self) -> None:
+        self.work.finish()
+        experts = range(self.moe.layout.experts)
         self.totals.add(self.name, [_squares(self.moe.weighted_intermediates(expert)) for expert in experts])
-        return result

@@ -1,32 +1,29 @@
 """Where the time of some forward passes goes, and the least that each part could take on this machine."""
 
 import math
-import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from coli.checkpoint.layout import Record
+from coli.checkpoint.layout import Part
 from coli.compute import speeds
-from coli.compute.cpu.jit import Kernel
-from coli.compute.cpu.paging import PAGE_TOKENS
+from coli.compute.cpu.operation import Category
 from coli.compute.encodings import Encoding
 from coli.engine.runner import Runner
 from coli.memory.drives import peak_read_speed
 from coli.memory.traffic import Traffic
+from coli.models.base import FORWARD, HEAD
 
 DISK, EXPERTS, ATTENTION, DENSE = "disk wait", "experts", "attention", "dense matrices"
 SMALL, SAMPLING, PYTHON = "norms and gates", "sampling", "Python"
 WORKERS, GPUS = "workers", "GPUs and Python"
-_PART_OF_MODULE = {"fused_moe": EXPERTS, "matmul": DENSE, "fused": DENSE} | dict.fromkeys(
-    ("attention", "latent_attention", "indexer", "delta_rule"), ATTENTION
-)
+_PARTS = {Category.SMALL: SMALL, Category.DENSE: DENSE, Category.ATTENTION: ATTENTION}
 
 
 class PartTime(NamedTuple):
@@ -41,11 +38,10 @@ class Cost:
     products: Counter[Encoding] = field(default_factory=Counter)  # of weights
     float_products: float = 0
 
-    def add(self, record: Record, rows: int, steps: int) -> None:
-        self.touched_bytes += record.size * steps
-        for part in record.parts:
-            if part.tiled:
-                self.products[part.encoding] += rows * math.prod(part.tensor.head_shape)
+    def add(self, matrices: Iterable[Part], rows: int, steps: int) -> None:
+        for part in matrices:
+            self.touched_bytes += (part.stop - part.start) * steps
+            self.products[part.encoding] += rows * math.prod(part.tensor.head_shape)
 
 
 class PeakSpeeds(NamedTuple):
@@ -89,9 +85,12 @@ class Profile:
         """`rows` are those of all steps together, and follow `depth` tokens."""
         traffic, reads = runner.cache.traffic, runner.memory.reads
         before, waited, began = replace(traffic), reads.waited, time.perf_counter()
-        with Kernel.observed(self._timed):
-            yield
+        native = list(runner.model.executor.nanoseconds)
+        yield
         total, added = time.perf_counter() - began, traffic - before
+        for category, name in _PARTS.items():
+            self.seconds[name] += (runner.model.executor.nanoseconds[category] - native[category]) / 1e9
+        self.seconds[EXPERTS] = added.arithmetic_seconds  # also of those that Python has brought
         self.seconds[DISK], self.missed_bytes = reads.waited - waited, added.missed_bytes
         if added.by_node:
             self.seconds[WORKERS] = added.awaited_seconds
@@ -105,36 +104,25 @@ class Profile:
         self.seconds[SAMPLING] += time.perf_counter() - began
         self.work[SAMPLING].touched_bytes += 4 * logits
 
-    def _timed(self, module: str, run: Callable[..., Any]) -> Callable[..., Any]:
-        part, thread = _PART_OF_MODULE.get(module.rpartition(".")[2], SMALL), threading.get_ident()
-
-        def timed(*arguments: Any) -> Any:
-            began, result = time.perf_counter(), run(*arguments)
-            if threading.get_ident() == thread:  # readers run kernels too
-                self.seconds[part] += time.perf_counter() - began
-            return result
-
-        return timed
-
     def _count(self, runner: Runner, steps: int, rows: int, depth: int, traffic: Traffic) -> None:
         cpu_experts = traffic.by_tier["cpu"]
         cpu_share = cpu_experts / max(1, traffic.hits + traffic.misses)
-        model, layout, on_gpus = runner.model, runner.memory.layout, runner.memory.vram.dense
-        for record in (layout.outer, *layout.dense):
-            if record.name not in on_gpus:
-                self.work[DENSE].add(record, steps if record is layout.outer else rows, steps)
-        layers = {index: layer for index, layer in enumerate(layout.experts) if layer}
-        for index, layer in layers.items():
-            own_rows = rows if model.needs_every_row(index) else steps
-            choices = round(own_rows * model.config.num_experts_per_tok * cpu_share)
-            self.work[EXPERTS].add(layer[0], choices, cpu_experts // len(layers))
-        keys = depth + np.arange(1.0, rows + 1)
-        self.work[ATTENTION].float_products = float(model.attention_products(keys).sum())
-        # Sparse attention reads only some of its pages, and so is held to its arithmetic alone.
-        alone, last = model.attention_products(np.array([1, keys[-1]]))
-        if last == alone * keys[-1]:
-            read = steps * depth + rows * (steps + 1) / 2
-            self.work[ATTENTION].touched_bytes = read * model.page_bytes / PAGE_TOKENS
+        tapes, layout, on_gpus = runner.model.tapes, runner.memory.layout, runner.memory.vram.dense
+        forward, keys = tapes[FORWARD], depth + np.arange(1.0, rows + 1)
+        for tape, own_rows in ((forward, rows), (tapes[HEAD], steps)):
+            for record, part in runner.model.matrices(tape):
+                if record.name not in on_gpus:
+                    self.work[DENSE].add([part], own_rows, steps)
+        for layer, k in forward.experts:
+            choices = round((steps if layer == forward.narrowed else rows) * k * cpu_share)
+            self.work[EXPERTS].add(
+                layout.experts[layer.index][0].parts, choices, cpu_experts // len(forward.experts)
+            )
+        self.work[ATTENTION].float_products = float(forward.attention_products(keys).sum())
+        # The rows of a step share what they read, which is the most for its last.
+        self.work[ATTENTION].touched_bytes = float(
+            forward.attention_bytes(keys[rows // steps - 1 :: rows // steps]).sum()
+        )
 
     def parts(self, peaks: PeakSpeeds) -> list[PartTime]:
         """And last their total, whose bound is that of a machine which overlaps them perfectly."""

@@ -19,7 +19,7 @@ from coli.checkpoint.safetensors import Header, read_header
 from coli.checkpoint.sidecars import CONFIG, found_in
 from coli.checkpoint.source import Source
 from coli.checkpoint.store import Disk, Extent
-from coli.checkpoint.weight_spec import DRAFT, DRAFT_INDEXER, INDEXER, Role, Tensor, WeightSpec
+from coli.checkpoint.weight_spec import DRAFT, DRAFT_INDEXER, INDEXER, Role, TensorSpec, WeightSpec
 from coli.compute.cpu.jit import Bytes
 from coli.compute.encodings import F32, Q8, TILE, Encoding
 from coli.utils.errors import ColiError
@@ -91,7 +91,7 @@ def _identify(spec: WeightSpec, found: dict[str, Found]) -> dict[str, Packed]:
     }
 
 
-def _precision(tensors: list[Tensor], packed: dict[str, Packed]) -> Precision:
+def _precision(tensors: list[TensorSpec], packed: dict[str, Packed]) -> Precision:
     encodings = [(tensor, packed[tensor.name].encoding) for tensor in tensors]
     of_experts = {encoding for tensor, encoding in encodings if tensor.role is Role.EXPERT}
     if F32 in of_experts and len(of_experts) > 1:
@@ -100,7 +100,7 @@ def _precision(tensors: list[Tensor], packed: dict[str, Packed]) -> Precision:
     group = min(encoding.group for encoding in of_experts)  # so that they can share prepared inputs
     regrouped = {encoding: replace(encoding, group=group) for encoding in of_experts}
 
-    def in_memory(tensor: Tensor, encoding: Encoding) -> Encoding:
+    def in_memory(tensor: TensorSpec, encoding: Encoding) -> Encoding:
         if tensor.heads and tensor.heads.transposed and encoding.quantized:
             return Q8
         return regrouped[encoding] if tensor.role is Role.EXPERT else encoding

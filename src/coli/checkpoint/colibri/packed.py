@@ -10,7 +10,7 @@ import numpy as np
 
 from coli.checkpoint.layout import Part
 from coli.checkpoint.store import Disk, Extent
-from coli.checkpoint.weight_spec import Role, Tensor
+from coli.checkpoint.weight_spec import Role, TensorSpec
 from coli.compute.cpu.jit import Bytes, Rows
 from coli.compute.encodings import F32, TILE, Encoding
 from coli.compute.quant.quantize import quantize
@@ -42,7 +42,7 @@ class Packed:
     encoding: Encoding
 
     @classmethod
-    def identify(cls, tensor: Tensor, codes: Found, scales: Found | None) -> "Packed":
+    def identify(cls, tensor: TensorSpec, codes: Found, scales: Found | None) -> "Packed":
         rows, columns = math.prod(tensor.shape[:-1]), tensor.shape[-1]
         size = codes.extent.size
         if not scales and codes.dtype == "F32" and size == 4 * rows * columns:

@@ -16,7 +16,7 @@ from coli.checkpoint.colibri.packed import SCALES
 from coli.checkpoint.hf.checkpoint import Checkpoint
 from coli.checkpoint.safetensors import Entry, encode_header
 from coli.checkpoint.sidecars import CONFIG
-from coli.checkpoint.weight_spec import DRAFT_INDEXER, INDEXER, Role, Tensor, WeightSpec
+from coli.checkpoint.weight_spec import DRAFT_INDEXER, INDEXER, Role, TensorSpec, WeightSpec
 from coli.utils.errors import ColiError
 from coli.utils.files import read_json, require_space, write_atomically
 from coli.utils.progress import Advance, Progress
@@ -151,7 +151,7 @@ def _is_intact(path: Path) -> bool:
         return checksum.read_bytes() == hashlib.file_digest(file, xxhash.xxh3_64).hexdigest().encode()
 
 
-def _packed(source: Checkpoint, tensors: list[Tensor], advance: Advance) -> Iterator[tuple[str, Any]]:
+def _packed(source: Checkpoint, tensors: list[TensorSpec], advance: Advance) -> Iterator[tuple[str, Any]]:
     """As colibri would store them: matrices as int8 with a scale for each row."""
     for tensor in tensors:
         values = source.read(tensor, tensor.rows)

@@ -12,7 +12,7 @@ from coli.checkpoint.hf.spool import Spool
 from coli.checkpoint.hf.tensor_index import TensorIndex
 from coli.checkpoint.importance import Importance, estimated_from
 from coli.checkpoint.layout import Part
-from coli.checkpoint.weight_spec import Role, Tensor
+from coli.checkpoint.weight_spec import Role, TensorSpec
 from coli.compute.cpu.jit import Bytes, Floats, Rows
 from coli.compute.encodings import TILE, byte_values
 from coli.compute.quant.quantize import LARGEST_WEIGHT, quantize
@@ -26,13 +26,13 @@ if TYPE_CHECKING:
 PIECE_WEIGHTS = 1 << 20  # converted at once, which bounds the memory
 
 
-def _pieces(tensor: Tensor) -> Iterator[range]:
+def _pieces(tensor: TensorSpec) -> Iterator[range]:
     rows = tensor.rows
     step = len(rows) if tensor.heads else max(1, PIECE_WEIGHTS // (tensor.shape[-1] * TILE)) * TILE
     return (rows[first : first + step] for first in range(0, len(rows), step))
 
 
-def _takes_turns(tensor: Tensor) -> bool:
+def _takes_turns(tensor: TensorSpec) -> bool:
     """Whether its bytes hold the next part's too. Only an expert's are few enough to be kept for that."""
     return tensor.role is Role.EXPERT and tensor.rows.step > 1
 
@@ -48,14 +48,14 @@ class Checkpoint(TensorIndex):
     def on_hub(cls, repository: "Repository") -> "Checkpoint":
         return cls(repository.folder, repository.name, repository.revision, repository, repository.unused)
 
-    def _spans(self, tensor: Tensor) -> list[Span]:
+    def _spans(self, tensor: TensorSpec) -> list[Span]:
         return self._tensor(tensor).spans(tensor.rows)
 
     def spans(self, parts: Iterable[Part]) -> list[Span]:
         """The bytes that the parts are made from."""
         return list(dict.fromkeys(span for part in parts for span in self._spans(part.tensor)))
 
-    def locate(self, tensor: Tensor) -> tuple[Span, Span, float]:
+    def locate(self, tensor: TensorSpec) -> tuple[Span, Span, float]:
         """The codes and scales of a matrix in FP4, and its factor."""
         codes, scales, *rest = self._spans(tensor)
         factor = float(self._fetch(rest[0]).view(np.float32)[0]) if rest else 1.0
@@ -67,17 +67,17 @@ class Checkpoint(TensorIndex):
             return self.local_shards[span.file].read(span.start, span.stop)
         return (self._spool or self._remote).read(span)
 
-    def read(self, tensor: Tensor, rows: range) -> Rows:
+    def read(self, tensor: TensorSpec, rows: range) -> Rows:
         """Some of a tensor's rows as float32 [rows, columns]."""
         held = self._tensor(tensor)
         return held.values(rows, list(map(self._fetch, held.spans(rows))))
 
-    def _sound_rows(self, tensor: Tensor, rows: range) -> Rows:
+    def _sound_rows(self, tensor: TensorSpec, rows: range) -> Rows:
         values = self.read(tensor, rows)
         self._require_sound(tensor, values.min(), values.max())
         return values
 
-    def _require_sound(self, tensor: Tensor, least: float, most: float) -> None:
+    def _require_sound(self, tensor: TensorSpec, least: float, most: float) -> None:
         if not (least >= -LARGEST_WEIGHT and most <= LARGEST_WEIGHT):
             raise ColiError(
                 f"{tensor.name} in {self.name} holds a NaN, an infinity or a value over "
@@ -98,7 +98,7 @@ class Checkpoint(TensorIndex):
         self._require_sound(tensor, values.min(), values.max())
         return quantize(values, part.encoding, importance) if part.tiled else values.view(np.uint8).ravel()
 
-    def _guide(self, part: Part) -> Tensor | None:
+    def _guide(self, part: Part) -> TensorSpec | None:
         """What is read before the part, to weigh its columns by."""
         return None if self.importance or not part.encoding.codebook else part.tensor.guide
 

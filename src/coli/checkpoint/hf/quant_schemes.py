@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from coli.checkpoint.hf.floats import FLOATS
 from coli.checkpoint.sidecars import QUANTIZATION_CONFIG
-from coli.checkpoint.weight_spec import FP8, MXFP4, NVFP4, Role, Tensor, Vendor
+from coli.checkpoint.weight_spec import FP8, MXFP4, NVFP4, Role, TensorSpec, Vendor
 from coli.compute.encodings import E4M3, E8M0
 from coli.utils.files import read_json
 
@@ -84,7 +84,7 @@ def quantization_of(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for part in found if isinstance(part, dict) for key, value in part.items()}
 
 
-def described(config: dict[str, Any]) -> Callable[[Tensor], str]:
+def described(config: dict[str, Any]) -> Callable[[TensorSpec], str]:
     """Each tensor's type in the release that a config describes. With weights at hand, they decide."""
     quantization = quantization_of(config)
     algorithm = str(quantization.get("quant_algo", NVFP4 * (quantization.get("quant_method") == "modelopt")))
@@ -96,7 +96,7 @@ def described(config: dict[str, Any]) -> Callable[[Tensor], str]:
     def is_excluded(experts: str) -> bool:
         return any(fnmatchcase(f"{experts}.", module.removesuffix(".") + ".*") for module in excluded)
 
-    def published(tensor: Tensor) -> str:
+    def published(tensor: TensorSpec) -> str:
         of_layer = "".join(tensor.name.rpartition(".experts")[:2]) if is_nvfp4 else ""
         if is_nvfp4 and tensor.role is Role.EXPERT and not is_excluded(of_layer):
             return NVFP4

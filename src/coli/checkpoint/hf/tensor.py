@@ -10,7 +10,7 @@ from coli.checkpoint.hf.quant_schemes import QuantScheme, tensor_name
 from coli.checkpoint.hf.shards import Span
 from coli.checkpoint.precision import KEPT
 from coli.checkpoint.safetensors import ITEM_BYTES
-from coli.checkpoint.weight_spec import Tensor
+from coli.checkpoint.weight_spec import TensorSpec
 from coli.compute.cpu.jit import Bytes, Rows
 
 
@@ -38,7 +38,7 @@ def own_rows(content: NDArray[Any], rows: range) -> NDArray[Any]:
 
 
 class HfTensor(NamedTuple):
-    tensor: Tensor
+    tensor: TensorSpec
     codes: TensorLocation
     scheme: QuantScheme | None = None  # None for plain numbers
     scales: TensorLocation | None = None

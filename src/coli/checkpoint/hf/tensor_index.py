@@ -18,7 +18,7 @@ from coli.checkpoint.layout import Layout
 from coli.checkpoint.precision import KEPT, Precision
 from coli.checkpoint.safetensors import Header
 from coli.checkpoint.sidecars import CONFIG, found_in
-from coli.checkpoint.weight_spec import FP8, Role, Tensor, Vendor, WeightSpec
+from coli.checkpoint.weight_spec import FP8, Role, TensorSpec, Vendor, WeightSpec
 from coli.utils.errors import ColiError
 from coli.utils.files import FETCH_AGAIN
 
@@ -124,7 +124,7 @@ class TensorIndex:
             f"{scales}, are missing. {_OTHER_RELEASE}"
         )
 
-    def _tensor(self, tensor: Tensor) -> HfTensor:
+    def _tensor(self, tensor: TensorSpec) -> HfTensor:
         """Its stored names and types tell what it is."""
         name, shape = tensor.name, tensor.shape
         if not (codes := self._find(name) or self._find(f"{name}_packed")):
@@ -139,7 +139,7 @@ class TensorIndex:
         raise self._lacking(codes, tensor_name(possible[0].scales, name))
 
     def _scaled(
-        self, tensor: Tensor, scheme: QuantScheme, codes: TensorLocation, scales: TensorLocation
+        self, tensor: TensorSpec, scheme: QuantScheme, codes: TensorLocation, scales: TensorLocation
     ) -> HfTensor:
         stack, (rows, columns), factor = tensor.shape[:-2], tensor.shape[-2:], None
         is_fp8 = scheme.kind == FP8
@@ -153,7 +153,7 @@ class TensorIndex:
             self._expect(factor, ["F32"], stack, (math.prod(stack),))
         return HfTensor(tensor, codes, scheme, scales, factor, block)
 
-    def published(self, tensor: Tensor) -> str:
+    def published(self, tensor: TensorSpec) -> str:
         """Its stored type, or MXFP4 or NVFP4."""
         return self._tensor(tensor).kind
 
@@ -163,7 +163,7 @@ class TensorIndex:
         self._vendor = spec.vendor
         spec, unknown = spec.held_in(self._file_of), set(self._file_of)
 
-        def account_for(tensor: Tensor) -> str | None:
+        def account_for(tensor: TensorSpec) -> str | None:
             unknown.difference_update((held := self._tensor(tensor)).names)
             return held.kind if held.kind in KEPT else None
 

@@ -6,19 +6,18 @@ It begins anew with each segment of a few pages, and the segments are merged in 
 share a long context. Both start at fixed positions: a query meets the same operations in any batch.
 """
 
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from coli.compute.cpu.activations import bend
+from coli.compute.cpu.history import leave_snapshot
 from coli.compute.cpu.intrinsics import address_of, call, stack, view
-from coli.compute.cpu.isa import LANES, NATIVE, Generic
-from coli.compute.cpu.jit import Bytes, Float32, Floats, IntRows, Ints, Rows, helper, kernel
-from coli.compute.cpu.microkernels import kv_product
-from coli.compute.cpu.paging import PAGE_TOKENS, PageTable
-from coli.compute.cpu.rowwise import rotate_rows
-from coli.compute.cpu.thread_pool import ceil_div, parallel_for, task, thread_pool
+from coli.compute.cpu.isa import LANES
+from coli.compute.cpu.jit import Bytes, Float32, Floats, IntRows, Ints, Rows, helper
+from coli.compute.cpu.operation import Category, operation
+from coli.compute.cpu.paging import NEW, PAGE_TOKENS, POSITION, SEQUENCE, page_address, run_end
+from coli.compute.cpu.thread_pool import THREADS, ceil_div, outnumbers, parallel_for, task
 from coli.compute.cpu.vector import (
     count_from,
     exp,
@@ -32,111 +31,68 @@ from coli.compute.cpu.vector import (
     where,
 )
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 SEGMENT_PAGES = 8
 MOST_SPLIT_ROWS = 4  # whose segments may go to different threads; each takes memory until they are merged
-_ENDLESS = 2**40
+ENDLESS = 2**40
 _QUERIES = 32  # queries that share one walk over a head's pages
 _QUERY_VALUES, _SCORES, _TOTALS = _QUERIES * MAX_HEAD_DIM, _QUERIES * PAGE_TOKENS, _QUERIES * LANES
-_ROUTINE, _KV_HEADS, _HEAD_DIM, _PADDED_DIM, _VALUE_BYTES, _HEAD_BYTES = range(6)
-_WINDOW, _SEGMENT, _EARLIEST = range(6, 9)
-_NOTHING = np.empty((0, 0), np.float32)
 
 
-class Relative(NamedTuple):
-    """Adds features[row, head] · profiles[:, distance] to a score, as far as the profiles reach."""
+class Cache(NamedTuple):
+    """One layer's keys and values, in float16 or float32."""
 
+    slots: IntRows
+    sequences: IntRows
+    offset: int  # within a page; for a window, within the recurrent state
+    ring_pages: int  # a window's; 0 for the sequences' own pages
+    kv_heads: int
+    head_dim: int
+    value_bytes: int
+
+
+class Scoring(NamedTuple):
+    routine: int
+    scale: Float32
+    soft_cap: Float32  # or 0
+    window: int  # how many keys a query sees, its own included
+    earliest: int  # a key before this position is seen by its own query alone
+    sinks: Floats  # for each head, one more score, which has no value; or empty
+    # features[row, head] · profiles[:, distance] is added to a score, as far as the profiles reach.
     features: Rows  # [rows, heads * n]
     profiles: Rows  # [n, distances]
 
-    def by_slot(self) -> Rows:
-        """The profiles with the farthest first, as in a page, and a page of zeros at either end."""
-        padded = np.zeros((len(self.profiles), self.profiles.shape[1] + 2 * PAGE_TOKENS), np.float32)
-        padded[:, PAGE_TOKENS:-PAGE_TOKENS] = self.profiles[:, ::-1]
-        return padded
+
+def layer_bytes(kv_heads: int, head_dim: int, value_bytes: int) -> int:
+    """What one layer takes of a page."""
+    return kv_heads * (2 * head_dim + -head_dim % LANES) * PAGE_TOKENS * value_bytes
 
 
-@dataclass(frozen=True)
-class Attention:
-    """Grouped-query attention of one shape. Its KV cache is float16 or float32, by `value_bytes`."""
+def erase_others(layer: Bytes, head_dim: int, value_bytes: int, tokens: int) -> None:
+    """In one layer's part of a page, zero the slots after the first so many."""
+    heads = layer.reshape(-1, 2 * head_dim + -head_dim % LANES, PAGE_TOKENS * value_bytes)
+    heads[:, :head_dim, tokens * value_bytes :] = 0
+    heads[:, head_dim:].reshape(len(heads), PAGE_TOKENS, -1)[:, tokens:] = 0
 
-    heads: int
-    kv_heads: int
-    head_dim: int
-    scale: float
-    value_bytes: int
-    isa: type[Generic] = NATIVE
-    window: int = 2**62  # how many keys a query sees, its own included
 
-    def __post_init__(self) -> None:
-        if self.heads % self.kv_heads or self.head_dim > MAX_HEAD_DIM or self.value_bytes not in (2, 4):
-            raise ValueError(f"no kernel computes {self}")
+@helper
+def _padded_dim(cache: Cache) -> int:
+    return ceil_div(cache.head_dim, LANES) * LANES
 
-    @cached_property
-    def _padded_dim(self) -> int:
-        return -(-self.head_dim // LANES) * LANES
 
-    @cached_property
-    def layer_bytes(self) -> int:
-        """What one layer takes of a page."""
-        return self.kv_heads * (self.head_dim + self._padded_dim) * PAGE_TOKENS * self.value_bytes
+@helper
+def _head_bytes(cache: Cache) -> int:
+    return (cache.head_dim + _padded_dim(cache)) * PAGE_TOKENS * cache.value_bytes
 
-    @cached_property
-    def _segment_pages(self) -> int:
-        """A window is one segment: its pages may be numbered from anywhere."""
-        return SEGMENT_PAGES if self.window > _ENDLESS else _ENDLESS
 
-    @cached_property
-    def _fields(self) -> Ints:
-        routine = kv_product(self.value_bytes, self.isa).address
-        sizes = self.head_dim, self._padded_dim, self.value_bytes, self.layer_bytes // self.kv_heads
-        return np.array([routine, self.kv_heads, *sizes, self.window, self._segment_pages, 0])
-
-    def erase_others(self, layers: Bytes, positions: range) -> None:
-        """In whole layers of a page, zero the slots after those of the positions."""
-        heads = layers.reshape(-1, self.head_dim + self._padded_dim, PAGE_TOKENS * self.value_bytes)
-        heads[:, : self.head_dim, len(positions) * self.value_bytes :] = 0
-        values = heads[:, self.head_dim :].reshape(len(heads), PAGE_TOKENS, -1)
-        values[:, len(positions) :] = 0
-
-    def __call__(
-        self,
-        q: Rows,
-        k: Rows,
-        v: Rows,
-        table: PageTable,
-        offset: int,
-        relative: Relative | None = None,
-        earliest: int = 0,
-        cos_sin: Rows = _NOTHING,
-    ) -> Rows:
-        """Add the rows' keys and values to the pages, `offset` bytes in, and attend to those so far.
-
-        A key before the position `earliest` is seen by its own query alone. `cos_sin` are applied to `q` and
-        `k` first, in place.
-        """
-        fits = q.shape == (table.rows, self.heads * self.head_dim)
-        if not (fits and k.shape == v.shape == (table.rows, self.kv_heads * self.head_dim)):
-            raise ValueError(f"{q.shape}, {k.shape} and {v.shape} don't fit {table.rows} rows of {self}")
-        if not 0 <= offset <= table.page_bytes - self.layer_bytes:
-            raise ValueError(f"a layer at {offset} doesn't lie in a page of {table.page_bytes} bytes")
-        if relative and relative.features.shape != (len(q), self.heads * len(relative.profiles)):
-            raise ValueError(f"features {relative.features.shape} don't fit {len(q)} rows of {self}")
-        if cos_sin is not _NOTHING and cos_sin.shape != (len(q), self.head_dim):
-            raise ValueError(f"cos_sin {cos_sin.shape} don't fit {len(q)} rows of {self}")
-        fields = np.append(self._fields[:_EARLIEST], earliest) if earliest > 0 else self._fields
-        bias = (relative.features, relative.by_slot()) if relative else (_NOTHING, _NOTHING)
-        out, partials = np.empty(q.shape, np.float32), _NOTHING
-        segments = -(-table.pages.shape[1] // self._segment_pages)
-        if (
-            segments > 1
-            and len(q) <= MOST_SPLIT_ROWS
-            and thread_pool.outnumbers(len(table.runs) * self.kv_heads)
-        ):
-            partials = np.zeros((len(q) * self.heads * segments, self.head_dim + 2), np.float32)
-        paging = table.runs, table.pages, offset
-        _attend.run(thread_pool.wake(), fields, *paging, q, k, v, cos_sin, self.scale, *bias, partials, out)
-        return out
+@helper
+def _keys(cache: Cache, sequence: int, page: int, head: int) -> int:
+    """Their address. The values follow them."""
+    if cache.ring_pages:
+        start, head = cache.sequences[sequence, NEW], page % cache.ring_pages * cache.kv_heads + head
+    else:
+        start = page_address(cache.sequences[sequence], page)
+    return start + cache.offset + head * _head_bytes(cache)
 
 
 @helper
@@ -155,11 +111,12 @@ def _set_column(keys: Any, slot: int, key: Any) -> None:
 
 
 @task
-def _write_kv(index: int, shape: Ints, runs: IntRows, pages: IntRows, offset: int, k: Rows, v: Rows) -> None:
-    run, head = divmod(index, shape[_KV_HEADS])
-    sequence, first_row, position, rows = runs[run]
-    dim, padded, size = shape[_HEAD_DIM], shape[_PADDED_DIM], shape[_VALUE_BYTES]
-    keys = pages[sequence, position // PAGE_TOKENS] + offset + head * shape[_HEAD_BYTES]
+def _write_kv(index: int, cache: Cache, runs: IntRows, k: Rows, v: Rows) -> None:
+    run, head = divmod(index, cache.kv_heads)
+    first_row, rows = runs[run]
+    sequence, position = cache.slots[first_row, SEQUENCE], cache.slots[first_row, POSITION]
+    dim, padded, size = cache.head_dim, _padded_dim(cache), cache.value_bytes
+    keys = _keys(cache, sequence, position // PAGE_TOKENS, head)
     values = keys + dim * PAGE_TOKENS * size
     key = address_of(stack(MAX_HEAD_DIM, np.float32))
     for i in range(rows):
@@ -187,8 +144,17 @@ def _scale(x: Floats, factor: float, out: Floats) -> None:
 
 
 @helper
-def _first_key(shape: Ints, position: int) -> int:
-    return min(position, max(shape[_EARLIEST], position + 1 - shape[_WINDOW]))
+def _first_key(scoring: Scoring, position: int) -> int:
+    return min(position, max(scoring.earliest, position + 1 - scoring.window))
+
+
+@helper
+def _by_slot(profiles: Rows, out: Rows) -> None:
+    """The profiles with the farthest first, as in a page, and a page of zeros at either end."""
+    for n in range(len(profiles)):
+        clear(out[n])
+        for distance in range(profiles.shape[1]):
+            out[n, out.shape[1] - PAGE_TOKENS - 1 - distance] = profiles[n, distance]
 
 
 @helper
@@ -239,73 +205,89 @@ def _merge(kept: Floats, kept_mix: Floats, top: float, total: float, mix: Floats
             store(kept_mix, i, load(kept_mix, i) * earlier + load(mix, i) * own)
 
 
+@helper
+def _begin(kept: Floats, kept_mix: Floats, sinks: Floats, head: int) -> None:
+    kept[0], kept[1] = (sinks[head], np.float32(1)) if len(sinks) else (np.float32(-np.inf), np.float32(0))
+    clear(kept_mix)
+
+
+class _Split(NamedTuple):
+    """How the work for a run of rows and a KV head is shared among tasks."""
+
+    blocks: int  # they take turns with blocks of queries
+    segments: int  # if not 0, they take one of so many each, and leave it in `partials`
+    first_segment: int
+    partials: Rows  # [queries, segments] of a highest score, a sum of weights, and values
+
+
 @task
 def _attend_some(
     index: int,
-    shape: Ints,
+    cache: Cache,
+    scoring: Scoring,
+    by_slot: Rows,
     runs: IntRows,
-    pages: IntRows,
-    offset: int,
+    split: _Split,
     q: Rows,
-    scale: float,
-    features: Rows,
-    profiles: Rows,
-    partials: Rows,
     out: Rows,
 ) -> None:
-    """A run of rows and a KV head. With `partials`, one segment of that, which it leaves there."""
-    dim, padded, size = shape[_HEAD_DIM], shape[_PADDED_DIM], shape[_VALUE_BYTES]
-    parts = max(1, len(partials) * dim // q.size)
-    index, part = divmod(index, parts)
-    run, kv_head = divmod(index, shape[_KV_HEADS])
-    sequence, first_row, position, rows = runs[run]
-    sharing = q.shape[1] // (dim * shape[_KV_HEADS])  # query heads to a key head
-    offset += kv_head * shape[_HEAD_BYTES]
+    dim, padded, size, partials = cache.head_dim, _padded_dim(cache), cache.value_bytes, split.partials
+    index, part = divmod(index, max(1, split.segments))
+    index, block = divmod(index, split.blocks)
+    run, kv_head = divmod(index, cache.kv_heads)
+    first_row, rows = runs[len(runs) - 1 - run]  # the longest walks start first
+    sequence, position = cache.slots[first_row, SEQUENCE], cache.slots[first_row, POSITION]
+    sharing = q.shape[1] // (dim * cache.kv_heads)  # query heads to a key head
+    segment = ENDLESS if cache.ring_pages else SEGMENT_PAGES
     queries, mixes = stack(_QUERY_VALUES, np.float32), stack(_QUERY_VALUES, np.float32)
     scores, totals = stack(_SCORES, np.float32), stack(_TOTALS, np.float32)
     tops, kept = stack(_QUERIES, np.float32), stack(_TOTALS, np.float32)
     query_rows, columns = stack(_QUERIES, np.int64), stack(_QUERIES, np.int64)
 
-    for first in range(0, rows * sharing, _QUERIES):
+    for first in range(block * _QUERIES, rows * sharing, split.blocks * _QUERIES):
         count = min(_QUERIES, rows * sharing - first)
         for i in range(count):
             row, head = divmod(first + i, sharing)
-            query_rows[i], columns[i] = row, (kv_head * sharing + head) * dim
-            _scale(q[first_row + row][columns[i] :], scale, queries[i * dim : (i + 1) * dim])
-            tops[i], kept[2 * i], kept[2 * i + 1] = -np.inf, -np.inf, 0
-            if not len(partials):
-                clear(out[first_row + row][columns[i] : columns[i] + dim])
+            query_rows[i], columns[i], tops[i] = row, (kv_head * sharing + head) * dim, -np.inf
+            _scale(q[first_row + row][columns[i] :], scoring.scale, queries[i * dim : (i + 1) * dim])
+            if not split.segments:
+                _begin(
+                    kept[2 * i :], out[first_row + row][columns[i] :][:dim], scoring.sinks, columns[i] // dim
+                )
         clear(mixes[: count * padded])
         clear(totals[: count * LANES])
         length = position + query_rows[count - 1] + 1
-        start = _first_key(shape, position + query_rows[0]) // PAGE_TOKENS
+        start = _first_key(scoring, position + query_rows[0]) // PAGE_TOKENS
         stop = ceil_div(length, PAGE_TOKENS)
-        if len(partials):
-            start, stop = max(start, part * shape[_SEGMENT]), min(stop, (part + 1) * shape[_SEGMENT])
+        if split.segments:
+            start = max(start, (split.first_segment + part) * segment)
+            stop = min(stop, (split.first_segment + part + 1) * segment)
         for page in range(start, stop):
-            keys = pages[sequence, page] + offset
-            next_keys = pages[sequence, min(page + 1, stop - 1)] + offset
+            keys = _keys(cache, sequence, page, kv_head)
+            next_keys = _keys(cache, sequence, min(page + 1, stop - 1), kv_head)
             values = keys + dim * PAGE_TOKENS * size
             clear(scores[: count * PAGE_TOKENS])
             a, b = address_of(queries), address_of(scores)
-            call(shape[_ROUTINE], (a, 4 * dim, count, keys, dim, PAGE_TOKENS // LANES, b, values))
+            call(scoring.routine, (a, 4 * dim, count, keys, dim, PAGE_TOKENS // LANES, b, values))
+            for i in range(0, count * PAGE_TOKENS if scoring.soft_cap else 0, LANES):
+                store(scores, i, bend(load(scores, i), scoring.soft_cap))
             for i in range(count):
                 distance = position + query_rows[i] - page * PAGE_TOKENS
-                hidden = max(0, _first_key(shape, position + query_rows[i]) - page * PAGE_TOKENS)
+                hidden = max(0, _first_key(scoring, position + query_rows[i]) - page * PAGE_TOKENS)
                 own = view(b + 4 * i * PAGE_TOKENS, PAGE_TOKENS, np.float32)
-                if len(profiles):
-                    head_features = features[first_row + query_rows[i]][columns[i] // dim * len(profiles) :]
-                    _add_relative(own, head_features, profiles, distance)
+                if len(by_slot):
+                    features = scoring.features[first_row + query_rows[i]][columns[i] // dim * len(by_slot) :]
+                    _add_relative(own, features, by_slot, distance)
                 mix, total = mixes[i * padded : (i + 1) * padded], totals[i * LANES :]
                 tops[i] = _weigh(own, hidden, distance + 1, tops[i], total, mix)
             depth, c = min(PAGE_TOKENS, length - page * PAGE_TOKENS), address_of(mixes)
-            call(shape[_ROUTINE], (b, 4 * PAGE_TOKENS, count, values, depth, padded // LANES, c, next_keys))
-            if page + 1 < stop and (page + 1) % shape[_SEGMENT]:
+            call(scoring.routine, (b, 4 * PAGE_TOKENS, count, values, depth, padded // LANES, c, next_keys))
+            if page + 1 < stop and (page + 1) % segment:
                 continue
             for i in range(count):
                 row, weight = first_row + query_rows[i], lane_sum(load(totals, i * LANES))
-                if len(partials):
-                    partial = partials[(row * q.shape[1] + columns[i]) // dim * parts + part]
+                if split.segments:
+                    partial = partials[(row * q.shape[1] + columns[i]) // dim * split.segments + part]
                     partial[0], partial[1] = tops[i], weight
                     _scale(mixes[i * padded :], 1, partial[2:])
                 else:
@@ -314,45 +296,95 @@ def _attend_some(
                 tops[i] = -np.inf
             clear(mixes[: count * padded])
             clear(totals[: count * LANES])
-        for i in range(0 if len(partials) else count):
+        for i in range(0 if split.segments else count):
             result = out[first_row + query_rows[i]][columns[i] : columns[i] + dim]
             _scale(result, np.float32(1) / kept[2 * i + 1], result)
 
 
 @task
-def _merge_partials(query: int, partials: Rows, out: Rows) -> None:
-    dim, kept = partials.shape[1] - 2, stack(2, np.float32)
-    result, parts = view(address_of(out) + 4 * query * dim, dim, np.float32), len(partials) * dim // out.size
-    kept[0], kept[1] = -np.inf, 0
-    clear(result)
-    for part in range(query * parts, (query + 1) * parts):
-        _merge(kept, result, partials[part, 0], partials[part, 1], partials[part][2:])
-    _scale(result, np.float32(1) / kept[1], result)
+def _merge_partials(query: int, split: _Split, sinks: Floats, kept: Rows, last: bool, out: Rows) -> None:
+    dim = split.partials.shape[1] - 2
+    result = view(address_of(out) + 4 * query * dim, dim, np.float32)
+    if not split.first_segment:
+        _begin(kept[query], result, sinks, query % (out.shape[1] // dim))
+    for part in range(query * split.segments, (query + 1) * split.segments):
+        _merge(
+            kept[query], result, split.partials[part, 0], split.partials[part, 1], split.partials[part][2:]
+        )
+    if last:
+        _scale(result, np.float32(1) / kept[query, 1], result)
 
 
-@kernel
-def _attend(
+def scratch_bytes(heads: int, head_dim: int) -> int:
+    """For the segments that threads share at a time: 32 of one row."""
+    return 4 * heads * (2 * MOST_SPLIT_ROWS + 32 * (head_dim + 2))
+
+
+@helper
+def _attend_to_runs(
     pool: Ints,
-    shape: Ints,
+    cache: Cache,
+    scoring: Scoring,
+    by_slot: Rows,
     runs: IntRows,
-    pages: IntRows,
-    offset: int,
+    scratch: Bytes,
+    q: Rows,
+    out: Rows,
+) -> None:
+    tasks, queries = len(runs) * cache.kv_heads, q.size // cache.head_dim
+    segments = blocks = 1
+    for run in range(len(runs) if outnumbers(pool, tasks // 2) else 0):
+        blocks = max(
+            blocks, ceil_div(runs[run, 1] * (q.shape[1] // cache.head_dim // cache.kv_heads), _QUERIES)
+        )
+    for row in range(len(q) if len(q) <= MOST_SPLIT_ROWS and outnumbers(pool, tasks) else 0):
+        if not cache.ring_pages:  # a window is one segment
+            segments = max(segments, cache.slots[row, POSITION] // (SEGMENT_PAGES * PAGE_TOKENS) + 1)
+    blocks = min(blocks, ceil_div(4 * pool[THREADS], tasks))
+    kept = view(address_of(scratch), (queries, 2), np.float32)
+    at_once = (len(scratch) - 8 * queries) // (4 * queries * (cache.head_dim + 2)) if segments > 1 else 1
+    for first in range(0, segments, at_once):
+        count = min(at_once, segments - first) if segments > 1 else 0
+        partials = view(address_of(kept) + 8 * queries, (queries * count, cache.head_dim + 2), np.float32)
+        for n in range(len(partials)):
+            partials[n, 1] = 0  # a segment may lie beyond a row's keys
+        split = _Split(blocks, count, first, partials)
+        job = _attend_some(cache, scoring, by_slot, runs, split, q, out)
+        parallel_for(pool, tasks * blocks * max(1, count), job)
+        if count:
+            parallel_for(
+                pool, queries, _merge_partials(split, scoring.sinks, kept, first + count == segments, out)
+            )
+
+
+@operation(Category.ATTENTION)
+def attend(
+    pool: Ints,
+    cache: Cache,
+    scoring: Scoring,
     q: Rows,
     k: Rows,
     v: Rows,
-    cos_sin: Rows,
-    scale: Float32,
-    features: Rows,
-    profiles: Rows,
-    partials: Rows,
+    runs: IntRows,
+    by_slot: Rows,
+    scratch: Bytes,
     out: Rows,
 ) -> None:
-    tasks, queries = len(runs) * shape[_KV_HEADS], q.size // shape[_HEAD_DIM]
-    if len(cos_sin):
-        rotate_rows(pool, q, cos_sin)
-        rotate_rows(pool, k, cos_sin)
-    parallel_for(pool, tasks, _write_kv(shape, runs, pages, offset, k, v))
-    job = _attend_some(shape, runs, pages, offset, q, scale, features, profiles, partials, out)
-    parallel_for(pool, tasks * max(1, len(partials) // queries), job)
-    if len(partials):
-        parallel_for(pool, queries, _merge_partials(partials, out))
+    """Add the rows' keys and values to the cache, and attend to those so far.
+
+    A window's ring has room for only one new page, so each sequence's runs of rows go one after the other.
+    """
+    _by_slot(scoring.profiles, by_slot)
+    slots, row = cache.slots, 0
+    while row < len(slots):
+        count = 0
+        while row < len(slots):
+            if count and cache.ring_pages and slots[row, SEQUENCE] == slots[row - 1, SEQUENCE]:
+                break
+            stop = run_end(slots, row, True)
+            runs[count, 0], runs[count, 1], row, count = row, stop - row, stop, count + 1
+        parallel_for(pool, count * cache.kv_heads, _write_kv(cache, runs, k, v))
+        _attend_to_runs(pool, cache, scoring, by_slot, runs[:count], scratch, q, out)
+        for run in range(count if cache.ring_pages else 0):
+            size = cache.ring_pages * cache.kv_heads * _head_bytes(cache)
+            leave_snapshot(slots[runs[run, 0] + runs[run, 1] - 1], cache.sequences, cache.offset, size)

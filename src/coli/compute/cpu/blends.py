@@ -1,83 +1,52 @@
-"""Blending the several vectors that a row has: residual streams, earlier blocks, or tokens to compress."""
+"""Blending the several vectors that a row has: residual streams, earlier blocks, or shared experts' outputs.
+
+They may lie anywhere, so each is given as an address and the bytes from one row to the next.
+"""
 
 import numpy as np
 
+from coli.compute.cpu.intrinsics import view
 from coli.compute.cpu.isa import LANES
-from coli.compute.cpu.jit import Float32, Floats, Ints, Rows, kernel
-from coli.compute.cpu.latent_attention import HeadRows
-from coli.compute.cpu.thread_pool import parallel_for, task, thread_pool
-from coli.compute.cpu.vector import exp, lane_sum, load, maximum, splat, store
-
-Vectors = HeadRows  # [rows, vectors, width]
+from coli.compute.cpu.jit import Float32, Floats, IntRows, Ints, Rows, view_helper
+from coli.compute.cpu.operation import operation
+from coli.compute.cpu.thread_pool import parallel_for, task
+from coli.compute.cpu.vector import lane_sum, load, splat, store
 
 
-def blend(vectors: Vectors, weights: Vectors) -> Vectors:
-    """out[row, j] = Σ weights[row, j, i] * vectors[row, i], over as many vectors as there are weights."""
-    if len(weights) != len(vectors) or weights.shape[2] > vectors.shape[1]:
-        raise ValueError(f"weights {weights.shape} don't fit vectors {vectors.shape}")
-    out = np.empty((*weights.shape[:2], vectors.shape[2]), np.float32)
-    _blend.run(thread_pool.wake(), vectors, np.ascontiguousarray(weights), out)
-    return out
+@view_helper
+def _vector(vectors: IntRows, n: int, row: int, width: int) -> Floats:
+    vector: Floats = view(vectors[n, 0] + row * vectors[n, 1], width, np.float32)
+    return vector
 
 
 @task
-def _blend_row(row: int, vectors: Vectors, weights: Vectors, out: Vectors) -> None:
-    for j in range(weights.shape[1]):
-        for column in range(0, out.shape[2], LANES):
-            total = splat(0)
-            for i in range(weights.shape[2]):
-                total += load(vectors[row, i], column) * weights[row, j, i]
-            store(out[row, j], column, total)
+def _blend_row(row: int, vectors: IntRows, weights: Rows, out: Rows) -> None:
+    for column in range(0, out.shape[1], LANES):
+        total = splat(0)
+        for n in range(len(vectors)):
+            total += load(_vector(vectors, n, row, out.shape[1]), column) * weights[row, n]
+        store(out[row], column, total)
 
 
-@kernel
-def _blend(pool: Ints, vectors: Vectors, weights: Vectors, out: Vectors) -> None:
+@operation()
+def blend(pool: Ints, vectors: IntRows, weights: Rows, out: Rows) -> None:
+    """Σ weights[row, n] * vector n."""
     parallel_for(pool, len(out), _blend_row(vectors, weights, out))
 
 
-def alignments(vectors: Vectors, count: int, direction: Floats, eps: float) -> Rows:
-    """For each row's first `count` vectors, direction · vector / rms(vector)."""
-    if count > vectors.shape[1] or len(direction) != vectors.shape[2]:
-        raise ValueError(f"{count} products with {len(direction)} values don't fit vectors {vectors.shape}")
-    out = np.empty((len(vectors), count), np.float32)
-    _alignments.run(thread_pool.wake(), vectors, direction, eps, out)
-    return out
-
-
 @task
-def _align_row(row: int, vectors: Vectors, direction: Floats, eps: float, out: Rows) -> None:
-    for i in range(out.shape[1]):
+def _align_row(row: int, vectors: IntRows, directions: Rows, eps: float, out: Rows) -> None:
+    width = directions.shape[1]
+    for n in range(len(vectors)):
         products, squares = splat(0), splat(0)
-        for column in range(0, len(direction), LANES):
-            values = load(vectors[row, i], column)
-            products += values * load(direction, column)
+        for column in range(0, width, LANES):
+            values = load(_vector(vectors, n, row, width), column)
+            products += values * load(directions[row], column)
             squares += values * values
-        out[row, i] = lane_sum(products) / np.sqrt(lane_sum(squares) / np.float32(len(direction)) + eps)
+        out[row, n] = lane_sum(products) / np.sqrt(lane_sum(squares) / np.float32(width) + eps)
 
 
-@kernel
-def _alignments(pool: Ints, vectors: Vectors, direction: Floats, eps: Float32, out: Rows) -> None:
-    parallel_for(pool, len(out), _align_row(vectors, direction, eps, out))
-
-
-def softmax_pool(vectors: Vectors, logits: Vectors) -> Rows:
-    """Each row's mean of its vectors, weighted by a softmax that each channel has to itself."""
-    if vectors.shape != logits.shape:
-        raise ValueError(f"logits {logits.shape} don't fit vectors {vectors.shape}")
-    out = np.empty((len(vectors), vectors.shape[2]), np.float32)
-    _softmax_pool.run(np.ascontiguousarray(vectors), np.ascontiguousarray(logits), out)
-    return out
-
-
-@kernel
-def _softmax_pool(vectors: Vectors, logits: Vectors, out: Rows) -> None:
-    for row in range(len(out)):
-        for column in range(0, out.shape[1], LANES):
-            top, total, mean = splat(-np.inf), splat(0), splat(0)
-            for i in range(logits.shape[1]):
-                top = maximum(top, load(logits[row, i], column))
-            for i in range(logits.shape[1]):
-                weight = exp(load(logits[row, i], column) - top)
-                total += weight
-                mean += weight * load(vectors[row, i], column)
-            store(out[row], column, mean / total)
+@operation()
+def alignments(pool: Ints, vectors: IntRows, directions: Rows, eps: Float32, out: Rows) -> None:
+    """For each vector, direction · vector / rms(vector)."""
+    parallel_for(pool, len(out), _align_row(vectors, directions, eps, out))

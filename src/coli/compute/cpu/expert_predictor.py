@@ -13,21 +13,25 @@ _FLOOR = 1e-25  # keeps fading shares out of the denormal numbers, which are slo
 
 
 @kernel
-def count_token(ring: Ring, time: int, shares: Rows, steps: Floats, totals: Ints, last: Ints) -> None:
-    """Move each row of `shares` by its step towards the experts of the token at `time`.
+def count_tokens(
+    ring: Ring, first: int, tokens: IntRows, shares: Rows, steps: Floats, totals: Ints, last: Ints
+) -> None:
+    """Move each row of `shares` by its step towards the experts of each token, from the time `first` on.
 
     `last` is when each expert was last chosen, counted in choices.
     """
-    experts = ring[time % len(ring)]
-    for scale in range(len(shares)):
-        row, kept = shares[scale], np.float32(1) - steps[scale]
-        for expert in range(len(row)):
-            row[expert] = row[expert] * kept + np.float32(_FLOOR)
-        for expert in experts:
-            row[expert] += steps[scale] / len(experts)
-    for rank, expert in enumerate(experts):
-        totals[expert] += 1
-        last[expert] = (time + 1) * len(experts) - rank
+    for time in range(first, first + len(tokens)):
+        experts = tokens[time - first]
+        for scale in range(len(shares)):
+            row, kept = shares[scale], np.float32(1) - steps[scale]
+            for expert in range(len(row)):
+                row[expert] = row[expert] * kept + np.float32(_FLOOR)
+            for expert in experts:
+                row[expert] += steps[scale] / len(experts)
+        for rank, expert in enumerate(experts):
+            ring[time % len(ring), rank] = expert
+            totals[expert] += 1
+            last[expert] = (time + 1) * len(experts) - rank
 
 
 @helper

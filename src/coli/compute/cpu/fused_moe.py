@@ -3,14 +3,16 @@
 Outputs are added in 64-bit fixed point, so the order in which experts arrive can't change a bit.
 """
 
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from coli.compute.cpu.activations import Activation
-from coli.compute.cpu.intrinsics import address_of, call, stack
+from coli.compute.cpu.hits import HitCounts, find_all, note
+from coli.compute.cpu.intrinsics import address_of, call, stack, view
 from coli.compute.cpu.isa import LANES
-from coli.compute.cpu.jit import Bytes, IntRows, Ints, Rows, helper, kernel
+from coli.compute.cpu.jit import Bytes, IntRows, Ints, Rows, helper, kernel, view_helper
 from coli.compute.cpu.matmul import (
     GROUP,
     INPUT_BYTES,
@@ -22,6 +24,7 @@ from coli.compute.cpu.matmul import (
     quantize_activations,
     quantize_rows,
 )
+from coli.compute.cpu.operation import EXIT, NEXT, Call, Category, array_at, operation
 from coli.compute.cpu.thread_pool import THREADS, ceil_div, parallel_for, task, task_size, thread_pool
 from coli.compute.cpu.vector import absolute, first_lane, load, store, where
 from coli.compute.encodings import TILE, Encoding
@@ -65,76 +68,123 @@ class ExpertLayout:
         )
 
 
-class FusedMoe:
-    """One layer's work for a batch: rows x [n, hidden], and their top-k ids and weights [n, k]."""
+class Moe(NamedTuple):
+    """One layer's work for a batch."""
 
-    def __init__(self, layout: ExpertLayout, x: Rows, topk_ids: IntRows, topk_weights: Rows) -> None:
+    fields: IntRows  # an `ExpertLayout`'s
+    width: int
+    activation: int
+    x: Rows
+    topk_ids: IntRows
+    topk_weights: Rows
+    inputs: int  # the address of x, quantised
+    intermediates: int  # and of a quantised row for each pair (row * k + rank), in the order of `pairs`
+    sums: IntRows  # in fixed point: [rows, hidden + 1]. The last column flags a NaN.
+    pairs: IntRows  # flat, and sorted by expert: e's are pairs[bounds[e] : bounds[e + 1]]
+    bounds: Ints
+    # The experts that any row chose, the most chosen first. Then those that are to be computed next.
+    experts: Ints
+    addresses: Ints  # of the latter's records
+    counts: Ints  # of the former, or -1 if one isn't there; and of the latter
+
+
+class FusedMoe:
+    """A `Moe` that has begun, for Python to bring the experts to."""
+
+    def __init__(self, layout: ExpertLayout, begun: Call) -> None:
+        self.layout, self._call = layout, begun
+        self._counts, self._experts, self._addresses = begun["counts"], begun["experts"], begun["addresses"]
+        if (count := self._counts[0]) < 0:
+            raise ValueError(f"an expert outside 0 to {layout.experts - 1} was chosen")
+        self.experts: list[int] = self._experts[:count].tolist()
+        self.topk_ids: IntRows = begun["topk_ids"]
+
+    @classmethod
+    def of(cls, layout: ExpertLayout, x: Rows, topk_ids: IntRows, topk_weights: Rows) -> "FusedMoe":
+        """Outside a tape: rows x [n, hidden], and their top-k ids and weights [n, k]."""
         if x.shape != (len(topk_ids), layout.hidden) or topk_ids.shape != topk_weights.shape:
             raise ValueError(
                 f"rows {x.shape}, ids {topk_ids.shape} and weights {topk_weights.shape} don't agree"
             )
-        self.layout, self._topk_weights, self._shape, experts = layout, topk_weights, x.shape, layout.experts
-        self._inputs = np.empty(len(x) * layout.input_bytes, np.uint8)
-        self._intermediates = np.empty(topk_ids.size * layout.intermediate_bytes, np.uint8)
-        self._sums = np.empty((len(x), layout.hidden + 1), np.int64)  # the last column flags a NaN
-        self.bounds, self.pairs = np.empty(experts + 1, np.int64), np.empty(topk_ids.size, np.int64)
-        wanted = np.empty(experts, np.int64)
-        pool, fields = thread_pool.wake(), layout.fields
-        count = _begin.run(
-            pool, fields, x, topk_ids, self._inputs, self._sums, self.bounds, self.pairs, wanted
-        )
-        if count < 0:
-            raise ValueError(f"an expert outside 0 to {experts - 1} was chosen")
-        self.experts: list[int] = wanted[:count].tolist()  # those that any row chose, the most chosen first
+        sizes = len(x) * layout.input_bytes, topk_ids.size * layout.intermediate_bytes
+        quantized, count = [np.empty(size, np.uint8) for size in sizes], layout.experts
+        shapes = (len(x), layout.hidden + 1), topk_ids.shape, count + 1, count, count, 2
+        given = layout.fields, layout.width, layout.activate, x, topk_ids, topk_weights
+        room = *(each.ctypes.data for each in quantized), *(np.empty(shape, np.int64) for shape in shapes)
+        call = begin.bind(*given, *room, HitCounts.unused(), owner=quantized)
+        call.run()
+        return cls(layout, call)
+
+    @property
+    def x(self) -> Rows:
+        x: Rows = self._call["x"]
+        return x
+
+    @cached_property
+    def topk_weights(self) -> Rows:
+        topk_weights: Rows = self._call["topk_weights"]
+        return topk_weights
+
+    @cached_property
+    def sums(self) -> IntRows:
+        sums: IntRows = self._call["sums"]
+        return sums
+
+    @cached_property
+    def bounds(self) -> Ints:
+        bounds: Ints = self._call["bounds"]
+        return bounds
+
+    @cached_property
+    def pairs(self) -> Ints:
+        pairs: Ints = self._call["pairs"].ravel()
+        return pairs
 
     @property
     def inputs(self) -> Bytes:
         """The rows as the experts' matrices take them: [rows, bytes]."""
-        return self._inputs.reshape(self._shape[0], self.layout.input_bytes)
+        return array_at(self._call["inputs"], (len(self.topk_ids), self.layout.input_bytes), np.uint8)
 
     @property
     def choices(self) -> int:
         """Of each row."""
-        return int(self._topk_weights.shape[1])
-
-    @property
-    def sums(self) -> IntRows:
-        """So far, in fixed point: [rows, hidden + 1]."""
-        return self._sums
+        return int(self.topk_ids.shape[1])
 
     def weighted_intermediates(self, expert: int) -> Rows:
         """What its down matrix took, once it has been added, times each row's top-k weight."""
         own, encoding = slice(*self.bounds[expert : expert + 2]), self.layout.forms[expert][_DOWN][0]
-        intermediates = self._intermediates.reshape(len(self.pairs), -1)[own]
+        shape = len(self.pairs), self.layout.intermediate_bytes
+        intermediates = array_at(self._call["intermediates"], shape, np.uint8)[own]
         values = encoding.decode_inputs(intermediates)[:, : self.layout.width]
-        return values * self._topk_weights.ravel()[self.pairs[own], None]
+        return values * self.topk_weights.ravel()[self.pairs[own], None]
 
     def add_sums(self, rows: Ints, sums: IntRows) -> None:
         """Another `FusedMoe`'s `sums`, for some of these rows and other experts."""
-        if sums.shape != (len(rows), self._sums.shape[1]):
+        if sums.shape != (len(rows), self.sums.shape[1]):
             raise ValueError(f"sums {sums.shape} don't belong to {len(rows)} rows")
         for row, own in zip(rows.tolist(), sums, strict=True):  # one at a time, which copies nothing
-            self._sums[row] += own
+            self.sums[row] += own
 
     def add_outputs(self, pairs: Ints, outputs: Rows) -> None:
         """What was computed elsewhere for some of the pairs: [pairs, hidden or more]. It is overwritten."""
         known = len(pairs) == len(outputs) and outputs.shape[1] >= self.layout.hidden
-        if not (
-            known and _add_outputs.run(thread_pool.wake(), pairs, outputs, self._topk_weights, self._sums)
-        ):
+        if not (known and _add_outputs.run(thread_pool.shared, pairs, outputs, self.topk_weights, self.sums)):
             raise ValueError(f"outputs {outputs.shape} don't belong to the pairs {pairs}")
 
     def add(self, memory: Bytes, experts: list[int], offsets: list[int]) -> None:
         """Compute some of the experts, whose records lie at `offsets` in `memory`."""
-        layout, work = self.layout, np.array((experts, offsets), np.int64)
-        buffers = self.bounds, self.pairs, self._topk_weights, self._inputs, self._intermediates, self._sums
-        arguments = layout.fields, layout.width, layout.activate, layout.size, memory, work, *buffers
-        if not _add.run(thread_pool.wake(), *arguments):
+        known = all(0 <= expert < self.layout.experts for expert in experts) and len(experts) == len(offsets)
+        if not (known and all(0 <= offset <= len(memory) - self.layout.size for offset in offsets)):
             raise ValueError(f"experts {experts} at {offsets} don't lie in {len(memory)} bytes")
+        count, base = len(experts), memory.__array_interface__["data"][0]
+        self._experts[:count], self._addresses[:count] = experts, [base + offset for offset in offsets]
+        self._counts[1] = count
+        self._call.run(add)
+        self._counts[1] = 0
 
     def result(self) -> Rows:
-        out = np.empty(self._shape, np.float32)
-        _finish.run(thread_pool.wake(), self._sums, out)
+        out = np.empty((len(self.sums), self.layout.hidden), np.float32)
+        finish.bind(self.sums, out).run()
         return out
 
 
@@ -145,19 +195,9 @@ def _clear_some(index: int, size: int, sums: IntRows) -> None:
             sums[row, column] = 0
 
 
-@kernel
-def _begin(
-    pool: Ints,
-    fields: IntRows,
-    x: Rows,
-    topk_ids: IntRows,
-    inputs: Bytes,
-    sums: IntRows,
-    bounds: Ints,
-    pairs: Ints,
-    wanted: Ints,
-) -> int:
-    """Sort the pairs (row * k + rank) by expert: expert e's are pairs[bounds[e] : bounds[e + 1]]."""
+@helper
+def _sort(topk_ids: IntRows, bounds: Ints, pairs: Ints, wanted: Ints) -> int:
+    """Returns how many experts are wanted."""
     experts, k = len(wanted), topk_ids.shape[1]
     for expert in range(experts + 1):
         bounds[expert] = 0
@@ -180,73 +220,76 @@ def _begin(
         expert = topk_ids[pair // k, pair % k]
         bounds[expert] -= 1
         pairs[bounds[expert]] = pair
-    quantize_rows(pool, fields[_GATE], 1, x, address_of(inputs))
-    size = task_size(pool, len(x), 4)
-    parallel_for(pool, ceil_div(len(x), size), _clear_some(size, sums))
     return count
 
 
+@view_helper
+def _pairs(moe: Moe) -> Ints:
+    pairs: Ints = view(address_of(moe.pairs), moe.pairs.size, np.int64)
+    return pairs
+
+
+@operation(Category.EXPERTS)
+def begin(pool: Ints, moe: Moe, hits: HitCounts) -> int:
+    """Sort and quantise the rows. It exits unless the cache has all their experts."""
+    count = _sort(moe.topk_ids, moe.bounds, _pairs(moe), moe.experts)
+    moe.counts[0], moe.counts[1] = count, 0
+    if count < 0:
+        return EXIT
+    quantize_rows(pool, moe.fields[_GATE], 1, moe.x, moe.inputs)
+    size = task_size(pool, len(moe.x), 4)
+    parallel_for(pool, ceil_div(len(moe.x), size), _clear_some(size, moe.sums))
+    found = find_all(hits, moe.experts[:count], moe.addresses)
+    note(hits, moe.bounds, len(moe.x), count if found else 0)
+    moe.counts[1] = count if found else 0
+    return NEXT if found else EXIT
+
+
 @task
-def _gate_up(
-    index: int,
-    size: int,
-    fields: IntRows,
-    width: int,
-    activation: int,
-    memory: int,
-    work: IntRows,
-    bounds: Ints,
-    pairs: Ints,
-    k: int,
-    inputs: int,
-    intermediates: int,
-) -> None:
+def _gate_up(index: int, size: int, moe: Moe) -> None:
     """A slab of an expert's intermediate, activation(gate·x, up·x), quantised for its down matrix."""
+    fields, width, bounds, pairs, k = moe.fields, moe.width, moe.bounds, _pairs(moe), moe.pairs.shape[1]
     job, slab = divmod(index, ceil_div(width, size))
-    expert, record, down = work[0, job], memory + work[1, job], fields[_DOWN]
+    expert, record, down = moe.experts[job], moe.addresses[job], fields[_DOWN]
     own = fields[3 * expert :]
     gate, up = stack(_SLAB_VALUES, np.float32), stack(_SLAB_VALUES, np.float32)
     addresses, columns = stack(ROW_CHUNK, np.int64), min(size, width - slab * size)
     tile, tiles = slab * size // TILE, ceil_div(columns, TILE)
-    intermediates += slab * size // down[GROUP] * down[INPUT_BYTES]
+    intermediates = moe.intermediates + slab * size // down[GROUP] * down[INPUT_BYTES]
     for first in range(bounds[expert], bounds[expert + 1], ROW_CHUNK):
         rows = addresses[: min(ROW_CHUNK, bounds[expert + 1] - first)]
         for i in range(len(rows)):
-            rows[i] = inputs + pairs[first + i] // k * activation_bytes(fields[_GATE])
+            rows[i] = moe.inputs + pairs[first + i] // k * activation_bytes(fields[_GATE])
         multiply_tiles(own[_GATE], record, tile, tiles, rows, address_of(gate), _SLAB)
         multiply_tiles(own[_UP], record, tile, tiles, rows, address_of(up), _SLAB)
         for i in range(len(rows)):
             intermediate = gate[i * _SLAB : i * _SLAB + columns]
-            call(activation, (address_of(intermediate), address_of(up[i * _SLAB :]), columns))
+            call(moe.activation, (address_of(intermediate), address_of(up[i * _SLAB :]), columns))
             quantize_activations(down, intermediate, intermediates + (first + i) * activation_bytes(down))
 
 
 @task
-def _down(
-    index: int,
-    size: int,
-    fields: IntRows,
-    memory: int,
-    work: IntRows,
-    bounds: Ints,
-    pairs: Ints,
-    topk_weights: Rows,
-    intermediates: int,
-    sums: IntRows,
-) -> None:
+def _down(index: int, size: int, moe: Moe) -> None:
     """Add every expert's output to some columns of the sums, which no other task touches."""
+    fields, bounds, pairs, topk_weights, sums = (
+        moe.fields,
+        moe.bounds,
+        _pairs(moe),
+        moe.topk_weights,
+        moe.sums,
+    )
     hidden, k = sums.shape[1] - 1, topk_weights.shape[1]
     outputs, addresses = stack(_SLAB_VALUES, np.float32), stack(ROW_CHUNK, np.int64)
     stop = min((index + 1) * size, fields[_DOWN, TILES])
-    for job in range(work.shape[1]):
-        expert, record = work[0, job], memory + work[1, job]
+    for job in range(moe.counts[1]):
+        expert, record = moe.experts[job], moe.addresses[job]
         down = fields[3 * expert + _DOWN]
         for tile in range(index * size, stop, _SLAB_TILES):
             tiles = min(_SLAB_TILES, stop - tile)
             for first in range(bounds[expert], bounds[expert + 1], ROW_CHUNK):
                 rows = addresses[: min(ROW_CHUNK, bounds[expert + 1] - first)]
                 for i in range(len(rows)):
-                    rows[i] = intermediates + (first + i) * activation_bytes(down)
+                    rows[i] = moe.intermediates + (first + i) * activation_bytes(down)
                 multiply_tiles(down, record, tile, tiles, rows, address_of(outputs), _SLAB)
                 for i in range(len(rows)):
                     row, rank = divmod(pairs[first + i], k)
@@ -271,39 +314,19 @@ def _add_fixed(output: Any, weight: float, target: Ints) -> bool:
     return fine
 
 
-@kernel
-def _add(
-    pool: Ints,
-    fields: IntRows,
-    width: int,
-    activation: int,
-    record_bytes: int,
-    memory: Bytes,
-    work: IntRows,
-    bounds: Ints,
-    pairs: Ints,
-    topk_weights: Rows,
-    inputs: Bytes,
-    intermediates: Bytes,
-    sums: IntRows,
-) -> bool:
-    jobs = work.shape[1]
-    for job in range(jobs):
-        if not (0 <= work[0, job] < len(bounds) - 1 and 0 <= work[1, job] <= len(memory) - record_bytes):
-            return False
-    base, x, intermediate = address_of(memory), address_of(inputs), address_of(intermediates)
-    slab = _SLAB  # memory is faster in long runs
-    while slab > _LEAST_SLAB and jobs * width < 4 * pool[THREADS] * slab:
+@operation(Category.EXPERTS)
+def add(pool: Ints, moe: Moe) -> int:
+    """Compute the experts that are next. It exits if there are none, since they have yet to be brought."""
+    jobs, slab = moe.counts[1], _SLAB  # memory is faster in long runs
+    if not jobs:
+        return EXIT
+    while slab > _LEAST_SLAB and jobs * moe.width < 4 * pool[THREADS] * slab:
         slab //= 2
-    gate_up = _gate_up(
-        slab, fields, width, activation, base, work, bounds, pairs, topk_weights.shape[1], x, intermediate
-    )
-    parallel_for(pool, jobs * ceil_div(width, slab), gate_up, len(sums) == 1)
-    down = fields[_DOWN]
-    size = max(task_size(pool, down[TILES], 2), min(_SLAB_TILES, task_size(pool, 2 * down[TILES], 2)))
-    project_down = _down(size, fields, base, work, bounds, pairs, topk_weights, intermediate, sums)
-    parallel_for(pool, ceil_div(down[TILES], size), project_down, True)
-    return True
+    parallel_for(pool, jobs * ceil_div(moe.width, slab), _gate_up(slab, moe), len(moe.sums) == 1)
+    tiles = moe.fields[_DOWN, TILES]
+    size = max(task_size(pool, tiles, 2), min(_SLAB_TILES, task_size(pool, 2 * tiles, 2)))
+    parallel_for(pool, ceil_div(tiles, size), _down(size, moe), True)
+    return NEXT
 
 
 @task
@@ -338,7 +361,7 @@ def _finish_some(index: int, size: int, sums: IntRows, out: Rows) -> None:
             out[row, column] = np.float32(sums[row, column]) * unit
 
 
-@kernel
-def _finish(pool: Ints, sums: IntRows, out: Rows) -> None:
+@operation(Category.EXPERTS)
+def finish(pool: Ints, sums: IntRows, out: Rows) -> None:
     size = task_size(pool, len(out), 4)
     parallel_for(pool, ceil_div(len(out), size), _finish_some(size, sums, out))

@@ -5,25 +5,16 @@ A row's logits are one for each stream to read, one for each to write, and a squ
 
 import numpy as np
 
-from coli.compute.cpu.blends import Vectors
 from coli.compute.cpu.intrinsics import stack
 from coli.compute.cpu.isa import LANES
-from coli.compute.cpu.jit import Float32, Floats, Ints, Rows, helper, kernel
+from coli.compute.cpu.jit import Float32, Floats, Ints, Rows, Vectors, helper
+from coli.compute.cpu.operation import operation
 from coli.compute.cpu.rowwise import exponentiate, largest
-from coli.compute.cpu.thread_pool import parallel_for, task, thread_pool
+from coli.compute.cpu.thread_pool import parallel_for, task
 from coli.compute.cpu.vector import exp, load, splat, store
 
 MAX_STREAMS = LANES
 _SQUARE = MAX_STREAMS**2
-
-
-def read_streams(x: Vectors, logits: Rows, eps: float) -> Rows:
-    """Σ (sigmoid(logits[i]) + eps) * x[i]."""
-    if len(logits) != len(x) or not logits.shape[1] >= x.shape[1] <= MAX_STREAMS:
-        raise ValueError(f"logits {logits.shape} don't fit streams {x.shape}")
-    out = np.empty((len(x), x.shape[2]), np.float32)
-    _read.run(thread_pool.wake(), x, logits, eps, out)
-    return out
 
 
 @task
@@ -37,17 +28,10 @@ def _read_row(row: int, x: Vectors, logits: Rows, eps: float, out: Rows) -> None
         store(out[row], column, total)
 
 
-@kernel
-def _read(pool: Ints, x: Vectors, logits: Rows, eps: Float32, out: Rows) -> None:
+@operation()
+def read_streams(pool: Ints, x: Vectors, logits: Rows, eps: Float32, out: Rows) -> None:
+    """Σ (sigmoid(logits[i]) + eps) * x[i]."""
     parallel_for(pool, len(x), _read_row(x, logits, eps, out))
-
-
-def write_streams(x: Vectors, y: Rows, logits: Rows, rounds: int, eps: float) -> None:
-    """In place, x[j] = 2 sigmoid(logit) * y + Σ square[i, j] * x[i], once the square is balanced."""
-    rows, streams, width = x.shape
-    if (y.shape, logits.shape) != ((rows, width), (rows, streams * (2 + streams))) or streams > MAX_STREAMS:
-        raise ValueError(f"rows {y.shape} and logits {logits.shape} don't fit streams {x.shape}")
-    _write.run(thread_pool.wake(), x, y, logits, rounds, eps)
 
 
 @helper
@@ -68,7 +52,7 @@ def _balance(logits: Floats, size: int, rounds: int, eps: float, square: Floats)
 
 
 @task
-def _write_row(row: int, x: Vectors, y: Rows, logits: Rows, rounds: int, eps: float) -> None:
+def _write_row(row: int, x: Vectors, y: Rows, logits: Rows, rounds: int, eps: float, out: Vectors) -> None:
     streams, shares = x.shape[1], stack(MAX_STREAMS, np.float32)
     square, before = stack(_SQUARE, np.float32), stack(_SQUARE, np.float32)
     store(shares, 0, 2 / (1 + exp(0 - load(logits[row], streams))))
@@ -80,9 +64,12 @@ def _write_row(row: int, x: Vectors, y: Rows, logits: Rows, rounds: int, eps: fl
             total = load(y[row], column) * shares[j]
             for i in range(streams):
                 total += load(before, i * LANES) * square[i * streams + j]
-            store(x[row, j], column, total)
+            store(out[row, j], column, total)
 
 
-@kernel
-def _write(pool: Ints, x: Vectors, y: Rows, logits: Rows, rounds: int, eps: Float32) -> None:
-    parallel_for(pool, len(x), _write_row(x, y, logits, rounds, eps))
+@operation()
+def write_streams(
+    pool: Ints, x: Vectors, y: Rows, logits: Rows, rounds: int, eps: Float32, out: Vectors
+) -> None:
+    """out[j] = 2 sigmoid(logit) * y + Σ square[i, j] * x[i], once the square is balanced."""
+    parallel_for(pool, len(x), _write_row(x, y, logits, rounds, eps, out))

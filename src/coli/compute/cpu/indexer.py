@@ -5,65 +5,48 @@ import numpy as np
 from coli.compute.cpu.attention import clear
 from coli.compute.cpu.intrinsics import address_of, stack, view
 from coli.compute.cpu.isa import LANES
-from coli.compute.cpu.jit import IntRows, Ints, Rows, helper, kernel
+from coli.compute.cpu.jit import Bytes, Ints, Rows, Vectors, helper
 from coli.compute.cpu.latent_attention import (
     KEY_VALUES,
     KEYS,
     LANE_VALUES,
     SCORES,
-    HeadRows,
-    PagedRows,
-    Positions,
+    Entries,
+    Selection,
     fetch,
     heads_to_lanes,
     score,
+    visible,
 )
-from coli.compute.cpu.paging import SlotMapping
-from coli.compute.cpu.thread_pool import ceil_div, parallel_for, task, thread_pool
+from coli.compute.cpu.operation import JUMP, NEXT, Category, operation
+from coli.compute.cpu.thread_pool import ceil_div, parallel_for, task
 from coli.compute.cpu.vector import lane_sum, load, maximum
 
-SCORES_AT_ONCE = 1 << 21  # bounds the memory, however long the sequence
-_SPAN = 16 * KEYS  # positions that a task scores
-
-
-def select_keys(q: HeadRows, weights: Rows, keys: PagedRows, slots: SlotMapping, k: int) -> Positions:
-    """For each row the k positions up to its own with the highest Σ weights[head] * relu(q[head] · key).
-
-    They ascend, and a tie goes to the earlier one. A row with no more than k to choose from gets zeros.
-    """
-    fields, out = keys.fields(slots, q.shape), np.zeros((len(q), k), np.int32)
-    if weights.shape != q.shape[:2] or k < 1:
-        raise ValueError(f"weights {weights.shape} don't fit queries {q.shape}, or {k} keys are too few")
-    scores = np.empty((min(len(q), max(1, SCORES_AT_ONCE // slots.longest)), slots.longest), np.float32)
-    for first in range(0, len(q), len(scores)):
-        rows = slice(first, first + len(scores))
-        where = fields, slots.table.pages, slots.rows[rows]
-        _select.run(thread_pool.wake(), *where, q[rows], weights[rows], scores, out[rows])
-    return out
+SCORES_AT_ONCE = 1 << 20  # bounds the memory, unless one row has more
+_SPAN = 16 * KEYS  # entries that a task scores
 
 
 @task
 def _score_some(
-    index: int, fields: Ints, pages: IntRows, slots: IntRows, q: HeadRows, weights: Rows, k: int, out: Rows
+    index: int, routine: int, entries: Entries, first_row: int, q: Vectors, weights: Rows, k: int, out: Rows
 ) -> None:
-    row, span = divmod(index, ceil_div(out.shape[1], _SPAN))
-    start, stop = span * _SPAN, min((span + 1) * _SPAN, slots[row, 1] + 1)
-    if start >= stop or slots[row, 1] < k:
+    n, span = divmod(index, ceil_div(out.shape[1], _SPAN))
+    row = first_row + n
+    start, stop = span * _SPAN, min((span + 1) * _SPAN, visible(entries, row))
+    if start >= stop or visible(entries, row) <= k:
         return
     queries, keys = stack(LANE_VALUES, np.float32), stack(KEY_VALUES, np.float32)
     scores = stack(SCORES, np.float32)
-    clear(out[row][start:stop])
+    clear(out[n][start:stop])
     for head in range(0, q.shape[1], LANES):
         heads_to_lanes(q[row][head:], 1, queries)
         for first in range(start, stop, KEYS):
             count = min(KEYS, stop - first)
             for i in range(count):
-                fetch(fields, pages[slots[row, 0]], first + i, keys, i)
-            score(fields, keys, count, queries, scores)
+                fetch(entries, row, first + i, keys, i)
+            score(routine, entries.width, keys, count, queries, scores)
             for i in range(count):
-                out[row, first + i] += lane_sum(
-                    maximum(load(scores, i * LANES), 0) * load(weights[row], head)
-                )
+                out[n, first + i] += lane_sum(maximum(load(scores, i * LANES), 0) * load(weights[row], head))
 
 
 @helper
@@ -75,8 +58,9 @@ def _count_from(ranks: Ints, least: int) -> int:
 
 
 @task
-def _choose(row: int, slots: IntRows, scores: Rows, out: Positions) -> None:
-    k, ranks = out.shape[1], view(address_of(scores[row]), slots[row, 1] + 1, np.int32)
+def _choose(n: int, entries: Entries, first_row: int, scores: Rows, out: Selection) -> None:
+    row, k = first_row + n, out.shape[1]
+    ranks = view(address_of(scores[n]), visible(entries, row), np.int32)
     if len(ranks) <= k:
         return
     for i in range(len(ranks)):  # integers in the order of the floats
@@ -93,17 +77,32 @@ def _choose(row: int, slots: IntRows, scores: Rows, out: Positions) -> None:
             taken += 1
 
 
-@kernel
-def _select(
-    pool: Ints,
-    fields: Ints,
-    pages: IntRows,
-    slots: IntRows,
-    q: HeadRows,
-    weights: Rows,
-    scores: Rows,
-    out: Positions,
+@helper
+def _most_visible(entries: Entries) -> int:
+    most = 0
+    for row in range(len(entries.slots)):
+        most = max(most, visible(entries, row))
+    return most
+
+
+@operation(Category.ATTENTION)
+def skip_unless_more(entries: Entries, k: int) -> int:
+    """Jump if no row has more than k entries to choose from."""
+    return NEXT if _most_visible(entries) > k else JUMP
+
+
+@operation(Category.ATTENTION)
+def select(
+    pool: Ints, routine: int, entries: Entries, q: Vectors, weights: Rows, scratch: Bytes, out: Selection
 ) -> None:
-    tasks = len(q) * ceil_div(scores.shape[1], _SPAN)
-    parallel_for(pool, tasks, _score_some(fields, pages, slots, q, weights, out.shape[1], scores))
-    parallel_for(pool, len(q), _choose(slots, scores, out))
+    """For each row the entries with the highest Σ weights[head] * relu(q[head] · key).
+
+    They ascend, and a tie goes to the earlier one. A row with no more to choose from than it takes gets none.
+    """
+    most = max(1, _most_visible(entries))
+    at_once = len(scratch) // (4 * most)
+    for first in range(0, len(q), at_once):
+        scores = view(address_of(scratch), (min(at_once, len(q) - first), most), np.float32)
+        job = _score_some(routine, entries, first, q, weights, out.shape[1], scores)
+        parallel_for(pool, len(scores) * ceil_div(most, _SPAN), job)
+        parallel_for(pool, len(scores), _choose(entries, first, scores, out))

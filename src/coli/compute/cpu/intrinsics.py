@@ -1,5 +1,6 @@
-"""What compiled code needs and Numba lacks: stack arrays, calls by address, and atomics."""
+"""What compiled code needs and Numba lacks: stack arrays, raw memory, calls by address, and atomics."""
 
+from itertools import accumulate
 from typing import Any
 
 from llvmlite import ir
@@ -12,11 +13,11 @@ from coli.compute.cpu.isa import IS_ARM, IS_X86, Generic, i32, i64
 from coli.compute.cpu.jit import ROUTINE_ARITY
 
 
-def _array(context: Any, builder: ir.IRBuilder, kind: Any, pointer: ir.Value, *shape: ir.Value) -> Any:
+def make_array(context: Any, builder: ir.IRBuilder, kind: Any, pointer: ir.Value, *shape: ir.Value) -> Any:
     array = context.make_array(kind)(context, builder)
     size = i64(kind.dtype.bitwidth // 8)
     data = builder.bitcast(pointer, array.data.type)
-    strides = [*(builder.mul(columns, size) for columns in shape[1:]), size]
+    strides = [*accumulate(reversed(shape[1:]), builder.mul, initial=size)][::-1]
     populate_array(array, data=data, shape=shape, strides=strides, itemsize=size, meminfo=None)
     return array._getvalue()
 
@@ -30,7 +31,7 @@ def stack(_typing: Any, length: Any, dtype: Any) -> Any:
         with builder.goto_entry_block():  # Numba's alloca_once would fill it, which LLVM is slow to compile
             room = builder.alloca(context.get_data_type(kind.dtype), length.literal_value)
         room.align = 64
-        return _array(context, builder, kind, room, values[0])
+        return make_array(context, builder, kind, room, values[0])
 
     return kind(length, dtype), generate
 
@@ -43,7 +44,7 @@ def view(_typing: Any, address: Any, length: Any, dtype: Any) -> Any:
 
     def generate(context: Any, builder: ir.IRBuilder, _signature: Any, values: Any) -> Any:
         shape = cgutils.unpack_tuple(builder, values[1]) if rows else values[1:2]
-        return _array(context, builder, kind, builder.inttoptr(values[0], cgutils.voidptr_t), *shape)
+        return make_array(context, builder, kind, builder.inttoptr(values[0], cgutils.voidptr_t), *shape)
 
     return kind(types.int64, types.UniTuple(types.int64, 2) if rows else types.int64, dtype), generate
 
@@ -57,17 +58,35 @@ def address_of(_typing: Any, array: Any) -> Any:
 
 
 @intrinsic
-def call(_typing: Any, address: Any, arguments: Any) -> Any:
-    """Call a C function with a tuple of integers. It may take fewer than a routine does."""
+def copy_bytes(_typing: Any, target: Any, source: Any, size: Any) -> Any:
+    """Between addresses, which may overlap."""
 
     def generate(context: Any, builder: ir.IRBuilder, _signature: Any, values: Any) -> Any:
-        given = cgutils.unpack_tuple(builder, values[1])
-        kind = ir.FunctionType(ir.VoidType(), [i64] * ROUTINE_ARITY)
-        unused = [i64(ir.Undefined)] * (ROUTINE_ARITY - len(given))
-        builder.call(builder.inttoptr(values[0], kind.as_pointer()), given + unused)
+        pointers = (builder.inttoptr(address, cgutils.voidptr_t) for address in values[:2])
+        cgutils.raw_memmove(builder, *pointers, values[2], 1)
         return context.get_dummy_value()
 
-    return types.void(types.int64, types.UniTuple(types.int64, len(arguments))), generate
+    return types.void(types.int64, types.int64, types.int64), generate
+
+
+def _caller(returns: bool) -> Any:
+    @intrinsic
+    def call(_typing: Any, address: Any, arguments: Any) -> Any:
+        def generate(context: Any, builder: ir.IRBuilder, _signature: Any, values: Any) -> Any:
+            given = cgutils.unpack_tuple(builder, values[1])
+            kind = ir.FunctionType(i64 if returns else ir.VoidType(), [i64] * ROUTINE_ARITY)
+            unused = [i64(ir.Undefined)] * (ROUTINE_ARITY - len(given))
+            result = builder.call(builder.inttoptr(values[0], kind.as_pointer()), given + unused)
+            return result if returns else context.get_dummy_value()
+
+        result = types.int64 if returns else types.void
+        return result(types.int64, types.UniTuple(types.int64, len(arguments))), generate
+
+    return call
+
+
+# Call a C function with a tuple of integers. It may take fewer than a routine does.
+call, call_for_result = _caller(returns=False), _caller(returns=True)
 
 
 def _cell(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:

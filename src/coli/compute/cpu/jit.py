@@ -1,15 +1,14 @@
 """How kernels are compiled and cached.
 
-A `kernel` is called from Python, a `helper` from kernels, and a `routine` is generated LLVM IR that
-kernels reach through its address, so that one kernel serves every encoding.
+A `kernel` is called from Python, an `operation` from a tape, and a `helper` from either. A `routine` is
+generated LLVM IR that they reach through its address, so that one kernel serves every encoding.
 """
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Generic, ParamSpec, TypeVar, cast
+from typing import Annotated, Any, Generic, ParamSpec, TypeVar, cast
 
 import numba
 import numpy as np
@@ -34,6 +33,7 @@ Ints = Annotated[NDArray[np.int64], types.int64[::1]]
 IntRows = Annotated[NDArray[np.int64], types.int64[:, ::1]]
 Floats = Annotated[NDArray[np.float32], types.float32[::1]]
 Rows = Annotated[NDArray[np.float32], types.float32[:, ::1]]
+Vectors = Annotated[NDArray[np.float32], types.float32[:, :, ::1]]  # several for each row
 Float32 = Annotated[float, types.float32]
 
 TARGET: tuple[str, str, str] = cpu_target.target_context.codegen().magic_tuple()  # triple, CPU, features
@@ -74,24 +74,8 @@ def _compile(name: str, function: Callable[..., Any], make: Callable[[], Any], *
 class Kernel(Generic[P, R]):
     """A function that is compiled, or loaded from disk, on its first call. It releases the GIL."""
 
-    _all: ClassVar[list["Kernel[Any, Any]"]] = []
-
     def __init__(self, function: Callable[P, R]) -> None:
         self._function = function
-        self._all.append(self)
-
-    @classmethod
-    @contextmanager
-    def observed(cls, wrap: Callable[[str, Callable[..., Any]], Callable[..., Any]]) -> Iterator[None]:
-        """Meanwhile each kernel that is loaded runs as wrap(its module's name, itself)."""
-        plain = {each: each.run for each in cls._all if "run" in vars(each)}
-        try:
-            for each, run in plain.items():
-                each.run = wrap(each._function.__module__, run)
-            yield
-        finally:
-            for each, run in plain.items():
-                each.run = run
 
     @cached_property
     def run(self) -> Callable[P, R]:
@@ -114,15 +98,20 @@ def helper(function: Callable[P, R]) -> Callable[P, R]:
     return cast(Callable[P, R], numba.njit(**options, **_OPTIONS)(function))
 
 
+def view_helper(function: Callable[P, R]) -> Callable[P, R]:
+    """One that returns an array, which without Numba's runtime only an inlined function may."""
+    return cast(Callable[P, R], numba.njit(inline="always", **_OPTIONS)(function))
+
+
 ROUTINE_ARITY = 8
 _emitters: dict[str, Callable[..., None]] = {}
 _c_functions: dict[str, Any] = {}
 
 
-def c_function(function: Callable[..., None], name: str) -> Any:
+def c_function(function: Callable[..., int | None], name: str, returns: bool = False) -> Any:
     """Compile a function of integers, for kernels to call by its `address`. `name` identifies it."""
     if name not in _c_functions:
-        signature = (types.int64,) * function.__code__.co_argcount, types.void
+        signature = (types.int64,) * function.__code__.co_argcount, types.int64 if returns else types.void
         _c_functions[name] = _compile(name, function, partial(CFunc, function, signature, {}, dict(_OPTIONS)))
     return _c_functions[name]
 

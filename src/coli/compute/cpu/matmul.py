@@ -1,13 +1,12 @@
 """Tiled matrices times rows of floats."""
 
-from typing import Any
-
 import numpy as np
 
 from coli.compute.cpu.intrinsics import address_of, call, stack, view
 from coli.compute.cpu.isa import LANES, NATIVE, Generic
-from coli.compute.cpu.jit import Bytes, Floats, Ints, Rows, helper, kernel
+from coli.compute.cpu.jit import Bytes, Floats, IntRows, Ints, Rows, helper, kernel
 from coli.compute.cpu.microkernels import tile_product
+from coli.compute.cpu.operation import EXIT, NEXT, Category, operation
 from coli.compute.cpu.panels import MOST_ROWS
 from coli.compute.cpu.thread_pool import ceil_div, parallel_for, task, task_size, thread_pool
 from coli.compute.cpu.vector import (
@@ -24,7 +23,7 @@ from coli.compute.cpu.vector import (
 from coli.compute.encodings import TILE, Encoding
 
 # What compiled code knows of a matrix is a row of integers with these fields.
-ROUTINE, GROUP, INPUT_BYTES, INTEGER_INPUTS, GROUPS, TILES, TILE_BYTES, START, FACTOR = range(9)
+ROUTINE, GROUP, INPUT_BYTES, INTEGER_INPUTS, GROUPS, TILES, TILE_BYTES, START, FACTOR, FIELDS = range(10)
 ROW_CHUNK = MOST_ROWS  # rows that go through the weights together, while their inputs stay in the cache
 
 
@@ -73,8 +72,6 @@ class Matrix:
         self.fields = np.array(describe(encoding, rows, columns, data.ctypes.data, isa))
         self.activation_bytes = heads * encoding.activation_bytes(columns)
         self._width = len(self.tiles) * TILE
-        plain = heads == 1 and self._width == rows
-        self.inputs_kind = (encoding.group, encoding.integer_inputs, columns) if plain else None
 
     def __call__(self, x: Rows) -> Rows:
         """x [n, heads * columns] times the transpose of the weights: [n, heads * rows]."""
@@ -85,7 +82,8 @@ class Matrix:
             )
         out = np.empty((count, self._width), np.float32)
         activations = np.empty(count * self.activation_bytes, np.uint8)
-        _multiply.run(thread_pool.wake(), self.fields, self.heads, x, activations, out)
+        products = np.array([[self.fields.ctypes.data, out.ctypes.data]])
+        multiply.bind(np.ascontiguousarray(x), self.heads, activations.ctypes.data, products).run()
         if self.rows % TILE:
             unpadded = out.reshape(count, self.heads, -1)[..., : self.rows]
             return np.ascontiguousarray(unpadded).reshape(count, -1)
@@ -95,27 +93,6 @@ class Matrix:
         """Some rows of the weights, as floats."""
         values = np.ascontiguousarray(self.encoding.decode_rows(self.tiles, rows)[:, : self.columns])
         return values * self.factor if len(self.factor) else values
-
-
-def products(x: Rows, first: Any, second: Any, third: Any = None) -> list[Rows]:
-    """What each matrix gives for x. If they take the same inputs, that is one job for the thread pool."""
-    matrices = (first, second) if third is None else (first, second, third)
-    if not share_inputs(x.shape[1], *matrices):
-        return [each(x) for each in matrices]
-    outs = [np.empty((len(x), matrix.rows), np.float32) for matrix in matrices]
-    fields = first.fields, second.fields, matrices[-1].fields
-    activations = np.empty(len(x) * first.activation_bytes, np.uint8)
-    _multiply_all.run(thread_pool.wake(), len(outs), *fields, x, activations, outs[0], outs[1], outs[-1])
-    return outs
-
-
-def share_inputs(columns: int, first: Any, *others: Any) -> bool:
-    """Whether all lie in RAM, have no heads or padded rows, and take rows of that length, quantised alike."""
-    kind = getattr(first, "inputs_kind", None)
-    for other in others:
-        if getattr(other, "inputs_kind", None) != kind:
-            return False
-    return kind is not None and first.columns == columns
 
 
 class ActivationQuantizer:
@@ -129,7 +106,7 @@ class ActivationQuantizer:
         if x.shape[1] != self._columns:
             raise ValueError(f"rows of {x.shape[1]} values don't fit {self._columns} columns")
         out = np.empty(len(x) * self._bytes, np.uint8)
-        _quantize_all.run(thread_pool.wake(), self._fields, self._heads, x, out)
+        _quantize_all.run(thread_pool.shared, self._fields, self._heads, x, out)
         return out.reshape(len(x), self._bytes)
 
 
@@ -196,86 +173,41 @@ def _quantize_all(pool: Ints, matrix: Ints, heads: int, x: Rows, out: Bytes) -> 
 
 
 @helper
-def _multiply_part(index: int, size: int, matrix: Ints, heads: int, activations: int, out: Rows) -> None:
+def _tasks(matrix: Ints, heads: int, size: int, rows: int) -> int:
+    return heads * ceil_div(rows, ROW_CHUNK) * ceil_div(matrix[TILES], size)
+
+
+@task
+def _multiply_some(index: int, size: int, rows: int, heads: int, activations: int, products: IntRows) -> None:
+    n, matrix = 0, view(products[0, 0], FIELDS, np.int64)
+    while index >= _tasks(matrix, heads, size, rows):
+        index, n = index - _tasks(matrix, heads, size, rows), n + 1
+        matrix = view(products[n, 0], FIELDS, np.int64)
     share, part = divmod(index, ceil_div(matrix[TILES], size))
     chunk, head = divmod(share, heads)
     row, tiles = chunk * ROW_CHUNK, min(size, matrix[TILES] - part * size)
-    inputs = stack(ROW_CHUNK, np.int64)[: min(ROW_CHUNK, len(out) - row)]
+    inputs = stack(ROW_CHUNK, np.int64)[: min(ROW_CHUNK, rows - row)]
     for i in range(len(inputs)):
         inputs[i] = activations + ((row + i) * heads + head) * activation_bytes(matrix)
-    tile = head * matrix[TILES] + part * size
-    multiply_tiles(matrix, 0, tile, tiles, inputs, address_of(out[row]) + 4 * TILE * tile, out.shape[1])
+    tile, width = head * matrix[TILES] + part * size, heads * matrix[TILES] * TILE
+    multiply_tiles(matrix, 0, tile, tiles, inputs, products[n, 1] + 4 * (row * width + TILE * tile), width)
 
 
-@task
-def _multiply_some(index: int, size: int, matrix: Ints, heads: int, activations: int, out: Rows) -> None:
-    _multiply_part(index, size, matrix, heads, activations, out)
+@operation(Category.DENSE)
+def multiply(pool: Ints, x: Rows, heads: int, activations: int, products: IntRows) -> int:
+    """Matrices that take the same quantised inputs, in one job. It exits if one of them isn't in RAM.
 
-
-@helper
-def _tasks(matrix: Ints, size: int, rows: int) -> int:
-    return ceil_div(rows, ROW_CHUNK) * ceil_div(matrix[TILES], size)
-
-
-@helper
-def multiply_rows(pool: Ints, matrix: Ints, heads: int, x: Rows, activations: int, out: Rows) -> None:
-    """`activations` is the address of room for the inputs."""
-    quantize_rows(pool, matrix, heads, x, activations)
-    size = task_size(pool, heads * matrix[TILES], min(2, len(x)))
-    job = _multiply_some(size, matrix, heads, activations, out)
-    parallel_for(pool, heads * _tasks(matrix, size, len(x)), job, len(x) <= ROW_CHUNK)
-
-
-@kernel
-def _multiply(pool: Ints, matrix: Ints, heads: int, x: Rows, activations: Bytes, out: Rows) -> None:
-    multiply_rows(pool, matrix, heads, x, address_of(activations), out)
-
-
-@task
-def _multiply_one_of(
-    index: int, size: int, a: Ints, b: Ints, c: Ints, activations: int, out_a: Rows, out_b: Rows, out_c: Rows
-) -> None:
-    matrix, out = a, out_a
-    if index >= _tasks(a, size, len(out)):
-        index, matrix, out = index - _tasks(a, size, len(out)), b, out_b
-        if index >= _tasks(b, size, len(out)):
-            index, matrix, out = index - _tasks(b, size, len(out)), c, out_c
-    _multiply_part(index, size, matrix, 1, activations, out)
-
-
-@helper
-def multiply_all(
-    pool: Ints,
-    count: int,
-    a: Ints,
-    b: Ints,
-    c: Ints,
-    x: Rows,
-    activations: int,
-    one: Rows,
-    two: Rows,
-    three: Rows,
-) -> None:
-    """With a `count` of 2, `c` and `three` are left out."""
-    quantize_rows(pool, a, 1, x, activations)
-    size = task_size(pool, a[TILES] + b[TILES] + (count - 2) * c[TILES], min(2, len(x)))
-    tasks = _tasks(a, size, len(x)) + _tasks(b, size, len(x)) + (count - 2) * _tasks(c, size, len(x))
-    parallel_for(
-        pool, tasks, _multiply_one_of(size, a, b, c, activations, one, two, three), len(x) <= ROW_CHUNK
-    )
-
-
-@kernel
-def _multiply_all(
-    pool: Ints,
-    count: int,
-    a: Ints,
-    b: Ints,
-    c: Ints,
-    x: Rows,
-    activations: Bytes,
-    one: Rows,
-    two: Rows,
-    three: Rows,
-) -> None:
-    multiply_all(pool, count, a, b, c, x, address_of(activations), one, two, three)
+    A product is the address of a matrix's fields, and that of its output: [rows, heads, whole tiles].
+    `activations` is that of room for the inputs.
+    """
+    tiles = tasks = 0
+    for n in range(len(products)):
+        if not products[n, 0]:
+            return EXIT
+        tiles += heads * view(products[n, 0], FIELDS, np.int64)[TILES]
+    quantize_rows(pool, view(products[0, 0], FIELDS, np.int64), heads, x, activations)
+    size = task_size(pool, tiles, min(2, len(x)))
+    for n in range(len(products)):
+        tasks += _tasks(view(products[n, 0], FIELDS, np.int64), heads, size, len(x))
+    parallel_for(pool, tasks, _multiply_some(size, len(x), heads, activations, products), len(x) <= ROW_CHUNK)
+    return NEXT

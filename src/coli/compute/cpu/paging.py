@@ -1,68 +1,65 @@
-"""Where the rows of a batch find their sequences' KV pages."""
+"""Where the rows of a batch find their tokens, positions, KV pages and recurrent state."""
 
-from copy import copy
-from functools import cached_property
-from typing import Any
+from array import array
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import NamedTuple
 
-import numpy as np
-
-from coli.compute.cpu.jit import Bytes, IntRows, Ints
+from coli.compute.cpu.jit import IntRows, Ints, helper
 
 PAGE_TOKENS = 64
+# The columns of `slots`, which has a row for each of the batch's. SNAPSHOT is the address of a recurrent
+# state that is to be as it is after this row, or 0.
+TOKEN, SEQUENCE, POSITION, SNAPSHOT, WANTED, SLOT_COLUMNS = range(6)
+# The columns of `sequences`. From PAGES on come the numbers of its pages.
+START, CERTAIN, OLD, NEW, VALID, POOL, PAGE_BYTES, PAGES = range(8)
 
 
-class PageTable:
-    """Where a batch's sequences keep their KV cache. Their rows follow each other in the batch."""
+class Span(NamedTuple):
+    """One sequence's rows in a batch."""
 
-    def __init__(
-        self, pool: Bytes | list[Bytes], page_bytes: int, spans: list[tuple[int, int, list[int]]]
-    ) -> None:
-        """Each span is a sequence's first new position, its number of new rows, and its pages.
-
-        `pool` is one buffer of pages, or a buffer for each.
-        """
-        self._pool = pool  # the addresses below last as long as it does
-        self.page_bytes = page_bytes
-        self.pages = np.zeros((len(spans), max(len(pages) for _, _, pages in spans)), np.int64)
-        self.rows = 0
-        runs = []  # sequence, first row, first position, rows: runs that lie in one page
-        for sequence, (start, count, pages) in enumerate(spans):
-            if not 0 <= start < start + count <= len(pages) * PAGE_TOKENS:
-                raise ValueError(f"positions {start} to {start + count} don't lie in pages {pages}")
-            self.pages[sequence, : len(pages)] = _addresses(pool, page_bytes, pages)
-            for page in range(start - start % PAGE_TOKENS, start + count, PAGE_TOKENS):
-                first, stop = max(page, start), min(page + PAGE_TOKENS, start + count)
-                runs.append((sequence, self.rows + first - start, first, stop - first))
-            self.rows += count
-        self.runs = np.array(runs[::-1], np.int64)  # the longest walks start first
-        self._spans = spans
-
-    @cached_property
-    def slots(self) -> IntRows:
-        """Each row's sequence and position."""
-        rows = [(n, start + i) for n, (start, count, _) in enumerate(self._spans) for i in range(count)]
-        return np.array(rows, np.int64)
-
-
-def _addresses(pool: Bytes | list[Bytes], page_bytes: int, pages: list[int]) -> Ints:
-    if isinstance(pool, list):
-        if all(pool[page].nbytes == page_bytes for page in pages):
-            return np.array([pool[page].ctypes.data for page in pages])
-    elif min(pages) >= 0 and (max(pages) + 1) * page_bytes <= len(pool):
-        return np.array(pages) * page_bytes + pool.ctypes.data
-    raise ValueError(f"these positions don't lie in pages of the pool: {pages}")
+    tokens: Sequence[int]
+    start: int  # the first one's position
+    pages: Sequence[int] = ()
+    outputs: int | None = None  # how many of the last rows anyone takes the output of, if not all
+    draft_tokens: int = 0  # how many of the last may be taken back
+    # Addresses of recurrent state: as it is before these rows, and where they leave it.
+    old: int = 0
+    new: int = 0
+    valid: int = 0  # the length of the sequence when `new` was last its state
+    snapshots: Mapping[int, int] = MappingProxyType({})  # by length
 
 
 class SlotMapping:
-    """Some rows of a batch."""
+    """The two tables, one after the other in `words`. `pool` is the address of page 0."""
 
-    def __init__(self, table: PageTable, rows: slice) -> None:
-        self.table, self.rows = table, table.slots[rows]
-        self.longest = int(self.rows[:, 1].max()) + 1
+    def __init__(self, spans: Sequence[Span], pool: int = 0, page_bytes: int = 0) -> None:
+        slots, sequences = list[int](), list[int]()
+        self.width = PAGES + max(len(span.pages) for span in spans)
+        self.in_pages = True  # whether all positions lie in the pages
+        for number, (tokens, start, pages, outputs, drafts, old, new, valid, snapshots) in enumerate(spans):
+            stop = start + len(tokens)
+            self.in_pages &= 0 <= start <= stop <= len(pages) * PAGE_TOKENS
+            wanted = start if outputs is None else stop - outputs
+            for position, token in enumerate(tokens, start):
+                slots += token, number, position, snapshots.get(position + 1, 0), position >= wanted
+            sequences += start, stop - drafts, old, new, valid, pool, page_bytes, *pages
+            sequences += [0] * (self.width - PAGES - len(pages))
+        self.rows, self.sequences = len(slots) // SLOT_COLUMNS, len(spans)
+        self.words = array("q", slots + sequences)
 
-    def entries(self, tokens: int, among: Any = slice(None)) -> "SlotMapping":
-        """With each row's latest entry of so many tokens, or -1, in the place of its position."""
-        slots = copy(self)
-        slots.rows, slots.longest = self.rows[among].copy(), self.longest // tokens
-        slots.rows[:, 1] = (slots.rows[:, 1] + 1) // tokens - 1
-        return slots
+
+@helper
+def page_address(sequence: Ints, page: int) -> int:
+    return sequence[POOL] + sequence[PAGES + page] * sequence[PAGE_BYTES]
+
+
+@helper
+def run_end(slots: IntRows, first: int, by_page: bool) -> int:
+    """Where the rows end that follow `first` in its sequence, up to a snapshot, and perhaps a page's end."""
+    stop = first + 1
+    while stop < len(slots) and slots[stop, SEQUENCE] == slots[first, SEQUENCE]:
+        if slots[stop - 1, SNAPSHOT] or (by_page and slots[stop, POSITION] % PAGE_TOKENS == 0):
+            break
+        stop += 1
+    return stop

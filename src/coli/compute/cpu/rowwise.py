@@ -1,66 +1,44 @@
-"""Operations on each row by itself: norms, residual sums, rope, softmax and top-k."""
+"""Operations on each row by itself: norms, rope and softmax."""
 
 import numpy as np
 
+from coli.compute.cpu.intrinsics import address_of, copy_bytes, stack
 from coli.compute.cpu.isa import LANES
-from coli.compute.cpu.jit import Float32, Floats, IntRows, Ints, Rows, helper, kernel
-from coli.compute.cpu.thread_pool import ceil_div, parallel_for, task, task_size, thread_pool
-from coli.compute.cpu.vector import (
-    count_from,
-    exp,
-    first_lane,
-    lane_max,
-    lane_sum,
-    load,
-    maximum,
-    splat,
-    store,
-    where,
-)
+from coli.compute.cpu.jit import Float32, Floats, IntRows, Ints, Rows, helper
+from coli.compute.cpu.operation import operation
+from coli.compute.cpu.paging import POSITION
+from coli.compute.cpu.thread_pool import ceil_div, parallel_for, task, task_size
+from coli.compute.cpu.vector import count_from, exp, lane_max, lane_sum, load, maximum, splat, store, where
 
-_LEAST_ROWS = 4  # fewer aren't worth another thread's while
-_LOWEST = np.finfo(np.float32).min  # out here, or loading the kernel would import much of Numba, and SciPy
-
-
-def rms_norm(x: Rows, weight: Floats, eps: float) -> Rows:
-    if x.shape[1] != len(weight):
-        raise ValueError(f"rows of {x.shape[1]} values don't fit a norm of {len(weight)}")
-    out = np.empty(x.shape, np.float32)
-    _rms_norm.run(thread_pool.wake(), x, weight, eps, out)
-    return out
+LEAST_ROWS = 4  # fewer aren't worth another thread's while
+MAX_ROTATED = 1024
+# Which values of a head rope pairs: those half a head apart, or neighbours. Neighbours end up in halves, in
+# keys and queries alike, which leaves their products as they are. UNDO_NEIGHBOURS is the way back.
+HALVES, NEIGHBOURS, UNDO_NEIGHBOURS = range(3)
 
 
 @task
 def _norm_some(index: int, size: int, x: Rows, weight: Floats, eps: float, out: Rows) -> None:
     for row in range(index * size, min((index + 1) * size, len(x))):
-        squares = splat(0)
-        for i in range(0, len(weight), LANES):
-            values = load(x[row], i)
-            squares += values * values
-        factor = np.float32(1) / np.sqrt(lane_sum(squares) / np.float32(len(weight)) + eps)
-        for i in range(0, len(weight), LANES):
-            store(out[row], i, load(x[row], i) * factor * load(weight, i))
+        for first in range(0, x.shape[1], len(weight)):
+            head, result, squares = x[row][first:][: len(weight)], out[row][first:][: len(weight)], splat(0)
+            for i in range(0, len(weight), LANES):
+                values = load(head, i)
+                squares += values * values
+            factor = np.float32(1) / np.sqrt(lane_sum(squares) / np.float32(len(weight)) + eps)
+            for i in range(0, len(weight), LANES):
+                store(result, i, load(head, i) * factor * load(weight, i))
 
 
-@kernel
-def _rms_norm(pool: Ints, x: Rows, weight: Floats, eps: Float32, out: Rows) -> None:
-    norm_rows(pool, x, weight, eps, out)
-
-
-@helper
-def norm_rows(pool: Ints, x: Rows, weight: Floats, eps: float, out: Rows) -> None:
-    size = task_size(pool, len(x), _LEAST_ROWS)
+@operation()
+def rms_norm(pool: Ints, x: Rows, weight: Floats, eps: Float32, out: Rows) -> None:
+    """Each len(weight) values by themselves."""
+    size = task_size(pool, len(x), LEAST_ROWS)
     parallel_for(pool, ceil_div(len(x), size), _norm_some(size, x, weight, eps, out))
 
 
-def layer_norm(x: Rows, weight: Floats, bias: Floats, eps: float) -> Rows:
-    centred = np.empty(x.shape, np.float32)
-    _centre.run(x, centred)
-    return rms_norm(centred, weight, eps) + bias
-
-
-@kernel
-def _centre(x: Rows, out: Rows) -> None:
+@operation()
+def centre(x: Rows, out: Rows) -> None:
     for row in range(len(x)):
         total = splat(0)
         for i in range(0, x.shape[1], LANES):
@@ -69,45 +47,14 @@ def _centre(x: Rows, out: Rows) -> None:
             store(out[row], i, load(x[row], i) - lane_sum(total) / np.float32(x.shape[1]))
 
 
-def accumulate(x: Rows, update: Rows, scale: float = 1.0) -> None:
-    """x += update * scale."""
-    if x.shape != update.shape:
-        raise ValueError(f"can't add {update.shape} to {x.shape}")
-    _accumulate.run(thread_pool.wake(), x, update, scale)
-
-
-@task
-def _accumulate_some(index: int, size: int, x: Rows, update: Rows, scale: float) -> None:
-    for row in range(index * size, min((index + 1) * size, len(x))):
-        for i in range(0, x.shape[1], LANES):
-            store(x[row], i, load(x[row], i) + load(update[row], i) * scale)
-
-
-@kernel
-def _accumulate(pool: Ints, x: Rows, update: Rows, scale: Float32) -> None:
-    accumulate_rows(pool, x, update, scale)
-
-
-@helper
-def accumulate_rows(pool: Ints, x: Rows, update: Rows, scale: float) -> None:
-    size = task_size(pool, len(x), _LEAST_ROWS)
-    parallel_for(pool, ceil_div(len(x), size), _accumulate_some(size, x, update, scale))
-
-
-def rope_cos_sin(positions: Ints, frequencies: Floats) -> Rows:
-    """For each position the cosines, then the sines, of position * frequency."""
-    cos_sin = np.empty((len(positions), 2 * len(frequencies)), np.float32)
-    _rope_cos_sin.run(positions, frequencies, cos_sin)
-    return cos_sin
-
-
-@kernel
-def _rope_cos_sin(positions: Ints, frequencies: Floats, cos_sin: Rows) -> None:
-    for row in range(len(positions)):
+@operation()
+def rope_cos_sin(slots: IntRows, shift: int, frequencies: Floats, cos_sin: Rows) -> None:
+    """For each row the cosines, then the sines, of (position + shift) * frequency."""
+    for row in range(len(slots)):
         for i in range(len(frequencies)):
             # Models are trained on angles rounded to float32. The rest is exact arithmetic on float64,
             # which unlike a library's sine gives the same bits at any batch size.
-            angle = np.float64(np.float32(positions[row]) * frequencies[i])
+            angle = np.float64(np.float32(slots[row, POSITION] + shift) * frequencies[i])
             angle -= 2 * np.pi * np.int64(angle / (2 * np.pi) + 0.5)
             cosine = sine = 1.0
             for n in range(22, 0, -2):
@@ -116,41 +63,55 @@ def _rope_cos_sin(positions: Ints, frequencies: Floats, cos_sin: Rows) -> None:
             cos_sin[row, i], cos_sin[row, len(frequencies) + i] = cosine, sine * angle
 
 
-def rotate(x: Rows, cos_sin: Rows) -> None:
-    """Rope, in place: within each head, value i is paired with value i + half."""
-    if len(x) != len(cos_sin) or x.shape[1] % cos_sin.shape[1]:
-        raise ValueError(f"cos_sin {cos_sin.shape} don't fit heads in {x.shape}")
-    _rotate.run(thread_pool.wake(), x, cos_sin)
+@helper
+def _turn(values: Floats, cos_sin: Floats, sign: float) -> None:
+    half = len(cos_sin) // 2
+    first, second = values[:half], values[half:]
+    for i in range(0, half, LANES):
+        a, b = load(first, i), load(second, i)
+        cosine, sine = load(cos_sin, i), load(cos_sin, half + i) * sign
+        store(first, i, a * cosine - b * sine)
+        store(second, i, b * cosine + a * sine)
 
 
 @task
-def _rotate_some(index: int, size: int, x: Rows, cos_sin: Rows) -> None:
-    half = cos_sin.shape[1] // 2
+def _rotate_some(
+    index: int, size: int, x: Rows, cos_sin: Rows, head_dim: int, start: int, pairing: int, out: Rows
+) -> None:
+    half, halves = cos_sin.shape[1] // 2, stack(MAX_ROTATED, np.float32)[: cos_sin.shape[1]]
     for row in range(index * size, min((index + 1) * size, len(x))):
-        for head in range(0, x.shape[1], 2 * half):
-            first, second = x[row][head : head + half], x[row][head + half : head + 2 * half]
-            for i in range(0, half, LANES):
-                a, b = load(first, i), load(second, i)
-                cosine, sine = load(cos_sin[row], i), load(cos_sin[row], half + i)
-                store(first, i, a * cosine - b * sine)
-                store(second, i, b * cosine + a * sine)
+        copy_bytes(address_of(out[row]), address_of(x[row]), 4 * x.shape[1])
+        for head in range(start, x.shape[1], head_dim):
+            own = out[row][head : head + 2 * half]
+            if pairing != HALVES:
+                copy_bytes(address_of(halves), address_of(own), 8 * half)
+            for i in range(half if pairing == NEIGHBOURS else 0):
+                own[i], own[half + i] = halves[2 * i], halves[2 * i + 1]
+            undoes = pairing == UNDO_NEIGHBOURS
+            _turn(halves if undoes else own, cos_sin[row], -1 if undoes else 1)
+            for i in range(half if undoes else 0):
+                own[2 * i], own[2 * i + 1] = halves[i], halves[half + i]
 
 
-@kernel
-def _rotate(pool: Ints, x: Rows, cos_sin: Rows) -> None:
-    rotate_rows(pool, x, cos_sin)
+@operation()
+def rotate(pool: Ints, x: Rows, cos_sin: Rows, head_dim: int, start: int, pairing: int, out: Rows) -> None:
+    """Rope on as many values of each head as `cos_sin` has, from `start` on."""
+    size = task_size(pool, len(x), LEAST_ROWS)
+    parallel_for(pool, ceil_div(len(x), size), _rotate_some(size, x, cos_sin, head_dim, start, pairing, out))
 
 
-@helper
-def rotate_rows(pool: Ints, x: Rows, cos_sin: Rows) -> None:
-    size = task_size(pool, len(x), _LEAST_ROWS)
-    parallel_for(pool, ceil_div(len(x), size), _rotate_some(size, x, cos_sin))
+@operation()
+def log_length(slots: IntRows, earliest: int, floor: int, slope: float, out: Rows) -> None:
+    """1 + slope * log(length / floor), and 1 for a shorter context."""
+    for row in range(len(slots)):
+        out[row, 0] = 1 + slope * np.log(max(1.0, (slots[row, POSITION] - earliest + 1) / floor))
 
 
-def softmax(x: Rows) -> Rows:
-    out = np.empty(x.shape, np.float32)
-    _softmax.run(thread_pool.wake(), x, out)
-    return out
+@operation()
+def zero_before(slots: IntRows, x: Rows, position: int, out: Rows) -> None:
+    for row in range(len(x)):
+        for i in range(0, x.shape[1], LANES):
+            store(out[row], i, splat(0) if slots[row, POSITION] < position else load(x[row], i))
 
 
 @helper
@@ -172,68 +133,15 @@ def exponentiate(row: Floats, shift: float, out: Floats) -> float:
     return lane_sum(total)
 
 
-@helper
-def _softmax_row(row: Floats, out: Floats) -> None:
-    total = exponentiate(row, largest(row), out)
-    for i in range(0, len(row), LANES):
-        store(out, i, load(out, i) / total)
-
-
 @task
 def _softmax_some(index: int, size: int, x: Rows, out: Rows) -> None:
     for row in range(index * size, min((index + 1) * size, len(x))):
-        _softmax_row(x[row], out[row])
+        total = exponentiate(x[row], largest(x[row]), out[row])
+        for i in range(0, x.shape[1], LANES):
+            store(out[row], i, load(out[row], i) / total)
 
 
-@kernel
-def _softmax(pool: Ints, x: Rows, out: Rows) -> None:
-    size = task_size(pool, len(x), _LEAST_ROWS)
+@operation()
+def softmax(pool: Ints, x: Rows, out: Rows) -> None:
+    size = task_size(pool, len(x), LEAST_ROWS)
     parallel_for(pool, ceil_div(len(x), size), _softmax_some(size, x, out))
-
-
-def top_k(scores: Rows, k: int, with_softmax: bool = False) -> tuple[IntRows, Rows]:
-    """The indices and values of each row's k largest, best first. A tie goes to the lower index.
-
-    With `with_softmax`, the values go through a softmax.
-    """
-    count, width = scores.shape
-    if not 0 < k <= width:
-        raise ValueError(f"can't choose {k} of {width}")
-    ids, values = np.empty((count, k), np.int64), np.empty((count, k), np.float32)
-    scratch = np.empty((-(-count // _LEAST_ROWS), width), np.float32)
-    _top_k.run(thread_pool.wake(), scores, scratch, ids, values, int(with_softmax))
-    return ids, values
-
-
-@task
-def _top_k_some(
-    index: int, scores: Rows, scratch: Rows, ids: IntRows, values: Rows, with_softmax: int
-) -> None:
-    left = scratch[index]
-    for row in range(index * _LEAST_ROWS, min((index + 1) * _LEAST_ROWS, len(scores))):
-        for i in range(0, len(left), LANES):  # a NaN ranks last, and the choices stay distinct
-            store(left, i, maximum(_LOWEST, load(scores[row], i)))
-        for rank in range(ids.shape[1]):
-            top, at = largest(left), 0
-            for i in range(0, len(left), LANES):
-                at = i + first_lane(where(load(left, i) < top, 1, 0) < 1)
-                if at < i + LANES:
-                    break
-            ids[row, rank], values[row, rank] = at, scores[row, at]
-            left[at] = -np.inf
-        if with_softmax:
-            _softmax_row(values[row], values[row])
-
-
-@kernel
-def _top_k(pool: Ints, scores: Rows, scratch: Rows, ids: IntRows, values: Rows, with_softmax: int) -> None:
-    top_k_rows(pool, scores, scratch, ids, values, with_softmax)
-
-
-@helper
-def top_k_rows(
-    pool: Ints, scores: Rows, scratch: Rows, ids: IntRows, values: Rows, with_softmax: int
-) -> None:
-    parallel_for(
-        pool, ceil_div(len(scores), _LEAST_ROWS), _top_k_some(scores, scratch, ids, values, with_softmax)
-    )

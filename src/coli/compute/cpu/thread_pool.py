@@ -4,6 +4,9 @@ A kernel posts a job of numbered tasks to the pool and starts on them itself. Wo
 find them, so nobody waits for a thread that a disk reader or another program has pushed off its core.
 Tasks that are alike lie in a queue for each thread, which then reads one contiguous range of the weights.
 Numba's own thread layers wait for every thread at every call, and the fast ones aren't on every machine.
+
+A worker that finds nothing to do for a millisecond sleeps on a lock, and the next job wakes it. Neither takes
+the interpreter's lock.
 """
 
 import atexit
@@ -12,6 +15,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,16 +24,29 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from coli.compute.cpu.intrinsics import atomic_add, atomic_load, atomic_swap, call, pause, stack
+from coli.compute.cpu.intrinsics import (
+    address_of,
+    atomic_add,
+    atomic_load,
+    atomic_swap,
+    call,
+    pause,
+    stack,
+    view,
+)
 from coli.compute.cpu.isa import i64
-from coli.compute.cpu.jit import ROUTINE_ARITY, Ints, helper, kernel
+from coli.compute.cpu.jit import ROUTINE_ARITY, Ints, c_function, helper, kernel
+from coli.utils.settings import MAX_THREADS
 
 # Cells of the array that the threads share, which kernels take as `pool`.
 # Those that threads fight over have a cache line each.
-THREADS, YIELD, BUSY, FINISHED, UNCLAIMED = 0, 1, 16, 48, 64
+THREADS, DISPATCH, YIELD, ACQUIRE, RELEASE = range(5)  # all but the first are C functions
+BUSY, FINISHED, UNCLAIMED = 16, 48, 64
 BY_WORKERS = FINISHED + 1  # in a line that whoever adds to it is about to take anyway
 FUNCTION, ARGUMENTS, TASKS, QUEUES = range(32, 36)  # the job
 MOST_QUEUES, _LINE = 8, 16  # each queue has a cell of UNCLAIMED, a line after the one before
+ASLEEP = UNCLAIMED + MOST_QUEUES * _LINE  # from here a flag for each worker, and then its lock
+LOCKS, POOL_CELLS = ASLEEP + MAX_THREADS, ASLEEP + 2 * MAX_THREADS
 SPINS_PER_YIELD = 256
 SPINS_BEFORE_SLEEP = 200 * SPINS_PER_YIELD  # about a millisecond: longer than the gaps in a forward pass
 _RENDEZVOUS_SPINS = 200 * SPINS_BEFORE_SLEEP
@@ -94,10 +111,20 @@ def _wait(pool: Ints, spins: int) -> int:
 
 
 @helper
-def parallel_for(pool: Ints, tasks: int, job: ParallelJob, alike: bool = False) -> None:
-    """Run a job's tasks on the pool, and return when all are done. Unless `alike`, they begin in order."""
-    function, arguments = job
-    if tasks == 1 or atomic_swap(pool, BUSY, 1):  # busy: another Python thread has the pool
+def _wake_some(pool: Ints, threads: int, most: int = 2) -> None:
+    """Each takes a system call, so as a rule only two, who wake others in turn."""
+    woken = 0
+    for rank in range(1, threads):
+        if atomic_load(pool, ASLEEP + rank) and atomic_swap(pool, ASLEEP + rank, 0):
+            call(pool[RELEASE], (pool[LOCKS + rank],))
+            woken += 1
+            if woken == most:
+                return
+
+
+def _dispatch(address: int, tasks: int, function: int, arguments: int, alike: int) -> None:
+    pool = view(address, POOL_CELLS, np.int64)
+    if atomic_swap(pool, BUSY, 1):  # another Python thread has the pool
         for index in range(tasks):
             call(function, (index, arguments))
         return
@@ -105,11 +132,22 @@ def parallel_for(pool: Ints, tasks: int, job: ParallelJob, alike: bool = False) 
     pool[QUEUES] = queues = max(1, min(pool[THREADS], MOST_QUEUES)) if alike else 1
     for queue in range(queues - 1, -1, -1):
         atomic_swap(pool, UNCLAIMED + queue * _LINE, (queue + 1) * tasks // queues - queue * tasks // queues)
+    _wake_some(pool, pool[THREADS])
     _run_queues(pool, 0, queues)
     spins = 0
     while atomic_load(pool, FINISHED) < tasks:
         spins = _wait(pool, spins)
     atomic_swap(pool, BUSY, 0)
+
+
+@helper
+def parallel_for(pool: Ints, tasks: int, job: ParallelJob, alike: bool = False) -> None:
+    """Run a job's tasks on the pool, and return when all are done. Unless `alike`, they begin in order."""
+    function, arguments = job
+    if tasks == 1:
+        call(function, (0, arguments))
+    else:
+        call(pool[DISPATCH], (address_of(pool), tasks, function, arguments, np.int64(alike)))
 
 
 @helper
@@ -124,11 +162,38 @@ def task_size(pool: Ints, items: int, least: int) -> int:
     return least * max(1, items // (least * 4 * pool[THREADS]))
 
 
+@helper
+def outnumbers(pool: Ints, tasks: int) -> bool:
+    """Whether so many tasks are too few to keep the threads evenly busy."""
+    return bool(tasks < 2 * pool[THREADS])
+
+
+@helper
+def _sleep(pool: Ints, rank: int) -> None:
+    """Whoever clears the flag releases the lock. A job that is posted after the flag is set sees it."""
+    atomic_swap(pool, ASLEEP + rank, 1)
+    threads = atomic_add(pool, THREADS, 0)
+    needed = threads == 0  # to end
+    for queue in range(MOST_QUEUES if rank < threads else 0):
+        needed |= atomic_add(pool, UNCLAIMED + queue * _LINE, 0) > 0
+    if not (needed and atomic_swap(pool, ASLEEP + rank, 0)):
+        call(pool[ACQUIRE], (pool[LOCKS + rank], 1))
+        _wake_some(pool, pool[THREADS])
+
+
 @kernel
 def _work(pool: Ints, rank: int) -> None:
+    """A worker's life. As rank 0, it ends all the others'."""
+    if not rank:
+        atomic_swap(pool, THREADS, 0)
+        _wake_some(pool, MAX_THREADS, MAX_THREADS)
     spins = 0
-    while spins < SPINS_BEFORE_SLEEP and rank < atomic_load(pool, THREADS):
-        spins = 0 if _run_queues(pool, rank, min(pool[THREADS], MOST_QUEUES)) else _wait(pool, spins)
+    while atomic_load(pool, THREADS):
+        if spins >= SPINS_BEFORE_SLEEP or rank >= atomic_load(pool, THREADS):
+            _sleep(pool, rank)
+            spins = 0
+        else:
+            spins = 0 if _run_queues(pool, rank, min(pool[THREADS], MOST_QUEUES)) else _wait(pool, spins)
 
 
 @task
@@ -161,46 +226,50 @@ class ThreadPool:
             sched_yield = ctypes.windll.kernel32.SwitchToThread
         else:
             sched_yield = ctypes.CDLL(None).sched_yield
-        self._shared = np.zeros(UNCLAIMED + MOST_QUEUES * _LINE, np.int64)
-        self._shared[THREADS], self._shared[YIELD] = 1, ctypes.cast(sched_yield, ctypes.c_void_p).value or 0
-        self._workers: list[tuple[threading.Thread, threading.Event]] = []
-        self._lock = threading.Lock()
-        self._someone_sleeps = False
+        cells = np.zeros(POOL_CELLS + _LINE, np.int64)
+        self._shared = cells[-cells.ctypes.data // 8 % _LINE :][:POOL_CELLS]
+        self._shared[THREADS] = 1
+        # Python's own locks are the one way to sleep that every system has.
+        functions = (
+            sched_yield,
+            ctypes.pythonapi.PyThread_acquire_lock,
+            ctypes.pythonapi.PyThread_release_lock,
+        )
+        self._shared[YIELD : RELEASE + 1] = [
+            ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions
+        ]
+        self._workers: list[threading.Thread] = []
+        self._lock, self._threads = threading.Lock(), 1
+        vars(self).pop("shared", None)
+        vars(self).pop("address", None)
+
+    @cached_property
+    def shared(self) -> Ints:
+        """The array in which kernels post jobs."""
+        self._shared[DISPATCH] = c_function(_dispatch, "dispatch").address
+        return self._shared
+
+    @cached_property
+    def address(self) -> int:
+        return self.shared.ctypes.data
 
     def use(self, threads: int) -> None:
         """Set how many threads kernels run on from now, the caller's included."""
+        if threads == self._threads:
+            return
         with self._lock:
-            if threads != self._shared[THREADS]:
-                self._shared[THREADS] = threads
-                self._someone_sleeps = True
             for rank in range(len(self._workers) + 1, threads):
-                wakeup = threading.Event()
+                self._shared[LOCKS + rank] = _held_lock()
                 thread = threading.Thread(
-                    target=self._serve,
-                    args=(_work.run, rank, wakeup),
-                    name=f"coli-kernel-{rank}",
-                    daemon=True,
+                    target=_work.run, args=(self.shared, rank), name=f"coli-kernel-{rank}", daemon=True
                 )
                 thread.start()
-                self._workers.append((thread, wakeup))
-
-    def wake(self) -> Ints:
-        """Wake the workers, and return the shared array, for a kernel to post jobs in."""
-        if self._someone_sleeps:
-            self._someone_sleeps = False
-            for _, wakeup in self._workers[: self._shared[THREADS] - 1]:
-                wakeup.set()
-        return self._shared
-
-    def outnumbers(self, tasks: int) -> bool:
-        """Whether so many tasks are too few to keep the threads evenly busy."""
-        return bool(tasks < 2 * self._shared[THREADS])
+                self._workers.append(thread)
+            self._shared[THREADS] = self._threads = threads
 
     def worker_ids(self) -> list[int]:
         """The system's ids of the workers now in use."""
-        return [
-            thread.native_id for thread, _ in self._workers[: self._shared[THREADS] - 1] if thread.native_id
-        ]
+        return [thread.native_id for thread in self._workers[: self._threads - 1] if thread.native_id]
 
     @property
     def worker_tasks(self) -> int:
@@ -209,27 +278,23 @@ class ThreadPool:
 
     def concurrent_threads(self) -> int:
         """How many threads can be seen inside a job's tasks at the same time."""
-        present, rendezvous = np.zeros(self._shared[THREADS] + 1, np.int64), _rendezvous.run
-        for _ in range(3):  # a worker that is just falling asleep misses one job
-            if not present[-1]:
-                rendezvous(self.wake(), present)
+        present = np.zeros(self._threads + 1, np.int64)
+        _rendezvous.run(self.shared, present)
         return int(present[1:].sum())
-
-    def _serve(self, work: Callable[[Ints, int], None], rank: int, wakeup: threading.Event) -> None:
-        pool = self._shared
-        while pool[THREADS]:
-            work(pool, rank)
-            self._someone_sleeps = True
-            if pool[UNCLAIMED:].max() <= 0 or rank >= pool[THREADS]:
-                wakeup.wait()
-                wakeup.clear()
 
     def _shut_down(self) -> None:
         # Nobody may be inside compiled code when the interpreter frees it.
-        self._shared[THREADS] = 0
-        for thread, wakeup in self._workers:
-            wakeup.set()
+        if self._workers:
+            _work.run(self._shared, 0)
+        for thread in self._workers:
             thread.join()
+
+
+def _held_lock() -> int:
+    allocate = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+    lock: int = allocate()
+    ctypes.pythonapi.PyThread_acquire_lock(ctypes.c_void_p(lock), 1)
+    return lock
 
 
 thread_pool = ThreadPool()

@@ -83,7 +83,9 @@ def check_experts(device: Device, encoding: Encoding, activation: Activation) ->
         [[1], [3], [10], [300], [0], [np.nan]], np.float32
     )
     choices = np.zeros((len(x), 1), np.int64), np.ones((len(x), 1), np.float32)
-    here, there = (FusedMoe(ExpertLayout([form], _HIDDEN, _WIDTH, activation), x, *choices) for _ in range(2))
+    here, there = (
+        FusedMoe.of(ExpertLayout([form], _HIDDEN, _WIDTH, activation), x, *choices) for _ in range(2)
+    )
     here.add(record, [0], [0])
     with DeviceAllocator(device) as allocator:
         queue, address = allocator.queue(_WORK_BYTES), allocator.reserve(len(record))

@@ -50,7 +50,7 @@ def quantize(weights: Rows, encoding: Encoding, importance: Floats | None = None
         viterbi.encode(weights, weighing, encoding, out)
     else:
         tables = *_tables(encoding.codebook), packing(encoding)
-        _quantize.run(thread_pool.wake(), weights, weighing, encoding.bits, encoding.group, *tables, out)
+        _quantize.run(thread_pool.shared, weights, weighing, encoding.bits, encoding.group, *tables, out)
     return out
 
 

@@ -30,7 +30,7 @@ def encode(weights: Rows, importance: Floats, encoding: Encoding, out: Bytes) ->
     """`out` is zeroed, and `importance` has a value for every column of every group."""
     codebook = _padded_codebook(encoding.codebook)
     reach = _REACH[len(encoding.codebook)] * -encoding.codebook[0]
-    _encode.run(thread_pool.wake(), weights, importance, codebook, encoding.bits, reach, out)
+    _encode.run(thread_pool.shared, weights, importance, codebook, encoding.bits, reach, out)
 
 
 @cache

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from coli.compute.cpu.fused_moe import ExpertLayout, FusedMoe
 from coli.compute.cpu.jit import IntRows, Ints, Rows
 from coli.engine.cluster.members import Member, Members
 from coli.engine.cluster.node import NodeReply
@@ -28,14 +29,16 @@ def row_bytes(hidden: int, fanout: int) -> int:
 
 
 class ClusterExperts:
+    skips_hits = False
+
     def __init__(self, local: CpuExperts, memory: Hierarchy, members: Members, fanout: int) -> None:
         self.local, self.memory, self.members, self.fanout = local, memory, members, fanout
 
-    def start(self, layer: int, x: Rows, topk_ids: IntRows, topk_weights: Rows) -> Pending:
-        return _Layer(self, layer, x.copy(), topk_ids.copy(), topk_weights.copy())
+    def layout(self, layer: int) -> ExpertLayout:
+        return self.local.layout(layer)
 
-    def wants_prefetch(self, layer: int) -> bool:
-        return self.local.wants_prefetch(layer)
+    def start(self, layer: int, moe: FusedMoe) -> Pending:
+        return _Layer(self, layer, moe)
 
     def expect(self, layer: int, topk_ids: IntRows, certain: bool = False) -> None:
         """Workers are told without a reply, so their disks work while the driver attends."""
@@ -63,13 +66,11 @@ def _note_end(ended: SimpleQueue[tuple[Future[NodeReply], float]], call: Future[
 
 
 class _Layer:
-    def __init__(
-        self, cluster: ClusterExperts, layer: int, x: Rows, topk_ids: IntRows, topk_weights: Rows
-    ) -> None:
-        self._cluster, self._layer, self._routed = cluster, layer, (x, topk_ids, topk_weights)
+    def __init__(self, cluster: ClusterExperts, layer: int, moe: FusedMoe) -> None:
+        x, topk_ids, _ = self._routed = moe.x, moe.topk_ids, moe.topk_weights
+        self._cluster, self._layer, self._moe = cluster, layer, moe
         self._traffic, local, members = cluster.memory.cache.traffic, cluster.local, cluster.members
-        self._moe = moe = local.moe(layer, x, topk_ids, topk_weights)
-        self._routing = routing = local.noted(layer, moe, topk_ids)
+        self._routing = routing = local.noted(layer, moe)
         self._waiting = deque[_Partial]()
         self._calls: dict[Future[NodeReply], tuple[_Partial, float]] = {}  # and when each was sent
         self._ended = SimpleQueue[tuple[Future[NodeReply], float]]()
@@ -89,7 +90,7 @@ class _Layer:
         self._work = local.compute(layer, moe, routing._replace(own=self._own.experts))
         self._count(members.driver, len(self._own.experts), self._traffic.hits - hits)
 
-    def result(self) -> Rows:
+    def finish(self) -> None:
         traffic = self._traffic
         self._finish_own()
         while self._calls:
@@ -103,7 +104,6 @@ class _Layer:
                 self._take(part, future.result(), ended - sent)
             del future  # and its sums, before more are asked for
             self._send()
-        return self._moe.result()
 
     def _finish_own(self) -> None:
         traffic, reads = self._traffic, self._cluster.memory.reads
@@ -188,7 +188,7 @@ class _Layer:
     def _redo_here(self, experts: list[int], rows: Ints, counted: frozenset[int]) -> None:
         local, traffic = self._cluster.local, self._traffic
         hits, misses = traffic.hits, traffic.misses
-        moe = local.moe(self._layer, *self._of_rows(rows))
+        moe = FusedMoe.of(local.layout(self._layer), *self._of_rows(rows))
         local.compute(self._layer, moe, Routing(experts, [1] * len(experts), experts)).finish()
         self._moe.add_sums(rows, moe.sums)
         found = min(len(counted), traffic.hits - hits)

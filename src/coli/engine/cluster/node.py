@@ -4,11 +4,13 @@ import operator
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from coli.compute.cpu.fused_moe import FusedMoe
 from coli.compute.cpu.jit import IntRows, Rows
 from coli.compute.cpu.thread_pool import thread_pool
 from coli.compute.selfcheck import Check, check_expert_predictor, check_fused_moe, check_kernels
@@ -59,7 +61,7 @@ class ExpertNode:
         self._numa, self._activation = Numa.choose(settings.numa, here), model.activation()
         thread_pool.use(settings.threads_on(here))
         self._numa.pin(thread_pool.worker_ids())
-        checks: list[Check] = [check_fused_moe, check_expert_predictor, *model.activation_checks()]
+        checks: list[Check] = [partial(check_fused_moe, self._activation), check_expert_predictor]
         check_kernels([layout.precision.experts], checks, progress)
         self._vram = Planner(model, layout, store, settings, budget, progress).for_worker()
         self._facts = facts_of(store, self._vram.ram, settings)
@@ -124,7 +126,7 @@ class ExpertNode:
         if rows >= self._room or now > self._room_until:
             self._room, self._room_until = rows, now + _ROOM_SECONDS
         with self._loaded.serving(self._room, timed=False):
-            moe = self._experts.moe(layer, x, topk_ids, topk_weights)
+            moe = FusedMoe.of(self._experts.layout(layer), x, topk_ids, topk_weights)
             self._experts.compute(layer, moe, routing).finish()
         return moe.sums, traffic.misses - misses
 

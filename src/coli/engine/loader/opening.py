@@ -12,7 +12,7 @@ from coli.checkpoint.layout import Layout
 from coli.checkpoint.sidecars import CONFIG
 from coli.checkpoint.store import Store
 from coli.checkpoint.weight_spec import INDEXER
-from coli.compute.selfcheck import Check, check_expert_predictor, check_kernels
+from coli.compute.selfcheck import Check, check_expert_predictor, check_kernels, checks_of
 from coli.engine.loader.colibri import open_colibri
 from coli.engine.loader.planner import has_coarse_mtp_head, needs_of
 from coli.engine.loader.sources import runnable_folder
@@ -39,7 +39,7 @@ def open_model(
 
     def before_converting(family: Family, layout: Layout) -> None:
         check_share(settings.model, layout, bool(settings.cluster))
-        affordable(needs_of(family.model_class(family.config, layout.precision.kv_value_bytes), layout, 0))
+        affordable(needs_of(family.model_class(family.config, layout)))
 
     folder = runnable_folder(settings.model, settings.home_folder, progress, before_converting)
     family, store, template = open_store(folder, settings, progress)
@@ -48,7 +48,9 @@ def open_model(
         progress.notice("Inputs stay floats: this is slower, and changes the output a little.")
         store.layout = store.layout.with_float_inputs()
     model = sized_model(family, store.layout, settings, progress)
-    checks: list[Check] = [*model.kernel_checks(), *model.activation_checks(), check_expert_predictor]
+    drafts = store.layout.spec.draft and settings.draft != 0
+    tapes = (model.with_mtp_head(settings.draft) if drafts else model).tapes
+    checks: list[Check] = [*checks_of(tapes.values()), check_expert_predictor]
     check_kernels(store.layout.precision.encodings, checks, progress)
     return Opened(store, model, template)
 
@@ -79,7 +81,7 @@ def check_share(model: str | Path, layout: Layout, in_cluster: bool) -> None:
 def sized_model(family: Family, layout: Layout, settings: Settings, progress: Progress) -> Model[Any]:
     """It has no weights yet."""
     config = _with_kept_keys(family.config, layout, settings, progress)
-    return family.model_class(config, layout.precision.kv_value_bytes)
+    return family.model_class(config, layout)
 
 
 def _with_kept_keys(config: Any, layout: Layout, settings: Settings, progress: Progress) -> Any:

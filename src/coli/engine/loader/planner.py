@@ -51,7 +51,7 @@ class Planner:
         """Those that compute this model just as the CPU does."""
         layout, settings, progress = self.layout, self.settings, self.progress
         records = [record for layer in layout.experts_in_use(drafts=True) for record in layer]
-        precision, size = layout.precision, needs_of(self.model, layout, 0).dense
+        precision, size = layout.precision, needs_of(self.model).dense
         size += sum(record.size for record in records)
 
         def check(device: Device) -> None:
@@ -78,12 +78,12 @@ class Planner:
         model, layout, settings = self.model, self.layout, self.settings
         grown, (width, hidden) = self._grown_since(rss_before), layout.expert_shape
         if settings.draft and layout.spec.draft:
-            model = model.with_mtp_head(layout.spec.draft)
+            model = model.with_mtp_head(settings.draft)
         intermediates = model.config.num_experts_per_tok * layout.precision.experts.activation_bytes(width)
         needs = Needs(
             runtime=self._scratch_bytes,
             dense=0,
-            experts=needs_of(model, layout, 0).experts,
+            experts=needs_of(model).experts,
             page=1,  # it has no KV cache, but a plan divides by this
             row=_BYTES_OF_A_VALUE * hidden + intermediates,
             longest=STREAMED_CHUNK,
@@ -104,7 +104,7 @@ class Planner:
 
     def _fitted(self, grown: int, in_transit: int = 0) -> Fitted:
         def alone(model: Model[Any]) -> Plan:
-            needs = needs_of(model, self.layout, self._scratch_bytes)
+            needs = needs_of(model, self._scratch_bytes)
             return plan_for(replace(needs, row=needs.row + in_transit), self.budget, self.settings, grown)
 
         model, plan = self._with_mtp_head_if_it_pays(alone)
@@ -112,15 +112,15 @@ class Planner:
 
     def _with_mtp_head_if_it_pays(self, alone: Callable[[Model[Any]], Plan]) -> tuple[Model[Any], Plan]:
         model, layout, depth = self.model, self.layout, self.settings.draft
-        if not (draft := layout.spec.draft) or depth == 0 or not _draft_experts_agree(layout):
+        if not layout.spec.draft or depth == 0 or not _draft_experts_agree(layout):
             return model, alone(model)
         if depth:
-            return (drafting := model.with_mtp_head(draft, depth)), alone(drafting)
+            return (drafting := model.with_mtp_head(depth)), alone(drafting)
         without = alone(model)
         roomy = sum(without.quotas) >= LEAST_CACHED_FOR_DRAFTS * without.experts
         if roomy and not has_coarse_mtp_head(layout):
             with suppress(BudgetTooSmall):
-                return (drafting := model.with_mtp_head(draft)), alone(drafting)
+                return (drafting := model.with_mtp_head(depth)), alone(drafting)
         return model, without
 
     def _with_gpus(self, alone: Plan) -> VramPlan:
@@ -134,19 +134,9 @@ class Planner:
         return plan
 
 
-def needs_of(model: Model[Any], layout: Layout, runtime: int) -> Needs:
-    longest, top_k = model.config.max_position_embeddings, model.config.num_experts_per_tok
-    needs = Needs.of(
-        layout,
-        model.page_bytes,
-        longest,
-        top_k,
-        runtime + model.extra_ubatch_bytes,
-        model.dense_rows,
-        model.extra_row_bytes,
-        model.drafts,
-        model.recurrent_bytes,
-    )
+def needs_of(model: Model[Any], runtime: int = 0) -> Needs:
+    tapes = [tape for tape in model.tapes.values() if tape.graph.uses_pages or tape.graph.attention_costs]
+    needs = Needs.of(model.layout, tapes, runtime, model.drafts)
     return replace(needs, grammars=grammar_bytes(model.config.vocab_size, LEAST_WORK_BYTES))
 
 

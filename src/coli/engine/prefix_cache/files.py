@@ -6,14 +6,12 @@ A file holds a signature, a nonce, and then the page and any recurrent state und
 
 import hashlib
 import hmac
-import json
-import math
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from cryptography.exceptions import InvalidTag
@@ -129,22 +127,6 @@ def read_page(folder: Path, key: PageKey, most: int) -> memoryview:
         if size >= _WORTH_UNCACHING:
             _leave_cache(file, written=False)
     return content
-
-
-def pack(recurrent: Mapping[str, NDArray[Any]]) -> list[memoryview]:
-    """Bytes in pieces, and no copy: the arrays can be a good part of the memory budget."""
-    header = json.dumps([(name, array.dtype.name, array.shape) for name, array in recurrent.items()])
-    return [memoryview(header.encode() + b"\n"), *(a.ravel().view(np.uint8).data for a in recurrent.values())]
-
-
-def unpack(packed: memoryview) -> dict[str, NDArray[Any]]:
-    header = bytes(packed[:_LARGEST_HEADER]).partition(b"\n")[0]
-    values = packed[len(header) + 1 :]
-    recurrent, start = {}, 0
-    for name, dtype, shape in json.loads(header):
-        recurrent[name] = np.frombuffer(values, dtype, math.prod(shape), start).reshape(shape).copy()
-        start += recurrent[name].nbytes
-    return recurrent
 
 
 def _avoid_cache(file: BinaryIO) -> None:

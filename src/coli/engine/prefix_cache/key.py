@@ -24,12 +24,14 @@ def kv_key(store: Store, model: Model[Any]) -> str:
     family: tuple[object, ...] = (
         type(model).__qualname__,
         model.config,
-        model.kv_value_bytes,
+        model.state.value_bytes,
         model.page_bytes,
         PAGE_TOKENS,
     )
-    family += (model.recurrent_bytes,)  # a drafter may add to that alone
-    source = source_digest("models", "memory/experts", "memory/weights.py", inspect.getfile(type(model)))
+    family += (model.state.recurrent_bytes,)  # a drafter may add to that alone
+    source = source_digest(
+        "models", "memory/experts", "memory/executor.py", "memory/weights.py", inspect.getfile(type(model))
+    )
     code = REVISION, source, numba.__version__, np.__version__
     return hashlib.sha256(repr((weights, family, code)).encode()).hexdigest()
 

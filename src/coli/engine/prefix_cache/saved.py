@@ -7,16 +7,13 @@ A model with recurrent state has chains of its own, which can be entered only at
 
 import hashlib
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
-from types import MappingProxyType
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from coli.checkpoint.layout import aligned
 from coli.compute.cpu.jit import Bytes
@@ -27,10 +24,8 @@ from coli.engine.prefix_cache.files import (
     Ids,
     PageKey,
     chain_of,
-    pack,
     path_of,
     read_page,
-    unpack,
     write_page,
 )
 from coli.engine.prefix_cache.index import (
@@ -42,7 +37,7 @@ from coli.engine.prefix_cache.index import (
     locked,
     open_index,
 )
-from coli.models.recurrent_state import RecurrentState
+from coli.models.batch import RecurrentState
 from coli.utils.progress import Progress
 
 DEFAULT_CAP = 10_000_000_000
@@ -55,7 +50,7 @@ _BRIEFLY = 0.2  # seconds that a restored prompt waits for the lock, only to not
 class _Restoring:
     pages: Sequence[Bytes]
     length: int
-    recurrent: RecurrentState = field(default_factory=dict)
+    recurrent: RecurrentState | None = None
     used: list[PageKey] = field(default_factory=list)
     bad: list[PageKey] = field(default_factory=list)
 
@@ -85,7 +80,7 @@ class SavedPrefixes:
         self,
         tokens: Ids,
         pages: Sequence[Bytes],
-        recurrent: Mapping[str, NDArray[Any]] = MappingProxyType({}),
+        recurrent: RecurrentState | None = None,
         prompt_end: int = 0,
     ) -> None:
         """`pages` hold those tokens, the last perhaps partly. Only what is missing is written.
@@ -94,9 +89,9 @@ class SavedPrefixes:
         """
         if not len(tokens):
             return
-        root = self._recurrent_root if recurrent else self._root
-        chain, packed = chain_of(root, tokens), pack(recurrent) if recurrent else []
-        if recurrent:
+        root = self._root if recurrent is None else self._recurrent_root
+        chain, packed = chain_of(root, tokens), [] if recurrent is None else [recurrent.data]
+        if packed:
             chain[-1] = chain[-1].with_snapshot()
         elif prompt_end < len(tokens) and prompt_end % PAGE_TOKENS:
             chain.append(chain[prompt_end // PAGE_TOKENS].cut(prompt_end % PAGE_TOKENS))
@@ -181,7 +176,7 @@ class SavedPrefixes:
                 return any(_pages_beyond(index, chain_of(self._root, tokens), have))
         return False
 
-    def restore(self, tokens: Ids, pages: Sequence[Bytes], have: int) -> tuple[int, RecurrentState]:
+    def restore(self, tokens: Ids, pages: Sequence[Bytes], have: int) -> tuple[int, RecurrentState | None]:
         """How many leading tokens `pages` hold afterwards, and the recurrent state there.
 
         They have room for all the tokens, and hold `have` of them. Full ones among these are never written.
@@ -221,7 +216,7 @@ class SavedPrefixes:
             if loaded < key.depth:
                 reach = loaded
             elif (packed := self._load(index, key, found)) is not None:
-                found.length, found.recurrent = key.positions.stop, unpack(packed)
+                found.length, found.recurrent = key.positions.stop, np.array(packed, np.uint8)
                 found.used = [*chain[: key.depth], key]
                 return
 

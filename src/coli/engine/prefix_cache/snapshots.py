@@ -5,8 +5,7 @@ from collections import OrderedDict
 from coli.engine.prefix_cache.transfers import Transfers
 from coli.memory.pages import PagePool
 from coli.memory.plan import RUNNING_STATES
-from coli.models.batch import Sequence, Snapshot
-from coli.models.recurrent_state import RecurrentState
+from coli.models.batch import RecurrentState, Sequence, Snapshot
 
 
 class Snapshots:
@@ -14,7 +13,7 @@ class Snapshots:
 
     def __init__(self, pool: PagePool, most_idle: int, transfers: Transfers | None) -> None:
         self._pool, self._most_idle, self._transfers = pool, most_idle, transfers
-        self._kept = OrderedDict[tuple[int, ...], RecurrentState]()  # the least recently used first
+        self._kept = OrderedDict[tuple[int, ...], RecurrentState | None]()  # the least recently used first
         self._running: set[Sequence] = set()
 
     @property
@@ -54,7 +53,7 @@ class Snapshots:
 
     def leave(self, sequence: Sequence, may_go_on: bool) -> None:
         self._running.discard(sequence)
-        if may_go_on and sequence.recurrent:
+        if may_go_on and sequence.recurrent is not None:
             self._keep(sequence, sequence.snapshot())
         self.settle()
 
@@ -75,8 +74,4 @@ class Snapshots:
     def _only_unwritten(self) -> int:
         """How many are in memory just because they wait to be saved."""
         unwritten = self._transfers.unwritten if self._transfers else []
-        return len({*map(_arrays, unwritten)} - {*map(_arrays, self._kept.values())}) if unwritten else 0
-
-
-def _arrays(recurrent: RecurrentState) -> frozenset[int]:
-    return frozenset(map(id, recurrent.values()))
+        return len({*map(id, unwritten)} - {*map(id, self._kept.values())}) if unwritten else 0

@@ -10,8 +10,7 @@ import numpy as np
 from coli.compute.cpu.jit import Bytes
 from coli.engine.prefix_cache.saved import SavedPrefixes
 from coli.memory.pages import PagePool
-from coli.models.batch import Sequence, Snapshot
-from coli.models.recurrent_state import RecurrentState
+from coli.models.batch import RecurrentState, Sequence, Snapshot
 from coli.utils.background import Background
 
 _MOST_WAITING_TOKENS = 250_000  # a megabyte of ids
@@ -31,14 +30,14 @@ class Transfers:
         self.saved, self._pool = saved, pool
         self._writer, self._reader = Background("coli-save"), Background("coli-restore")
         self._writes = deque[_Write]()
-        self._reads: dict[Sequence, Future[tuple[int, RecurrentState]]] = {}
+        self._reads: dict[Sequence, Future[tuple[int, RecurrentState | None]]] = {}
 
     def save(self, sequence: Sequence, earlier: list[Snapshot], prompt_end: int, outdated: int) -> None:
         """With its `earlier` snapshots. The one after `outdated` tokens, unless that is 0, is deleted."""
         while sum(write.length for write in self._writes) > _MOST_WAITING_TOKENS:
             self.finish_a_write()
         saved, tokens, contents = self.saved, np.array(sequence.tokens, np.uint32), self._contents(sequence)
-        recurrent = dict(sequence.recurrent)
+        recurrent = sequence.snapshot().recurrent
 
         def write() -> None:
             saved.save(tokens, contents, recurrent, prompt_end)
@@ -47,7 +46,7 @@ class Transfers:
             for length, state in earlier:
                 saved.save(tokens[:length], contents, state)
 
-        states = [recurrent, *(snapshot.recurrent for snapshot in earlier)] if recurrent else []
+        states = [each for each in (recurrent, *(state for _, state in earlier)) if each is not None]
         self._pool.pin(pages := list(sequence.pages))
         self._writes.append(_Write(self._writer.submit(write), len(tokens), pages, states))
 
@@ -78,7 +77,7 @@ class Transfers:
         read = partial(self.saved.restore, tokens, self._contents(sequence), len(sequence.tokens))
         self._reads[sequence] = self._reader.submit(read)
 
-    def end_read(self, sequence: Sequence) -> tuple[int, RecurrentState] | None:
+    def end_read(self, sequence: Sequence) -> tuple[int, RecurrentState | None] | None:
         """What `SavedPrefixes.restore` gave, or None while it is under way."""
         return self._reads.pop(sequence).result() if self._reads[sequence].done() else None
 

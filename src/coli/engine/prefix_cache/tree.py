@@ -73,7 +73,7 @@ class PrefixCache:
         match = self._match_pages(tokens)
         if not self.snapshots:
             return match
-        *_, snapshot = Snapshot(0, {}), *self.snapshots.within(tokens[: match.length])
+        *_, snapshot = Snapshot(0, None), *self.snapshots.within(tokens[: match.length])
         return self._match_pages(tokens[: snapshot.length])._replace(snapshot=snapshot, in_pages=match.length)
 
     def _match_pages(self, tokens: list[int]) -> Match:
@@ -90,7 +90,7 @@ class PrefixCache:
         pool, sequence = self._pool, Sequence(self._pool)
         sequence.tokens, sequence.pages = tokens[: match.length], list(map(pool.share, match.whole))
         if self.snapshots and match.snapshot:
-            sequence.recurrent = dict(match.snapshot.recurrent)
+            sequence.recurrent = match.snapshot.recurrent
             self.snapshots.enter(sequence)
         if match.partial is not None:
             sequence.pages.append(page := pool.take())

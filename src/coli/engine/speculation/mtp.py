@@ -10,7 +10,7 @@ from coli.engine.runner import Runner
 from coli.engine.speculation.acceptance import AcceptanceRate
 from coli.memory.needs import LOGIT_ROWS
 from coli.models.base import DraftRequest
-from coli.models.batch import Batch, Sequence
+from coli.models.batch import Sequence
 
 _PRIORS = (0.75, 0.65, 0.55, 0.5)  # by depth
 _KEPT_BY_STEP = 0.98  # failures are forgotten, so that it is tried again
@@ -33,12 +33,9 @@ class MtpDrafter:
 
     def note(self, kept: list[tuple[Sequence, Rows, list[int]]]) -> None:
         """For each sequence, the hidden rows of its newest tokens, and the token that follows each."""
-        spans = [(each, len(each.tokens) - len(rows), len(rows)) for each, rows, _ in kept]
+        following = [(each, len(each.tokens) - len(rows), tokens) for each, rows, tokens in kept]
         hidden = np.concatenate([rows for _, rows, _ in kept])
-        following = np.array([token for _, _, tokens in kept for token in tokens], np.int64)
-        self._runner.despite_failures(
-            lambda: self._runner.model.write_mtp_kv(Batch.at(spans), hidden, following)
-        )
+        self._runner.despite_failures(partial(self._runner.model.write_mtp_kv, following, hidden))
 
     def propose(self, depths: dict[Generation, int]) -> dict[Generation, list[int]]:
         """Each has a `last_row`, and pages for its draft. They go through the head together."""

@@ -1,21 +1,23 @@
-"""The seam between a model and the memory hierarchy: rows, top-k ids and weights in, a weighted sum out."""
+"""The seam between a tape and the memory hierarchy: a fused MoE that has begun gets its experts."""
 
 from typing import Protocol
 
-from coli.compute.cpu.jit import IntRows, Rows
+from coli.compute.cpu.fused_moe import ExpertLayout, FusedMoe
+from coli.compute.cpu.jit import IntRows
 
 
 class Pending(Protocol):
-    def result(self) -> Rows:
-        """The sum over each row's experts of weight * expert(row): [rows, hidden]."""
+    def finish(self) -> None:
+        """Add all its experts to the fused MoE."""
 
 
 class Experts(Protocol):
-    def start(self, layer: int, x: Rows, topk_ids: IntRows, topk_weights: Rows) -> Pending:
-        """Begin on rows x [rows, hidden], given their top-k ids and weights [rows, k]. Reads start here."""
+    skips_hits: bool  # whether a tape may compute a layer without a word, if the cache has all its experts
 
-    def wants_prefetch(self, layer: int) -> bool:
-        """Whether it is worth predicting this layer's experts, if there is such a layer."""
+    def layout(self, layer: int) -> ExpertLayout: ...
+
+    def start(self, layer: int, moe: FusedMoe) -> Pending:
+        """Reads start here."""
 
     def expect(self, layer: int, topk_ids: IntRows, certain: bool = False) -> None:
-        """The next `start` will probably be given these [rows, k], each row's likeliest first."""
+        """The next `start` will probably have these [rows, k], each row's likeliest first."""

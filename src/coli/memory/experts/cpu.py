@@ -9,7 +9,7 @@ import numpy as np
 from coli.checkpoint.layout import Record
 from coli.checkpoint.weight_spec import Expert
 from coli.compute.cpu.fused_moe import ExpertLayout, FusedMoe
-from coli.compute.cpu.jit import IntRows, Rows
+from coli.compute.cpu.jit import IntRows
 from coli.memory.expert_cache import ExpertCache, ReadyExperts
 from coli.memory.experts import Pending
 from coli.memory.hierarchy import Hierarchy
@@ -37,27 +37,23 @@ class ExpertWork:
             self._moe.add(self._cache.memory, experts, offsets)
             self._cache.traffic.arithmetic_seconds += time.perf_counter() - began
 
-    def result(self) -> Rows:
-        self.finish()
-        return self._moe.result()
-
 
 class CpuExperts:
     def __init__(self, memory: Hierarchy, activation: Any) -> None:
         self._memory, self._cache = memory, memory.cache
+        self.skips_hits = not (memory.trace or memory.vram.gpus)
         self._layers = {
             index: _describe(records, activation) for index, records in enumerate(memory.experts) if records
         }
 
-    def start(self, layer: int, x: Rows, topk_ids: IntRows, topk_weights: Rows) -> Pending:
-        moe = self.moe(layer, x, topk_ids, topk_weights)
-        return self.compute(layer, moe, self.noted(layer, moe, topk_ids))
+    def layout(self, layer: int) -> ExpertLayout:
+        return self._layers[layer]
 
-    def moe(self, layer: int, x: Rows, topk_ids: IntRows, topk_weights: Rows) -> FusedMoe:
-        return FusedMoe(self._layers[layer], x, topk_ids, topk_weights)
+    def start(self, layer: int, moe: FusedMoe) -> Pending:
+        return self.compute(layer, moe, self.noted(layer, moe))
 
-    def noted(self, layer: int, moe: FusedMoe, topk_ids: IntRows) -> Routing:
-        rows = np.bincount(topk_ids.ravel())[moe.experts].tolist() if len(topk_ids) > 1 else None
+    def noted(self, layer: int, moe: FusedMoe) -> Routing:
+        rows = np.diff(moe.bounds)[moe.experts].tolist() if len(moe.topk_ids) > 1 else None
         if self._memory.trace:
             self._memory.trace.add(layer, moe.experts, rows)
         return Routing(moe.experts, rows)
@@ -65,9 +61,6 @@ class CpuExperts:
     def compute(self, layer: int, moe: FusedMoe, routing: Routing) -> ExpertWork:
         """Reads start here."""
         return ExpertWork(moe, self._cache, self._cache.fetch(layer, *routing))
-
-    def wants_prefetch(self, layer: int) -> bool:
-        return self._memory.prefetching and layer in self._layers
 
     def expect(self, layer: int, topk_ids: IntRows, certain: bool = False) -> None:
         self._cache.prefetch(layer, likeliest_first(topk_ids), certain)

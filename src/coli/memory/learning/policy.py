@@ -3,9 +3,10 @@
 Each layer has its own quota: one cache for all, if smaller than a token's experts, would never hit.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from coli.compute.cpu.hits import Log
 from coli.compute.cpu.jit import Floats
 from coli.memory.learning.predictor import ExpertPredictor
 
@@ -60,6 +61,10 @@ class LayerPolicy:
         return list(self._slots.values())
 
     @property
+    def slot_of(self) -> Mapping[int, int]:
+        return self._slots
+
+    @property
     def cached(self) -> list[int]:
         return list(self._slots)
 
@@ -100,6 +105,11 @@ class LayerPolicy:
         if len(hits) < self.quota:
             self._admit(missed, hits)
         return hits, {expert: slots.get(expert) for expert in missed}
+
+    def count_hits(self, counts: Log, rows: Log) -> None:
+        """Passes that only hit, as `request` would have: how many rows chose each expert, of so many."""
+        self._predictor.add_passes(counts, rows)
+        self._passes_to_repin -= len(counts)
 
     def resize(self, quota: int) -> list[tuple[int, int, int]]:
         """Drop the least valuable experts that don't fit. Returns the moves (expert, old slot, new slot)."""

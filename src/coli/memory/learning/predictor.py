@@ -11,8 +11,9 @@ from functools import cache
 
 import numpy as np
 
-from coli.compute.cpu.expert_predictor import add_successor_votes, count_token
-from coli.compute.cpu.jit import Floats, Rows
+from coli.compute.cpu.expert_predictor import add_successor_votes, count_tokens
+from coli.compute.cpu.hits import Log
+from coli.compute.cpu.jit import Floats, IntRows, Rows
 
 # benchmarks/cache_prompts.py says what these were fitted on.
 HALF_LIVES = np.array([1, 8, 64, 256], np.float32)  # of the shares, in tokens
@@ -58,30 +59,44 @@ class ExpertPredictor:
             self._catch_up()
             self._count(experts, rows)
 
+    def add_passes(self, counts: Log, rows: Log) -> None:
+        """For each, how many of its rows chose each expert."""
+        self._catch_up()
+        with self._counting:
+            if rows.max() == counts.max() == 1:
+                self._count_tokens(np.nonzero(counts)[1].reshape(len(counts), -1))
+                return
+            for own, size in zip(counts, rows, strict=True):
+                experts = np.flatnonzero(own)
+                self._count(experts.tolist(), own[experts].tolist() if size > 1 else None)
+
     def _catch_up(self) -> None:
         with self._counting:  # a watcher may ask for the shares
             while self._uncounted:
                 self._count(self._uncounted.popleft(), None)
 
+    def _count_tokens(self, experts: IntRows) -> None:
+        if experts.shape[1] != self._ring.shape[1]:
+            self._ring, self._tokens = np.zeros((REMEMBERED, experts.shape[1]), np.uint16), 0
+            self._last[:] = 0
+        ids = np.ascontiguousarray(experts)
+        count_tokens.run(self._ring, self._tokens, ids, self._shares, _STEPS, self._totals, self._last)
+        self._tokens += len(experts)
+        self._answer_tokens += len(experts)
+        self._after_token = True
+
     def _count(self, experts: list[int], rows: list[int] | None) -> None:
-        self._after_token = rows is None
         if rows is None:
-            if len(experts) != self._ring.shape[1]:
-                self._ring, self._tokens = np.zeros((REMEMBERED, len(experts)), np.uint16), 0
-                self._last[:] = 0
-            self._ring[self._tokens % REMEMBERED] = experts
-            count_token.run(self._ring, self._tokens, self._shares, _STEPS, self._totals, self._last)
-            self._tokens += 1
-            self._answer_tokens += 1
-        else:
-            counts = np.zeros(self.experts, np.int64)
-            counts[experts] = rows
-            steps = _steps_of_pass(min(max(rows), int(MOST_TOKENS[-1])))
-            self._shares += steps * ((counts / sum(rows)).astype(np.float32) - self._shares)
-            self._totals += counts
-            self._last[experts] = self._tokens * self._ring.shape[1]
-            if max(rows) > PREFILL_ROWS:
-                self._answer_tokens = 0
+            return self._count_tokens(np.array([experts]))
+        counts = np.zeros(self.experts, np.int64)
+        counts[experts] = rows
+        steps = _steps_of_pass(min(max(rows), int(MOST_TOKENS[-1])))
+        self._shares += steps * ((counts / sum(rows)).astype(np.float32) - self._shares)
+        self._totals += counts
+        self._last[experts] = self._tokens * self._ring.shape[1]
+        self._after_token = False
+        if max(rows) > PREFILL_ROWS:
+            self._answer_tokens = 0
 
     def soon(self) -> Floats:
         """Each expert's likely share of the next few tokens' choices; stale ones are below 0, by age."""

@@ -7,7 +7,6 @@ from functools import partial
 from llvmlite import binding
 
 from coli.compute import selfcheck
-from coli.compute.cpu.activations import clamped_swiglu, situ
 from coli.compute.cpu.isa import INSTRUCTION_SETS, IS_X86, NATIVE, Generic
 from coli.compute.cpu.jit import TARGET
 from coli.compute.cpu.thread_pool import thread_pool
@@ -21,7 +20,6 @@ from coli.utils.progress import Progress
 from coli.utils.units import counted
 
 _OVERRIDES = ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_ENABLE_AVX")
-_KV_ITEM_BYTES = (2, 4)
 
 
 def host_features() -> frozenset[str]:
@@ -53,30 +51,6 @@ def instruction_set(_context: Context) -> Iterator[Finding]:
         yield ok(f"{TARGET[1]}, with the {NATIVE.name} kernels.")
 
 
-def kernel_checks() -> list[selfcheck.Check]:
-    """Those of every family, besides the matrices."""
-    attention = (
-        selfcheck.check_attention,
-        selfcheck.check_latent_attention,
-        selfcheck.check_window_attention,
-        selfcheck.check_relative_attention,
-    )
-    sized = [partial(check, size) for check in attention for size in _KV_ITEM_BYTES]
-    return [
-        selfcheck.check_rowwise,
-        selfcheck.check_fused_moe,
-        selfcheck.check_fused,
-        selfcheck.check_gating,
-        selfcheck.check_expert_predictor,
-        selfcheck.check_blends,
-        selfcheck.check_streams,
-        selfcheck.check_delta_rule,
-        partial(selfcheck.check_activation, clamped_swiglu(10.0)),
-        partial(selfcheck.check_activation, situ(4.0, 25.0)),
-        *sized,
-    ]
-
-
 def kernels(context: Context) -> Iterator[Finding]:
     if NATIVE.needs - host_features():
         return  # they would crash the process
@@ -85,7 +59,7 @@ def kernels(context: Context) -> Iterator[Finding]:
         layout = layout.with_float_inputs()
     encodings = dict.fromkeys([*ENCODINGS.values(), *(layout.precision.encodings if layout else ())])
     matrices = [partial(selfcheck.check_kernels, [encoding], (), Progress()) for encoding in encodings]
-    checks: list[selfcheck.Check] = [*matrices, *kernel_checks()]
+    checks: list[selfcheck.Check] = [*matrices, *selfcheck.all_checks()]
     failures = []
     thread_pool.use(min(context.threads, len(context.machine.cpus)))
     with context.progress.task("Compiling and testing the kernels", len(checks)) as advance:

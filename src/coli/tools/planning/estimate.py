@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from coli.checkpoint.layout import Layout, Record
+from coli.checkpoint.layout import Layout, Part, Record
 from coli.compute.encodings import F32, Encoding
 from coli.compute.gpu.speeds import GpuSpeeds
 from coli.memory.pages import pages_for
 from coli.memory.plan import Plan
 from coli.memory.prefetch import LARGE_EXPERT_BYTES
 from coli.memory.vram.plan import GpuPlan
-from coli.models.base import Model
+from coli.models.base import FORWARD, HEAD, Model
 
 LONG_PROMPT = 25_000  # what a coding agent sends first
 # Rough values, which benchmarks/plan_accuracy.py checks for decoding.
-_PYTHON_SECONDS = 180e-6  # for each layer of a forward pass
+_SECONDS_A_NODE = 2e-6  # of a tape, beside its matrices
 _STALL_SECONDS = 400e-6  # for each layer that misses: threads must wake, and the disk begins from idle
 _HIDDEN_BY_PREFETCH = 0.6  # of the time between two layers' reads
 _PREFILL_EFFICIENCY = 0.75  # of the rate of a matrix in the CPU's cache
@@ -64,7 +64,7 @@ class CostModel:
         missed = (1 - hit_rate) * size + plan.streamed_bytes
 
         # A layer's reads can't begin before its attention ends, unless they are prefetches or dense weights.
-        dense, experts = self.decode_dense, _NO_GPUS.seconds(self._routed, speeds.decode)
+        dense, experts = self.decode_dense, _NO_GPUS.seconds(_parts(self._routed), speeds.decode)
         if gpus.slowest and (there := self._hit_rate(*gpus.quotas)):
             experts = max((1 - there) * experts, layers * gpus.slowest.one_row(there * size / layers))
         arithmetic, disk = dense + experts, missed / speeds.disk
@@ -83,9 +83,8 @@ class CostModel:
     @property
     def decode_dense(self) -> float:
         """A token's seconds in the dense part."""
-        records = [self.layout.outer, *self.layout.dense]
-        matrices = self._gpus.seconds(records, self.speeds.decode, GpuSpeeds.one_row)
-        return matrices + _PYTHON_SECONDS * len(self.layout.dense)
+        matrices = self._gpus.seconds(self._matrices(FORWARD, HEAD), self.speeds.decode, GpuSpeeds.one_row)
+        return matrices + _SECONDS_A_NODE * len(self.model.tapes[FORWARD].nodes)
 
     @property
     def hidden_by_prefetch(self) -> float:
@@ -96,9 +95,13 @@ class CostModel:
     def prefill_arithmetic(self) -> tuple[float, float]:
         """The seconds of the dense part with attention, and of the experts on the CPU."""
         tokens, rates = self.prompt_tokens, self.speeds.prefill
-        attention = float(self.model.attention_products(np.arange(1.0, tokens + 1)).sum()) / rates[F32]
-        dense = (tokens * self._gpus.seconds(self.layout.dense, rates) + attention) / _PREFILL_EFFICIENCY
-        return dense, tokens * _NO_GPUS.seconds(self._routed, rates) / _PREFILL_EFFICIENCY
+        attention = (
+            float(self.model.tapes[FORWARD].attention_products(np.arange(1.0, tokens + 1)).sum()) / rates[F32]
+        )
+        dense = (
+            tokens * self._gpus.seconds(self._matrices(FORWARD), rates) + attention
+        ) / _PREFILL_EFFICIENCY
+        return dense, tokens * _NO_GPUS.seconds(_parts(self._routed), rates) / _PREFILL_EFFICIENCY
 
     @cached_property
     def _gpus(self) -> "_Gpus":
@@ -107,7 +110,11 @@ class CostModel:
     @property
     def _routed(self) -> list[Record]:
         """As many experts as one token uses."""
-        return [record for layer in self.layout.experts for record in layer[: self.top_k]]
+        uses = self.model.tapes[FORWARD].experts
+        return [record for layer, k in uses for record in self.layout.experts[layer.index][:k]]
+
+    def _matrices(self, *tapes: str) -> list[tuple[Record, Part]]:
+        return [matrix for name in tapes for matrix in self.model.matrices(self.model.tapes[name])]
 
     def _hit_rate(self, *quotas: Sequence[int]) -> float:
         layers = self.layout.experts
@@ -151,19 +158,21 @@ class _Gpus:
 
     def seconds(
         self,
-        records: Iterable[Record],
+        matrices: Iterable[tuple[Record, Part]],
         on_cpu: Mapping[Encoding, float],
         on_gpu: Callable[[GpuSpeeds, int], float] = lambda gpu, size: size / gpu.device.multiply,
     ) -> float:
-        """For one row to pass through the records' matrices."""
+        """For one row to pass through them."""
         return sum(
             on_gpu(gpu, part.stop - part.start)
             if (gpu := self._by_part.get((record.name, part.key)))
             else math.prod(part.tensor.matrix_shape) / on_cpu[part.encoding]
-            for record in records
-            for part in record.parts
-            if part.tiled
+            for record, part in matrices
         )
+
+
+def _parts(experts: list[Record]) -> list[tuple[Record, Part]]:
+    return [(record, part) for record in experts for part in record.parts]
 
 
 _NO_GPUS = _Gpus(())

@@ -15,7 +15,7 @@ from coli.checkpoint.layout import MANIFEST, Layout
 from coli.checkpoint.precision import Precision, encodings_named
 from coli.checkpoint.safetensors import ITEM_BYTES
 from coli.checkpoint.store import Store
-from coli.checkpoint.weight_spec import Tensor
+from coli.checkpoint.weight_spec import TensorSpec
 from coli.engine.loader.resolve import resolve
 from coli.engine.loader.sources import GIVE_A_CONFIG, config_path
 from coli.models import Family
@@ -86,7 +86,7 @@ class ModelInfo:
         return self.present_bytes + (0 if self.store else self.download_bytes + self.layout.record_bytes)
 
 
-def _published_bytes(layout: Layout, published: Callable[[Tensor], str]) -> int:
+def _published_bytes(layout: Layout, published: Callable[[TensorSpec], str]) -> int:
     """But for the headers, and FP8's few scales."""
     parts = (part for records in layout.files.values() for record in records for part in record.parts)
     whole = {part.tensor.name: part.tensor for part in parts}.values()

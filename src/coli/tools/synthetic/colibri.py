@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from coli.checkpoint.weight_spec import DRAFT_INDEXER, INDEXER, Role, Tensor
+from coli.checkpoint.weight_spec import DRAFT_INDEXER, INDEXER, Role, TensorSpec
 from coli.models import Family
 from coli.models.glm import Glm
 from coli.tools.synthetic.noise import random_pieces, root_mean_square, symmetric_int8, uneven
@@ -60,7 +60,7 @@ def without_template(small: dict[str, bytes]) -> dict[str, bytes]:
     return kept
 
 
-def _stored(tensor: Tensor, recipe: Recipe) -> list[ShardTensor]:
+def _stored(tensor: TensorSpec, recipe: Recipe) -> list[ShardTensor]:
     if recipe.shaped(tensor):
         return [ShardTensor(tensor.name, "F32", tensor.shape, lambda: [recipe.values(tensor).tobytes()])]
     weights, columns = math.prod(tensor.shape), tensor.shape[-1]

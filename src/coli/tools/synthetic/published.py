@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from coli.checkpoint.hf.quant_schemes import QuantScheme, described, quantization_of, scheme_of, tensor_name
 from coli.checkpoint.precision import KEPT
-from coli.checkpoint.weight_spec import FP8, Tensor, Vendor, WeightSpec
+from coli.checkpoint.weight_spec import FP8, TensorSpec, Vendor, WeightSpec
 from coli.compute.encodings import E8M0
 from coli.tools.synthetic.noise import byte_scales, random_pieces, uneven
 from coli.tools.synthetic.recipe import Recipe
@@ -39,9 +39,9 @@ def published_shards(spec: WeightSpec, recipe: Recipe, config: dict[str, Any]) -
     return {f"model-{n:05}-of-{len(shards):05}.safetensors": shard for n, shard in enumerate(shards, 1)}
 
 
-def whole_tensors(spec: WeightSpec) -> list[Tensor]:
+def whole_tensors(spec: WeightSpec) -> list[TensorSpec]:
     """The weight spec's entries, with the parts of a published tensor joined."""
-    whole = {t.name: Tensor(t.name, t.shape, t.role, published=t.published) for t in spec.tensors()}
+    whole = {t.name: TensorSpec(t.name, t.shape, t.role, published=t.published) for t in spec.tensors()}
     return list(whole.values())
 
 
@@ -52,7 +52,7 @@ def index_of(shards: dict[str, SyntheticShard]) -> bytes:
     return json.dumps(index, indent=2, sort_keys=True).encode() + b"\n"
 
 
-def _stored(tensor: Tensor, kind: str, vendor: Vendor, recipe: Recipe) -> list[ShardTensor]:
+def _stored(tensor: TensorSpec, kind: str, vendor: Vendor, recipe: Recipe) -> list[ShardTensor]:
     name, shape = tensor.name, tensor.shape
     if kind in KEPT:
         return _in_fp4(tensor, scheme_of(kind, vendor), recipe)
@@ -65,7 +65,7 @@ def _stored(tensor: Tensor, kind: str, vendor: Vendor, recipe: Recipe) -> list[S
     return [ShardTensor(name, kind, shape, lambda: _bf16(tensor, recipe))]
 
 
-def _in_fp8(tensor: Tensor, scheme: QuantScheme, recipe: Recipe) -> list[ShardTensor]:
+def _in_fp8(tensor: TensorSpec, scheme: QuantScheme, recipe: Recipe) -> list[ShardTensor]:
     blocks, dtype = tuple(-(-length // BLOCK) for length in tensor.shape), scheme.scale_types[0]
     scale = recipe.deviation(tensor) / _FP8_DEVIATION
     exponent = math.ceil(math.log2(scale))
@@ -83,7 +83,7 @@ def _in_fp8(tensor: Tensor, scheme: QuantScheme, recipe: Recipe) -> list[ShardTe
     ]
 
 
-def _in_fp4(tensor: Tensor, scheme: QuantScheme, recipe: Recipe) -> list[ShardTensor]:
+def _in_fp4(tensor: TensorSpec, scheme: QuantScheme, recipe: Recipe) -> list[ShardTensor]:
     name, (*rows, columns), encoding = tensor.name, tensor.shape, KEPT[scheme.kind]
     code_shape, scale_shape = ((*rows, -(-columns // each)) for each in (2, encoding.group))
 
@@ -121,13 +121,13 @@ def _normal_quantiles(count: int) -> NDArray[np.float32]:
     return np.array([NormalDist().inv_cdf((n + 0.5) / count) for n in range(count)], np.float32)
 
 
-def _bf16(tensor: Tensor, recipe: Recipe) -> Iterator[bytes]:
+def _bf16(tensor: TensorSpec, recipe: Recipe) -> Iterator[bytes]:
     choices = (_normal_quantiles(2**16) * recipe.deviation(tensor)).astype(ml_dtypes.bfloat16).view(np.uint16)
     for piece in random_pieces(recipe.random(tensor), 2 * math.prod(tensor.shape), unit=2):
         yield choices.take(piece.view(np.uint16)).tobytes()
 
 
-def _fp8(tensor: Tensor, recipe: Recipe, deviation: float) -> Iterator[bytes]:
+def _fp8(tensor: TensorSpec, recipe: Recipe, deviation: float) -> Iterator[bytes]:
     choices = (_normal_quantiles(2**8) * deviation).astype(ml_dtypes.float8_e4m3fn).tobytes()
     for piece in random_pieces(recipe.random(tensor), math.prod(tensor.shape)):
         yield piece.tobytes().translate(choices)

@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from coli.checkpoint.weight_spec import LayerSpec, Role, Tensor
+from coli.checkpoint.weight_spec import LayerSpec, Role, TensorSpec
 from coli.models import Family
 
 VERSION = 1  # raise it when a seed's bytes change, so that no folder is resumed with a mix
@@ -79,7 +79,7 @@ class Recipe:
             routed = down / self._topk_weights_norm(layer)
             self._gains |= {expert.down.name: routed for expert in layer.experts}
 
-    def _note_centred(self, tensors: dict[str, Tensor]) -> None:
+    def _note_centred(self, tensors: dict[str, TensorSpec]) -> None:
         for key, tensor in tensors.items():
             if _unstaged(key) in self._centred:
                 self._deviations[tensor.name] = self._centred[_unstaged(key)]
@@ -93,20 +93,20 @@ class Recipe:
             weight = 0.75 if "router_bias" in layer.dense else min(1 / k, 4 / len(layer.experts))
         return float(self._setting("routed_scaling_factor") * weight * math.sqrt(k))
 
-    def random(self, tensor: Tensor) -> np.random.Generator:
+    def random(self, tensor: TensorSpec) -> np.random.Generator:
         label = xxhash.xxh3_128_intdigest(tensor.identity.encode())
         return np.random.Generator(np.random.SFC64([self._seed, label]))
 
-    def deviation(self, tensor: Tensor) -> float:
+    def deviation(self, tensor: TensorSpec) -> float:
         """Of the weights of a matrix that isn't `shaped`. Their mean is 0."""
         return self._gains.get(tensor.name, 1.0) / math.sqrt(tensor.shape[-1])
 
     @staticmethod
-    def shaped(tensor: Tensor) -> bool:
+    def shaped(tensor: TensorSpec) -> bool:
         """Whether the tensor is more than even noise, and so must come from `values`."""
         return tensor.role in (Role.VECTOR, Role.ROUTER)
 
-    def values(self, tensor: Tensor) -> NDArray[np.float32]:
+    def values(self, tensor: TensorSpec) -> NDArray[np.float32]:
         random, gain = self.random(tensor), self._gains.get(tensor.name, 1.0)
         if tensor.published == "I64":  # each token's experts, all different
             starts = random.integers(self._experts, size=(tensor.shape[0], 1))

@@ -1,0 +1,199 @@
+"""Operations: the kernels that a tape calls by their addresses.
+
+Each is a C function of a row of 64-bit words, which are its parameters in order: one word for a number, an
+address and a shape for an array, and its fields for a named tuple. A first parameter `pool` takes no words.
+"""
+
+import ctypes
+import inspect
+import struct
+import sys
+from array import array
+from collections.abc import Callable, Iterator
+from enum import IntEnum
+from functools import cached_property
+from typing import Any, get_type_hints
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+from coli.compute.cpu.intrinsics import make_array
+from coli.compute.cpu.isa import i64
+from coli.compute.cpu.jit import c_function, helper
+from coli.compute.cpu.thread_pool import POOL_CELLS, thread_pool
+
+# What an operation tells the interpreter. Returning nothing is NEXT.
+NEXT, JUMP, EXIT = range(3)
+_LOWEST_ADDRESS = 8
+_MEMORY: Any = (ctypes.c_char * (sys.maxsize - _LOWEST_ADDRESS)).from_address(_LOWEST_ADDRESS)
+
+
+class Category(IntEnum):
+    """What a profile counts an operation's time as."""
+
+    SMALL = 0
+    DENSE = 1
+    ATTENTION = 2
+    EXPERTS = 3
+
+
+def array_at(address: int, shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
+    """It keeps nothing alive."""
+    return np.ndarray(shape, dtype, _MEMORY, max(0, address - _LOWEST_ADDRESS))
+
+
+def float_word(value: float) -> int:
+    word: int = struct.unpack("q", struct.pack("d", value))[0]
+    return word
+
+
+def word_count(kind: Any) -> int:
+    return 1 + int(getattr(kind, "ndim", 0))
+
+
+def _numba_type(annotation: Any) -> Any:
+    if annotation in (int, float):
+        return types.int64 if annotation is int else types.float64
+    if hasattr(annotation, "_fields"):
+        fields = get_type_hints(annotation, include_extras=True).values()
+        return types.BaseTuple.from_types([_numba_type(field) for field in fields], annotation)
+    return annotation.__metadata__[0]
+
+
+def _flattened(names: Any, kinds: Any) -> Iterator[tuple[str, Any]]:
+    for name, kind in zip(names, kinds, strict=True):
+        if isinstance(kind, types.BaseNamedTuple):
+            yield from _flattened(kind.fields, kind)
+        else:
+            yield name, kind
+
+
+def flattened(arguments: Any) -> Iterator[Any]:
+    """A named tuple stands for its fields."""
+    for argument in arguments:
+        if isinstance(argument, tuple) and hasattr(argument, "_fields"):
+            yield from flattened(argument)
+        else:
+            yield argument
+
+
+class Operation:
+    """It is compiled, or loaded from disk, when its address is first asked for."""
+
+    def __init__(self, function: Callable[..., int | None], category: Category) -> None:
+        self.function, self.category = function, category
+        self.name = f"{function.__module__.rpartition('.')[2]}_{function.__name__}"
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @cached_property
+    def signature(self) -> dict[str, Any]:
+        parameters = inspect.signature(self.function).parameters
+        return {name: _numba_type(parameter.annotation) for name, parameter in parameters.items()}
+
+    @cached_property
+    def operands(self) -> list[tuple[str, Any]]:
+        """Each one's name and Numba's type. Named tuples are flattened."""
+        return [each for each in _flattened(self.signature, self.signature.values()) if each[0] != "pool"]
+
+    @cached_property
+    def words(self) -> dict[str, tuple[slice, Any]]:
+        """Those of an operand of each name, and its NumPy type if it is an array."""
+        found, first = {}, 0
+        for name, kind in self.operands:
+            stop = first + word_count(kind)
+            found[name], first = (slice(first, stop), stop > first + 1 and np.dtype(kind.dtype.name)), stop
+        return found
+
+    @cached_property
+    def entry(self) -> Any:
+        name = self.name  # a function that closes over more than a string never hits the cache
+
+        def enter(words: int, pool: int) -> int:
+            status: int = _invoke(name, words, pool)
+            return status
+
+        _operations[name] = self
+        return c_function(enter, name, returns=True)
+
+    def bind(self, *arguments: Any, owner: object = None) -> "Call":
+        """For Python to call it. The arrays must be contiguous, and of the parameters' types."""
+        words = array("q")
+        for (name, kind), argument in zip(self.operands, flattened(arguments), strict=True):
+            if isinstance(kind, types.Array):
+                fits = argument.ndim == kind.ndim and argument.dtype == kind.dtype.name
+                if not (fits and argument.flags.c_contiguous):
+                    raise ValueError(f"{self}'s {name} must be a contiguous {kind}")
+                words.extend((argument.ctypes.data, *argument.shape))
+            else:
+                words.append(float_word(argument) if isinstance(kind, types.Float) else argument)
+        return Call(self, words, (arguments, owner))
+
+
+def operation(category: Category = Category.SMALL) -> Callable[[Callable[..., int | None]], Operation]:
+    return lambda function: Operation(function, category)
+
+
+class Call:
+    """An operation with its words. `owner` keeps alive what they point to."""
+
+    def __init__(self, operation: Operation, words: "array[int]", owner: object) -> None:
+        self._operation, self._words, self._owner = operation, words, owner
+
+    def __getitem__(self, name: str) -> Any:
+        """An integer or an array among the operands."""
+        words, dtype = self._operation.words[name]
+        first, *shape = self._words[words]
+        return array_at(first, tuple(shape), dtype) if shape else first
+
+    def run(self, other: Operation | None = None) -> int:
+        """Or run another operation, whose parameters are the first of these."""
+        entry = (other or self._operation).entry
+        status: int = entry.ctypes(self._words.buffer_info()[0], thread_pool.address)
+        return status
+
+
+_operations: dict[str, Operation] = {}
+
+
+@intrinsic(prefer_literal=True)
+def _invoke(typing: Any, name: Any, words: Any, pool: Any) -> Any:
+    if not isinstance(name, types.StringLiteral):  # Numba's second try would hide the first's error
+        return None
+    called = _operations[name.literal_value]
+    compiled: Any = helper(called.function)
+    signature = typing.resolve_function_type(types.Dispatcher(compiled), tuple(called.signature.values()), {})
+    target = compiled.overloads[signature.args]
+
+    def generate(context: Any, builder: ir.IRBuilder, _signature: Any, values: Any) -> Any:
+        start = builder.inttoptr(values[1], i64.as_pointer())
+        read = (builder.load(builder.gep(start, [i64(n)])) for n in range(sys.maxsize))
+
+        def decoded(kind: Any) -> ir.Value:
+            if isinstance(kind, types.BaseNamedTuple):
+                return context.make_tuple(builder, kind, [decoded(field) for field in kind])
+            if isinstance(kind, types.Array):
+                pointer = builder.inttoptr(next(read), cgutils.voidptr_t)
+                return make_array(context, builder, kind, pointer, *(next(read) for _ in range(kind.ndim)))
+            if isinstance(kind, types.Float):
+                return context.cast(
+                    builder, builder.bitcast(next(read), ir.DoubleType()), types.float64, kind
+                )
+            return next(read)
+
+        shared = builder.inttoptr(values[2], cgutils.voidptr_t)
+        given = [
+            make_array(context, builder, kind, shared, i64(POOL_CELLS)) if each == "pool" else decoded(kind)
+            for each, kind in called.signature.items()
+        ]
+        context.add_linking_libs([target.library])
+        _, result = context.call_internal_no_propagate(builder, target.fndesc, target.signature, given)
+        returned = target.signature.return_type
+        return i64(NEXT) if returned == types.none else context.cast(builder, result, returned, types.int64)
+
+    return types.int64(name, words, pool), generate

@@ -1,0 +1,1 @@
+"""What a family does with tensors. Each function adds nodes to their graph, and computes nothing."""

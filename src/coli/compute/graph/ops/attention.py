@@ -1,0 +1,189 @@
+"""Attention. Each `name` declares a part of the KV pages, or for a window, of the recurrent state."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from coli.compute.cpu import attention as grouped
+from coli.compute.cpu import indexer
+from coli.compute.cpu import latent_attention as latent
+from coli.compute.cpu.history import History
+from coli.compute.cpu.isa import NATIVE, Generic
+from coli.compute.cpu.jit import Bytes
+from coli.compute.cpu.latent_attention import MAX_WIDTH, Entries
+from coli.compute.cpu.microkernels import kv_product, lane_product
+from coli.compute.cpu.paging import PAGE_TOKENS
+from coli.compute.graph.builder import AttentionCost, Counts, Graph, Tensor
+from coli.compute.graph.ops.recurrent import history_of, remember
+
+_NO_FLOATS, _NO_ROWS = np.empty(0, np.float32), np.empty((0, 0), np.float32)
+
+
+class Relative(NamedTuple):
+    """Adds features[head] · profiles[:, distance] to a score, as far as the profiles reach."""
+
+    features: Tensor  # [heads * n]
+    profiles: Tensor  # [n, distances]
+
+
+def attention(
+    name: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None = None,
+    *,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+    soft_cap: float | None = None,
+    relative: Relative | None = None,
+    earliest: int = 0,
+    isa: type[Generic] = NATIVE,
+) -> Tensor:
+    """Causal grouped-query attention, for q [heads, dim] and k and v [kv heads, dim].
+
+    A query sees `window` keys, its own included, and none before the position `earliest` but its own. `sinks`
+    are one more score for each head, which has no value. `soft_cap` bends the scores towards that limit.
+    """
+    graph, (heads, dim), kv_heads, size = q.graph, q.shape, k.shape[0], q.graph.state.value_bytes
+    fits = not heads % kv_heads and k.shape == v.shape == (kv_heads, dim) and dim <= grouped.MAX_HEAD_DIM
+    if not fits or (sinks and sinks.size != heads):
+        raise ValueError(f"no kernel attends with {q}, {k}, {v} and the sinks {sinks}")
+    if relative and relative.features.size != heads * relative.profiles.shape[0]:
+        raise ValueError(f"the features {relative.features} don't fit {q}")
+    page = grouped.layer_bytes(kv_heads, dim, size)
+    if window:
+        ring = -(-(window + graph.state.draft_tokens) // PAGE_TOKENS) + 1
+        offset = graph.state.ring(name, page, ring, PAGE_TOKENS)
+    else:
+        ring, graph.uses_pages = 0, True
+        offset = graph.state.in_pages(
+            name, page, lambda own, kept: grouped.erase_others(own, dim, size, len(kept))
+        )
+    bias, by_slot = (_NO_ROWS, _NO_ROWS), _NO_ROWS
+    if relative:
+        bias, (count, reach) = (relative.features.contiguous(), relative.profiles), relative.profiles.shape  # type: ignore[assignment]
+        by_slot = graph.empty(count, reach + 2 * PAGE_TOKENS, by_row=False)  # type: ignore[assignment]
+    cache = graph.slots, graph.sequences, offset, ring, kv_heads, dim, size
+    scoring = (
+        scale or dim**-0.5,
+        soft_cap or 0,
+        window or grouped.ENDLESS,
+        earliest,
+        sinks or _NO_FLOATS,
+        *bias,
+    )
+    scratch = graph.empty(grouped.scratch_bytes(heads, dim), dtype=np.uint8, by_row=False)
+    inputs, runs, out = (
+        (q.contiguous(), k.contiguous(), v.contiguous()),
+        graph.empty(2, dtype=np.int64),
+        graph.empty(heads, dim),
+    )
+    operands = *cache, lambda: kv_product(size, isa).address, *scoring, *inputs, runs, by_slot, scratch, out
+    graph.add(grouped.attend, *operands, stateful=True)
+    _count(graph, lambda tokens: tokens.clip(0, window), 2 * heads * dim, page // PAGE_TOKENS)
+    return out
+
+
+def _count(graph: Graph, keys: Callable[[Counts], Counts], products: int, size: int) -> None:
+    """With so many products and bytes for each key."""
+    graph.attention_costs.append(AttentionCost(lambda n: products * keys(n), lambda n: size * keys(n)))
+
+
+def cached(name: str, x: Tensor, tokens: int = 1) -> Entries:
+    """Write x to the KV pages: for each token, or for the last of every so many. Returns all so far."""
+    graph, row_bytes = x.graph, x.size * x.graph.state.value_bytes
+    if x.size > MAX_WIDTH:
+        raise ValueError(f"no kernel attends to {x}")
+
+    def erase_others(own: Bytes, kept: range) -> None:
+        own[(kept.stop // tokens - kept.start // tokens) * row_bytes :] = 0
+
+    graph.uses_pages = True
+    offset = graph.state.in_pages(name, -(-PAGE_TOKENS // tokens) * row_bytes, erase_others)
+    entries = Entries(graph.slots, graph.sequences, offset, x.size, graph.state.value_bytes, tokens)  # type: ignore[arg-type]
+    graph.add(latent.write_entries, entries, x.contiguous(), stateful=True)
+    return entries
+
+
+def select(
+    entries: Entries, k: int, queries: Callable[[], tuple[Tensor, Tensor]], isa: type[Generic] = NATIVE
+) -> Tensor:
+    """The k entries with the highest Σ weights[head] * relu(q[head] · entry), if there are more than that.
+
+    `queries` gives q [heads, width] and the weights, whose nodes are skipped until there are.
+    """
+    graph: Graph = entries.slots.graph  # type: ignore[attr-defined]
+    scores = max(indexer.SCORES_AT_ONCE, graph.state.longest // entries.tokens)
+    with graph.skippable(graph.add(indexer.skip_unless_more, entries, k)):
+        q, weights = queries()
+        if q.shape != (weights.size, entries.width):
+            raise ValueError(f"the queries {q} don't fit the weights {weights} and keys of {entries.width}")
+        scratch, out = graph.empty(4 * scores, dtype=np.uint8, by_row=False), graph.empty(k, dtype=np.int32)
+        operands = entries, q.contiguous(), weights.contiguous(), scratch, out
+        graph.add(indexer.select, lambda: lane_product(isa).address, *operands)
+    _count(
+        graph,
+        lambda n: n / entries.tokens * (n > k * entries.tokens),
+        q.size,
+        entries.width * entries.value_bytes,
+    )
+    return out
+
+
+class Window(NamedTuple):
+    """The keys of the latest tokens, outside the pages."""
+
+    name: str
+    keys: Tensor
+    size: int  # how many a query sees, its own included
+    earliest: int = 0  # it sees none before this position
+    block: bool = False  # whether a sequence's rows see each other, and `size` keys before them all
+
+    def history(self) -> History:
+        keys = (
+            self.keys.astype(np.float16) if self.keys.graph.state.value_bytes == 2 else self.keys.contiguous()
+        )
+        return history_of(self.name, keys, self.size)
+
+    def write(self) -> None:
+        """Without attending."""
+        remember(self.history())
+
+
+def latent_attention(
+    q: Tensor,
+    scale: float,
+    entries: Entries | None,
+    selection: Tensor | None = None,
+    *,
+    values: int | None = None,
+    window: Window | None = None,
+    sinks: Tensor | None = None,
+    isa: type[Generic] = NATIVE,
+) -> Tensor:
+    """All heads of q [heads, width] share one row for each key, whose first `values` are also its value."""
+    graph, (heads, width) = q.graph, q.shape
+    values, size = values or width, graph.state.value_bytes
+    entries = entries or Entries(graph.slots, graph.sequences, 0, width, size, 0)  # type: ignore[arg-type]
+    widths = {width, entries.width, window.keys.size if window else width}
+    if len(widths) > 1 or not values <= width <= MAX_WIDTH or (sinks and sinks.size != heads):
+        raise ValueError(f"no kernel attends with {q} to keys of {widths} values, with the sinks {sinks}")
+    recent = window.history() if window else History(graph.slots, graph.sequences, 0, 0, 0, 1)  # type: ignore[arg-type]
+    seen = (window.size, window.earliest, int(window.block)) if window else (0, 0, 0)
+    keys = entries, selection or np.empty((0, 0), np.int32), recent, *seen, sinks or _NO_FLOATS
+    scratch = graph.empty(latent.scratch_bytes(heads, values), dtype=np.uint8, by_row=False)
+    operands = *keys, q.contiguous(), scale, scratch, (out := graph.empty(heads, values))
+    graph.add(latent.latent_attention, lambda: lane_product(isa).address, *operands)
+    if window and not window.block:  # a block is all drafts, and may be longer than the ring has room for
+        remember(recent)
+
+    def count(tokens: Counts) -> Counts:
+        far = (tokens / entries.tokens if entries.tokens else 0 * tokens).clip(
+            0, selection.size if selection else None
+        )
+        return np.asarray(far + tokens.clip(0, seen[0]))
+
+    _count(graph, count, heads * (width + values), width * size)
+    return out

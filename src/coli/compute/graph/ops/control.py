@@ -1,0 +1,44 @@
+"""Where a tape may pause, and where it makes sure of its weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from coli.compute.graph import interpreter
+from coli.compute.graph.builder import Graph
+
+
+class EndOfLayer(NamedTuple):
+    layers: int  # that are done
+
+
+class Loaded(NamedTuple):
+    """The key of a register that is 0 unless that layer's weights have their addresses in theirs."""
+
+    layer: int
+
+
+class IfAtHand(NamedTuple):
+    """Weights that aren't worth waiting for: without them, the node jumps."""
+
+    layer: int
+
+
+def end_layer(graph: Graph, layers: int) -> None:
+    graph.add(interpreter.EXIT_IF_ZERO, interpreter.GOES_ON, whole=True, on_exit=EndOfLayer(layers))
+
+
+def require(graph: Graph, layer: int) -> None:
+    """The weights of a streamed layer last until the next is required."""
+    graph.add(interpreter.EXIT_IF_ZERO, graph.register(Loaded(layer)), whole=True, on_exit=Loaded(layer))
+
+
+@contextmanager
+def if_prefetching(graph: Graph, layer: int) -> Iterator[None]:
+    """For nodes that predict with the weights of that layer. The last must take the whole batch."""
+    wanted = graph.add(interpreter.JUMP_IF_ZERO, interpreter.PREFETCHING, whole=True)
+    loaded = graph.register(Loaded(layer))
+    with graph.skippable(
+        wanted, graph.add(interpreter.EXIT_IF_ZERO, loaded, whole=True, on_exit=IfAtHand(layer))
+    ):
+        yield

@@ -1,0 +1,116 @@
+"""Routers, and the experts that they choose."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from coli.compute.cpu import fused_moe, hits, routing
+from coli.compute.cpu.activations import Activation
+from coli.compute.cpu.matmul import FIELDS
+from coli.compute.encodings import Encoding
+from coli.compute.graph import interpreter
+from coli.compute.graph.builder import Graph, Tensor
+
+
+def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The indices and values of the k largest, best first. A tie goes to the lower index."""
+    if not 0 < k <= scores.size:
+        raise ValueError(f"can't choose {k} of {scores.size}")
+    graph, scores = scores.graph, scores.contiguous()
+    ids, values = graph.empty(k, dtype=np.int64), graph.empty(k)
+    graph.add(routing.top_k, scores, graph.empty(scores.size), ids, values)
+    return ids, values
+
+
+def gather(x: Tensor, ids: Tensor) -> Tensor:
+    x.graph.add(routing.gather, x.contiguous(), ids, out := x.graph.empty(*ids.shape))
+    return out
+
+
+def normalize(x: Tensor, total: float = 1.0, factor: Tensor | None = None) -> Tensor:
+    """Scaled so that it sums to `total`, times a weight of one value."""
+    x, out = x.contiguous(), x.graph.empty(*x.shape)
+    x.graph.add(routing.normalize, x, total, factor or x.graph.constant([1]), out, in_place=(x, out))
+    return out
+
+
+def look_up_ids(table: Tensor, limit: int, error: Exception) -> Tensor:
+    """Each token's row of a table [vocabulary, k]. An id that isn't below the limit raises that error."""
+    graph = table.graph
+    ids = graph.empty(table.shape[1], dtype=np.int64)
+    graph.add(routing.look_up_ids, graph.slots, table, limit, ids, on_exit=error)
+    return ids
+
+
+def shift_ids(ids: Tensor, by: int) -> Tensor:
+    if not by:
+        return ids
+    ids.graph.add(routing.shift_ids, ids, by, out := ids.graph.empty(*ids.shape, dtype=np.int64))
+    return out
+
+
+class ExpertLayer(NamedTuple):
+    """A layer's experts. With "fields", "table", "table length" or "log" it makes the key of a register."""
+
+    index: int  # type: ignore[assignment]
+    count: int  # type: ignore[assignment]
+    width: int
+    encoding: Encoding  # any that takes their inputs
+    activation: Activation
+
+    def table(self, graph: Graph) -> tuple[int, int]:
+        return graph.register((self, "table")), graph.register((self, "table length"))
+
+
+class Join(NamedTuple):
+    layer: ExpertLayer
+    k: int
+
+
+class Expect(NamedTuple):
+    layer: ExpertLayer
+    certain: bool
+
+
+class Routed:
+    """Reads begin with this, so what is added until `result` runs while the experts arrive."""
+
+    def __init__(self, layer: ExpertLayer, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> None:
+        if topk_ids.shape != topk_weights.shape:
+            raise ValueError(f"the ids {topk_ids} and the weights {topk_weights} don't agree")
+        graph, k, size = x.graph, topk_ids.size, layer.encoding.activation_bytes
+        self._join, self._sums = Join(layer, k), graph.empty(x.size + 1, dtype=np.int64)
+        fields = graph.register((layer, "fields")), 3 * layer.count, FIELDS
+        self._operands = (
+            *(
+                fields,
+                layer.width,
+                lambda: layer.activation.address,
+                x.contiguous(),
+                topk_ids,
+                topk_weights.contiguous(),
+            ),
+            *(graph.empty(n, dtype=np.uint8) for n in (size(x.size), k * size(layer.width))),
+            *(self._sums, graph.empty(k, dtype=np.int64)),
+            *(
+                graph.empty(n, dtype=np.int64, by_row=False)
+                for n in (layer.count + 1, layer.count, layer.count, 2)
+            ),
+        )
+        log = graph.register((layer, "log")), hits.LOGGED_PASSES + 1, layer.count + 1
+        total = graph.cell(interpreter.HITS)
+        graph.add(fused_moe.begin, *self._operands, layer.table(graph), log, total, whole=True, on_exit=layer)
+
+    def result(self) -> Tensor:
+        """The sum over each row's experts of weight * expert(x)."""
+        graph = self._sums.graph
+        graph.add(fused_moe.add, *self._operands, whole=True, on_exit=self._join)
+        graph.add(fused_moe.finish, self._sums, out := graph.empty(self._sums.size - 1))
+        return out
+
+
+def expect(layer: ExpertLayer, topk_ids: Tensor, certain: bool = False) -> None:
+    """That layer will probably choose these. A prediction always reaches the cache, which scores it."""
+    graph = topk_ids.graph
+    table = layer.table(graph) if certain else (0, 0)
+    graph.add(hits.expect, graph.slots, topk_ids, table, whole=True, on_exit=Expect(layer, certain))

@@ -1,0 +1,52 @@
+"""Matrices of weights."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import numpy as np
+
+from coli.compute.cpu import embedding, matmul
+from coli.compute.encodings import TILE, Encoding
+from coli.compute.graph.builder import Graph, Tensor
+
+
+@dataclass(frozen=True)
+class Linear:
+    """Weights [rows, columns]. With several `heads` there is one for each, which takes its share of a row.
+
+    The register with that `key` has the address of a `Matrix`'s fields, or 0 if it doesn't lie in RAM.
+    """
+
+    graph: Graph
+    key: Hashable
+    encoding: Encoding
+    heads: int
+    rows: int
+    columns: int
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """x times the transpose of the weights: [heads * rows]."""
+        if x.size != self.heads * self.columns:
+            raise ValueError(f"{x} doesn't fit {self.heads} matrices of {self.columns} columns")
+        graph, x = self.graph, x.contiguous()
+        out = graph.empty(self.heads, self.rows + -self.rows % TILE)
+        activations = graph.empty(self.heads * self.encoding.activation_bytes(self.columns), dtype=np.uint8)
+        graph.add(
+            matmul.multiply, x, self.heads, activations, [[graph.register(self.key), out]], on_exit=[self]
+        )
+        return out[:, : self.rows].reshape(-1)
+
+    def embed(self) -> Tensor:
+        """The weights' row for each of the batch's tokens."""
+        graph, out = self.graph, self.graph.empty(self.columns)
+        matrix = 0 if self.encoding.trellis else graph.register(self.key)  # those codes depend on each other
+        graph.add(
+            embedding.embed,
+            matrix,
+            self.rows,
+            embedding.decoding_of(self.encoding),
+            graph.slots,
+            out,
+            on_exit=self,
+        )
+        return out

@@ -1,0 +1,110 @@
+"""Arithmetic, norms and rope."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from coli.compute.cpu import activations, elementwise, rowwise
+from coli.compute.cpu.activations import Activation
+from coli.compute.cpu.jit import Floats
+from coli.compute.cpu.operation import Operation
+from coli.compute.graph.builder import Formula, Graph, Tensor, apply, assign
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    return apply(elementwise.SIGMOID, x)
+
+
+def silu(x: Tensor) -> Tensor:
+    return x * sigmoid(x)
+
+
+def exp(x: Tensor) -> Tensor:
+    return apply(elementwise.EXP, x)
+
+
+def softplus(x: Tensor) -> Tensor:
+    return apply(elementwise.SOFTPLUS, x)
+
+
+def sqrt(x: Tensor) -> Tensor:
+    return apply(elementwise.ROOT, x)
+
+
+def clip(x: Tensor, low: float, high: float) -> Tensor:
+    return apply(elementwise.MINIMUM, apply(elementwise.MAXIMUM, x, low), high)
+
+
+def soft_cap(x: Tensor, limit: float) -> Tensor:
+    """limit * tanh(x / limit)."""
+    return apply(elementwise.SOFT_CAP, x, limit)
+
+
+def concat(*parts: Tensor) -> Tensor:
+    """Along the last axis."""
+    out, start = parts[0].graph.empty(*parts[0].shape[:-1], sum(part.shape[-1] for part in parts)), 0
+    for part in parts:
+        if part.shape[-1]:
+            assign(out[..., start : start + part.shape[-1]], Formula(elementwise.COPY, (part,)))
+        start += part.shape[-1]
+    return out
+
+
+def _mapped(operation: Operation, x: Tensor, *others: Any, before: Sequence[Any] = ()) -> Tensor:
+    """An operation whose output is like x, and may take its place."""
+    x, out = x.contiguous(), x.graph.empty(*x.shape)
+    x.graph.add(operation, *before, x, *others, out, in_place=(x, out))
+    return out
+
+
+def rms_norm(x: Tensor, weight: Tensor | int, eps: float) -> Tensor:
+    """Over as many values at a time as the weight has. A number stands for so many ones."""
+    if isinstance(weight, int):
+        ones = np.ones(weight)
+        weight = x.graph.once(("ones", weight), lambda: x.graph.constant(ones))
+    if x.size % weight.size or weight.buffer.by_row:
+        raise ValueError(f"{x} doesn't fit the norm {weight}")
+    return _mapped(rowwise.rms_norm, x, weight, eps)
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    centred = x.graph.empty(*x.shape)
+    x.graph.add(rowwise.centre, x.contiguous(), centred)
+    return rms_norm(centred, weight, eps) + bias
+
+
+def softmax(x: Tensor) -> Tensor:
+    return _mapped(rowwise.softmax, x)
+
+
+def gated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    if gate.shape != up.shape:
+        raise ValueError(f"a gate {gate} doesn't fit {up}")
+    copy = up.astype(np.float32) if up.buffer is gate.buffer else up.contiguous()
+    return _mapped(activations.gated, gate, copy, before=[lambda: activation.address])
+
+
+def zero_before(x: Tensor, position: int) -> Tensor:
+    """Zeros for the tokens before that position."""
+    return _mapped(rowwise.zero_before, x, position, before=[x.graph.slots])
+
+
+def log_length(graph: Graph, floor: int, slope: float, earliest: int = 0) -> Tensor:
+    """1 + slope * log(length / floor), and 1 for a shorter context: [1]. It counts from `earliest`."""
+    graph.add(rowwise.log_length, graph.slots, earliest, floor, slope, out := graph.empty(1))
+    return out
+
+
+def cos_sin(graph: Graph, frequencies: Floats, shift: int = 0) -> Tensor:
+    """The cosines, then the sines, of (position + shift) * frequency."""
+    graph.add(rowwise.rope_cos_sin, graph.slots, shift, frequencies, out := graph.empty(2 * len(frequencies)))
+    return out
+
+
+def rotate(x: Tensor, angles: Tensor, pairing: int = rowwise.HALVES, start: int = 0) -> Tensor:
+    """Rope on as many values of the last axis as `angles` has, from `start` on, which may be negative."""
+    dim, start = x.shape[-1], start % x.shape[-1]
+    if start + angles.size > dim or angles.size > rowwise.MAX_ROTATED:
+        raise ValueError(f"the angles {angles} don't fit {x}")
+    return _mapped(rowwise.rotate, x, angles, dim, start, pairing)

@@ -1,0 +1,217 @@
+"""Running tapes on the memory hierarchy: giving them addresses, and bringing what they exit for."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+from weakref import WeakSet
+
+import numpy as np
+
+from coli.compute.cpu.fused_moe import FusedMoe
+from coli.compute.cpu.jit import Bytes, Rows
+from coli.compute.cpu.matmul import Matrix
+from coli.compute.cpu.operation import Category, array_at
+from coli.compute.cpu.paging import TOKEN, WANTED, SlotMapping
+from coli.compute.encodings import TILE
+from coli.compute.graph.execution import Execution
+from coli.compute.graph.interpreter import FREE, GOES_ON, HITS, PREFETCHING
+from coli.compute.graph.ops.control import EndOfLayer, IfAtHand, Loaded
+from coli.compute.graph.ops.experts import Expect, ExpertLayer, Join
+from coli.compute.graph.ops.matrices import Linear
+from coli.compute.graph.tape import Tape
+from coli.memory.arena import allocate, release
+from coli.memory.experts import Experts, Pending
+from coli.memory.hierarchy import Hierarchy
+from coli.memory.plan import LEAST_CHUNK
+from coli.memory.prefetch import LEAST_CHUNK_ROWS
+from coli.memory.weights import Weights
+
+OUTER, EMBEDDING = "outer", "embedding"  # records, besides the layers' numbers
+_NO_COUNTS = array("q", [0]) * (FREE - HITS)
+
+
+class Weight(NamedTuple):
+    """The key of a tensor's register."""
+
+    record: int | str
+    key: str
+
+
+class _Bindings:
+    """What a tape's own registers hold, for as long as the `weights` last."""
+
+    def __init__(self, tape: Tape, weights: Weights, executor: "Executor") -> None:
+        self.weights, self.by_record = weights, defaultdict[Hashable, list[tuple[int, str]]](list)
+        self.tensors: dict[Hashable, SimpleNamespace] = {
+            OUTER: weights.outer,
+            EMBEDDING: SimpleNamespace(rows=weights.embedding),
+        }
+        self._keys, self._resident = tape.graph.registers, array("q")
+        self.streaming = array("q", [0]) * (FREE + len(self._keys))
+        for key, register in self._keys.items():
+            if isinstance(key, Weight):
+                self.by_record[key.record].append((register, key.key))
+            elif not isinstance(key, Loaded):
+                self.streaming[register] = executor.of_experts(*key)  # type: ignore[misc]
+        for record, tensors in self.tensors.items():
+            self.bind(self.streaming, record, tensors)
+
+    def bind(self, registers: "array[int]", record: Hashable, tensors: SimpleNamespace) -> None:
+        for register, key in self.by_record[record]:
+            tensor = getattr(tensors, key)
+            data = tensor.fields if isinstance(tensor, Matrix) else tensor
+            registers[register] = data.ctypes.data if isinstance(data, np.ndarray) else 0
+
+    def resident(self) -> "array[int]":
+        """While no layer is streamed. A layer's place in memory is always the same."""
+        if not self._resident:
+            registers = self.streaming[:]
+            for key, register in self._keys.items():
+                if isinstance(key, Loaded):
+                    self.tensors[key.layer] = tensors = self.weights.layer(key.layer)
+                    self.bind(registers, key.layer, tensors)
+                    registers[register] = 1
+            self._resident = registers[FREE:]
+        return self._resident
+
+
+class Executor:
+    """One thread at a time may use it."""
+
+    def __init__(self, memory: Hierarchy, experts: Experts) -> None:
+        self.memory, self.experts = memory, experts
+        self.nanoseconds = [0] * len(Category)  # in operations, so far
+        self.native_calls = 0
+        self.paused = WeakSet["Run"]()
+        self.spare_arena: Bytes | None = None  # a small one, so that decoding touches no new memory
+        self._bindings: dict[Tape, _Bindings] = {}
+
+    def run(self, tape: Tape, slots: SlotMapping | None, *inputs: Rows) -> Rows:
+        run = Run(self, tape, slots, inputs)
+        while not run.advance():
+            pass
+        return run.output
+
+    def bindings(self, tape: Tape) -> _Bindings:
+        weights, known = self.memory.weights, self._bindings.get(tape)
+        if not known or known.weights is not weights:
+            known = self._bindings[tape] = _Bindings(tape, weights, self)
+        return known
+
+    def of_experts(self, layer: ExpertLayer, what: str) -> int:
+        table, log = self.memory.cache.hits.of_layer(layer.index)
+        if what == "table length":
+            return len(table) if self.experts.skips_hits else 0
+        arrays: dict[str, Any] = {
+            "table": table,
+            "log": log,
+            "fields": self.experts.layout(layer.index).fields,
+        }
+        return int(arrays[what].ctypes.data)
+
+    def take_arena(self, size: int) -> Bytes:
+        for run in self.paused:  # the plan has given this one the half that they don't need between layers
+            release(run.execution.idle_memory)
+        self.paused.clear()
+        arena, self.spare_arena = self.spare_arena, None
+        return arena if arena is not None and len(arena) >= size else allocate(size)
+
+
+class Run:
+    """Of one tape. Between two of its layers, others may run."""
+
+    def __init__(
+        self, executor: Executor, tape: Tape, slots: SlotMapping | None, inputs: Sequence[Rows]
+    ) -> None:
+        self._executor, self._memory = executor, executor.memory
+        rows = slots.rows if slots else len(inputs[0])
+        self.execution = Execution(tape, executor.take_arena(tape.sizes.total(rows)), slots, inputs)
+        self.layers = 0  # that are known to be done
+        self._tensors: dict[Hashable, SimpleNamespace] = {}  # of the records that it has exited for
+        self._pending: Pending | None = None
+        if slots:
+            self._memory.cache.begin_pass()
+
+    def advance(self, one_layer: bool = False) -> bool:
+        """Returns whether the tape has ended. It pauses after a layer that had to exit, or has many rows."""
+        executor, execution, memory = self._executor, self.execution, self._memory
+        registers, small = execution.registers, execution.rows <= LEAST_CHUNK
+        self._bindings = bindings = executor.bindings(execution.tape)
+        own = bindings.resident() if memory.weights.all_resident else bindings.streaming[FREE:]
+        registers[FREE : FREE + len(own)] = own
+        registers[GOES_ON], registers[PREFETCHING] = small and not one_layer, memory.prefetching
+        if not small:
+            executor.spare_arena = None
+        try:
+            while node := execution.run():
+                executor.native_calls += 1
+                if isinstance(node.on_exit, EndOfLayer):
+                    self.layers = node.on_exit.layers
+                    executor.paused.add(self)
+                    return False
+                registers[GOES_ON] = 0
+                self._serve(node.on_exit)
+        finally:
+            self._count(*registers[HITS:FREE])
+            registers[HITS:FREE] = _NO_COUNTS
+        executor.native_calls += 1
+        self.output = execution.output
+        if self.layers:
+            executor.paused.discard(self)
+        if small:
+            executor.spare_arena = execution.arena
+        del self.execution  # and a large arena with it
+        return True
+
+    def _count(self, hits: int, *nanoseconds: int) -> None:
+        traffic, totals = self._memory.cache.traffic, self._executor.nanoseconds
+        traffic.hits += hits
+        traffic.arithmetic_seconds += nanoseconds[Category.EXPERTS] / 1e9
+        totals[:] = map(sum, zip(totals, nanoseconds, strict=True))
+
+    def _serve(self, wanted: Any) -> None:
+        experts, execution, weights = self._executor.experts, self.execution, self._memory.weights
+        match wanted:
+            case ExpertLayer(index):
+                self._pending = experts.start(index, FusedMoe(experts.layout(index), execution.call()))
+            case Join() if self._pending:
+                self._pending.finish()
+                self._pending = None
+            case Expect(layer, certain):
+                call = execution.call()
+                topk_ids = call["topk_ids"]
+                if layer == execution.tape.narrowed and not certain:
+                    topk_ids = topk_ids[call["slots"][:, WANTED] > 0]
+                experts.expect(layer.index, topk_ids, certain or len(topk_ids) >= LEAST_CHUNK_ROWS)
+            case Loaded(record):
+                self._bind(record, weights.layer(record))
+            case IfAtHand(record):
+                if tensors := weights.at_hand(record):
+                    self._bind(record, tensors)
+                else:
+                    execution.jump()
+            case Linear(key=Weight(record, key)):
+                call = execution.call()
+                take = weights.embed if record == EMBEDDING else self._tensor(record, key).take
+                call["out"][:] = take(call["slots"][:, TOKEN].copy())
+            case list():
+                self._multiply(wanted)
+            case _:
+                raise wanted
+
+    def _bind(self, record: int, tensors: SimpleNamespace) -> None:
+        self._tensors[record] = tensors
+        self._bindings.bind(self.execution.registers, record, tensors)
+
+    def _tensor(self, record: Any, key: str) -> Any:
+        return getattr(self._tensors.get(record) or self._bindings.tensors[record], key)
+
+    def _multiply(self, matrices: list[Linear]) -> None:
+        """Those that lie on a GPU, or that calibration watches."""
+        call = self.execution.call()
+        x = call["x"]
+        for matrix, (_, address) in zip(matrices, call["products"].tolist(), strict=True):
+            out = array_at(address, (len(x), matrix.heads, matrix.rows + -matrix.rows % TILE), np.float32)
+            out[..., : matrix.rows] = self._tensor(*matrix.key)(x).reshape(len(x), matrix.heads, -1)  # type: ignore[misc]

@@ -1,0 +1,43 @@
+"""The expert cache as tapes see it: where its experts lie, and the passes that have only hit."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from coli.compute.cpu.hits import ADDRESSES, LOGGED, LOGGED_PASSES, OPEN, Log
+from coli.compute.cpu.jit import Ints
+
+
+class HitTables:
+    def __init__(self, experts: Sequence[int]) -> None:
+        """`experts` counts each layer's."""
+        self._tables = [np.zeros(ADDRESSES + count, np.int64) for count in experts]
+        self._logs = [np.zeros((LOGGED_PASSES + 1, count + 1), np.uint16) for count in experts]
+
+    def of_layer(self, layer: int) -> tuple[Ints, Log]:
+        return self._tables[layer], self._logs[layer]
+
+    def set_open(self, layer: int, is_open: bool) -> None:
+        """A layer that is closed exits to the cache, whatever its table has."""
+        self._tables[layer][OPEN] = is_open
+
+    def publish(self, layer: int, addresses: Mapping[int, int]) -> None:
+        """Of the experts that are whole in memory."""
+        table = self._tables[layer][ADDRESSES:]
+        table.fill(0)
+        table[list(addresses)] = list(addresses.values())
+
+    def take_passes(self, layer: int) -> Log | None:
+        """For each, the rows that chose each expert, and last all its rows."""
+        table = self._tables[layer]
+        if not (count := table[LOGGED]):
+            return None
+        table[LOGGED] = 0
+        return self._logs[layer][:count]
+
+    def take_latest(self, layer: int) -> Ints:
+        """The experts of the layer's last pass, if there was one since the last call. Any thread may ask."""
+        latest = self._logs[layer][LOGGED_PASSES, :-1]
+        experts = np.flatnonzero(latest)
+        latest[experts] = 0
+        return experts
