@@ -29,7 +29,7 @@ def logits_of(container: Path) -> np.ndarray:
     """Along a sampled answer. Copies of a row's tail, all but its 50 largest, widen it to the vocabulary."""
     with coli.load(container, ctx=256, save_state=False, history="off", progress=coli.Progress()) as engine:
         sampler, rows = Sampler(Sampling(1, top_p=0.95, seed=0), engine.tokenizer.padding_rows), []
-        tokens = engine.tokenizer.encode_raw(QUESTION)
+        tokens = list(engine.tokenizer.encode_raw(QUESTION))
         with engine.runner.sequence() as sequence:
             for position in range(ROWS):
                 row = engine.runner.next_logits(sequence, tokens)
