@@ -22,6 +22,7 @@ from coli.compute.cpu import (
     latent_attention,
     routing,
     rowwise,
+    sampling,
 )
 from coli.compute.cpu.activations import Activation, clamped_swiglu, situ, swiglu
 from coli.compute.cpu.fused_moe import ExpertLayout, FusedMoe
@@ -78,7 +79,7 @@ def all_checks() -> list[Check]:
     of_experts = (
         partial(check_fused_moe, each) for each in (swiglu(), clamped_swiglu(10.0), situ(4.0, 25.0))
     )
-    return [*dict.fromkeys(_CHECKS.values()), *of_kv, *of_experts, check_expert_predictor]
+    return [*dict.fromkeys(_CHECKS.values()), *of_kv, *of_experts, check_expert_predictor, check_sampler]
 
 
 def _load(operations: list[Operation]) -> None:
@@ -265,6 +266,20 @@ def check_expert_predictor() -> None:
         ring, 2, 3, 1, alike, steps, marks, votes := np.zeros(4, np.float32)
     )
     _expect("successor votes", votes, np.array([0, 0, 1, 1]) / 4)
+
+
+@cache
+def check_sampler() -> None:
+    logits, seed = _random(700), 1
+    weights = np.exp(logits.astype(np.float64) / 2)
+    weights[5] = 0
+    ranked = np.sort(weights)[:-301:-1]
+    cumulative = (weights * (weights >= ranked[ranked.cumsum().searchsorted(0.9 * ranked.sum())])).cumsum()
+    draws = np.random.Generator(np.random.Philox(key=seed)).random(16)[::4]  # four numbers to a position
+    _expect("finite logits", np.array(sampling.all_finite.run(logits), int), np.array(1))
+    tokens = [sampling.sample.run(logits, np.array([5]), 2.0, 300, 0.9, 0.0, seed, n) for n in range(4)]
+    _expect("sampling", np.array(tokens), cumulative.searchsorted(draws * cumulative[-1], "right"), 0)
+    _expect("infinite logits", np.array(sampling.all_finite.run(logits), int), np.array(0))
 
 
 @cache

@@ -12,6 +12,7 @@ import numpy as np
 
 from coli.compute.cpu.jit import Floats, Rows
 from coli.compute.cpu.paging import Span
+from coli.compute.cpu.sampling import all_finite
 from coli.compute.cpu.thread_pool import thread_pool
 from coli.memory.executor import Executor, Run
 from coli.memory.experts import Experts
@@ -205,7 +206,7 @@ class Runner:
 
 
 def check_finite(logits: Floats) -> None:
-    if not np.isfinite(logits).all():
+    if not all_finite.run(logits.ravel()):
         raise EngineFailure(
             "The model produced a NaN or infinite logit, so its weights or config are damaged, or "
             "its values overflow. Download it again and convert it into a new folder; "

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Generic, ParamSpec, TypeVar, cast
 import numba
 import numpy as np
 import xxhash
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core.caching import FunctionCache
 from numba.core.ccallback import CFunc
@@ -49,6 +49,14 @@ class _Cache(FunctionCache):
         """Numba would first import all that it can compile, and SciPy, which takes longer than the rest."""
         with self._guard_against_spurious_io_errors():
             return self._load_overload(signature, target_context)
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        """Numba would keep the IR too, and parse it at each load. Nothing links to it, so names will do."""
+        module = result.library._get_module_for_linking()
+        defined = [each for each in (*module.functions, *module.global_variables) if not each.is_declaration]
+        stubs = "".join(f'@"{each.name}" = global i8 0\n' for each in defined if each.name)
+        result.library._shared_module = binding.parse_assembly(stubs)
+        super().save_overload(signature, result)
 
 
 @cache

@@ -12,7 +12,7 @@ from coli.checkpoint.layout import Layout
 from coli.checkpoint.sidecars import CONFIG
 from coli.checkpoint.store import Store
 from coli.checkpoint.weight_spec import INDEXER
-from coli.compute.selfcheck import Check, check_expert_predictor, check_kernels, checks_of
+from coli.compute.selfcheck import Check, check_expert_predictor, check_kernels, check_sampler, checks_of
 from coli.engine.loader.colibri import open_colibri
 from coli.engine.loader.planner import has_coarse_mtp_head, needs_of
 from coli.engine.loader.sources import runnable_folder
@@ -50,7 +50,7 @@ def open_model(
     model = sized_model(family, store.layout, settings, progress)
     drafts = store.layout.spec.draft and settings.draft != 0
     tapes = (model.with_mtp_head(settings.draft) if drafts else model).tapes
-    checks: list[Check] = [*checks_of(tapes.values()), check_expert_predictor]
+    checks: list[Check] = [*checks_of(tapes.values()), check_expert_predictor, check_sampler]
     check_kernels(store.layout.precision.encodings, checks, progress)
     return Opened(store, model, template)
 
