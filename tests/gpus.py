@@ -88,7 +88,7 @@ def check_experts(card, encoding, activation, hidden, width, rows, experts=4, wo
     x = (random.standard_normal((rows, hidden)) * 10 ** random.uniform(-1, 2, (rows, 1))).astype(np.float32)
     chosen = random.permuted(np.tile(np.arange(experts), (rows, 1)), axis=1)[:, :2].copy()
     layout, gates = ExpertLayout([form] * experts, hidden, width, activation), random.random((rows, 2), "f4")
-    expected, found = (FusedMoe(layout, x, chosen, gates) for _ in range(2))
+    expected, found = (FusedMoe.of(layout, x, chosen, gates) for _ in range(2))
     offsets = [expert * records.shape[1] for expert in expected.experts]
     expected.add(records.ravel(), expected.experts, offsets)
     with DeviceAllocator(card) as allocator:

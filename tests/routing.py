@@ -1,17 +1,15 @@
 """How hard a loaded model's routing is on the cache and on guessing ahead."""
 
 from dataclasses import dataclass
-from typing import Any
-from unittest.mock import patch
 
 import numpy as np
+from support import watching_experts
 
-from coli.compute.cpu.jit import IntRows, Rows
-from coli.compute.cpu.rowwise import top_k
+from coli.compute.cpu.fused_moe import FusedMoe
+from coli.compute.cpu.jit import IntRows
 from coli.engine.api import Engine
 from coli.memory.learning.replay import lru_hits
 from coli.memory.learning.traces import LayerRequest
-from coli.models.layers import sigmoid_router
 
 
 @dataclass
@@ -24,25 +22,23 @@ class Routing:
     @classmethod
     def observe(cls, engine: Engine, tokens: list[int]) -> "Routing":
         """One pass over the tokens, which routes them exactly as decoding them in turn would."""
-        runner, model = engine.runner, engine.runner.model
-        start, k = model.experts.start, model.config.num_experts_per_tok
+        runner, config = engine.runner, engine.runner.model.config
+        weights = runner.memory.weights
         seen: tuple[dict[int, list[IntRows]], ...] = {}, {}
 
-        def watch(layer: int, x: Rows, chosen: IntRows, gates: Rows) -> Any:
-            seen[0].setdefault(layer, []).append(chosen.copy())
-            last = layer + 1 == model.config.num_hidden_layers
-            if not last and hasattr(after := model.weights.layer(layer + 1), "router"):
-                own_norm = model.weights.layer(layer).post_attention_norm
-                logits = after.router(x * (after.post_attention_norm / own_norm))
+        def watch(layer: int, moe: FusedMoe) -> None:
+            seen[0].setdefault(layer, []).append(moe.topk_ids.copy())
+            last = layer + 1 == config.num_hidden_layers
+            if not last and hasattr(after := weights.layer(layer + 1), "router"):
+                own_norm = weights.layer(layer).post_attention_norm
+                scores = after.router(moe.x * (after.post_attention_norm / own_norm))
                 if hasattr(after, "router_bias"):
-                    guess, _ = sigmoid_router(logits, after.router_bias, k, False, 1)
-                else:
-                    guess, _ = top_k(logits, k)
-                seen[1].setdefault(layer + 1, []).append(guess)
-            return start(layer, x, chosen, gates)
+                    scores = 1 / (1 + np.exp(-scores)) + after.router_bias
+                guess = np.argsort(-scores, kind="stable")[:, : config.num_experts_per_tok]
+                seen[1].setdefault(layer + 1, []).append(guess.copy())
 
         with (
-            patch.object(model.experts, "start", watch),
+            watching_experts(engine, watch),
             runner.sequence() as sequence,
             runner.progress.task("Routing", len(tokens)) as advance,
         ):

@@ -16,6 +16,9 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 from support import COLI
 
+from coli.memory.executor import Run
+from coli.memory.plan import LEAST_CHUNK
+from coli.models.base import FORWARD
 from coli.server import serving
 from coli.server.access import Access
 from coli.server.engine_client import EngineClient
@@ -153,21 +156,29 @@ def command(model, log, *flags, name="serve", ready=True, **options):
 
 
 class Gate:
-    """Holds an engine before a layer, so that a test needs no slow model and no clock."""
+    """Holds an engine before a layer, so that a test needs no slow model and no clock.
+
+    A few rows pause after each layer, as they do when it has missed. Many are left to pause by themselves.
+    """
 
     def __init__(self, monkeypatch, engine):
         self.layers, self.rows = 0, 0  # that have begun
         self._allowed, self._changed, self.holding = None, threading.Condition(), False
-        model, layer = engine.runner.model, engine.runner.model.layer
+        model, advance = engine.runner.model, Run.advance
 
-        def gated(index, x, *others):
+        def gated(run, one_layer=False):
+            rows = run.execution.rows
+            if run.execution.tape is not model.tapes[FORWARD] or run.layers == model.config.num_hidden_layers:
+                return advance(run, one_layer)
             with self._changed:
                 self.holding = self._is_shut()
                 assert self._changed.wait_for(lambda: not self._is_shut(), SECONDS)
-                self.layers, self.rows, self.holding = self.layers + 1, self.rows + len(x), False
-            return layer(index, x, *others)
+                self.layers, self.rows, self.holding = self.layers + 1, self.rows + rows, False
+            before, ended = run.layers, advance(run, one_layer or rows <= LEAST_CHUNK)
+            assert run.layers == before + 1
+            return ended
 
-        monkeypatch.setattr(model, "layer", gated)
+        monkeypatch.setattr(Run, "advance", gated)
         monkeypatch.setattr("coli.server.worker._GATHERED", 0)  # or the last tokens may wait behind the gate
 
     def _is_shut(self):

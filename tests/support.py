@@ -2,7 +2,9 @@ import json
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 
@@ -64,6 +66,20 @@ def error_in_range(logits, reference):
 
 def same_bits(a, b):
     return a.shape == b.shape and a.tobytes() == b.tobytes()
+
+
+@contextmanager
+def watching_experts(engine, watch):
+    """`watch` gets each layer's number and its fused MoE as that begins, whether it hits or not."""
+    executor = engine.runner.model.executor
+    experts, start = executor.experts, executor.experts.start
+
+    def watched(layer, moe):
+        watch(layer, moe)
+        return start(layer, moe)
+
+    with patch.multiple(experts, start=watched, skips_hits=False), patch.object(executor, "_bindings", {}):
+        yield
 
 
 class Notices(Progress):

@@ -9,6 +9,7 @@ import pytest
 from support import random_tokens, same_bits
 
 import coli
+from coli.memory.executor import Run
 from coli.memory.needs import REQUEST_BYTES
 from coli.memory.plan import make_plan
 from coli.memory.reserve import NoRoom
@@ -70,14 +71,14 @@ def test_an_idle_engine_blames_no_other_request(tight):
 
 
 def test_no_pass_runs_while_the_contexts_room_is_taken(tight, monkeypatch):
-    ran, layer = threading.Event(), tight.runner.model.layer
-    monkeypatch.setattr(tight.runner.model, "layer", lambda *given: ran.set() or layer(*given))
+    ran, advance = threading.Event(), Run.advance
+    monkeypatch.setattr(Run, "advance", lambda *given, **named: ran.set() or advance(*given, **named))
     with ThreadPoolExecutor() as pool:
         with tight.runner.reserve.briefly(REQUEST_BYTES + SPARE + CONTEXT // 2, "It"):
             waiting = pool.submit(tight.logits, TOKENS)
             assert not ran.wait(0.3)
         with tight.runner.reserve.briefly(1_000_000, "It"):
-            assert len(waiting.result(300)) == len(TOKENS)
+            assert len(waiting.result(300)) == len(TOKENS) and ran.is_set()
 
 
 def test_a_text_without_room_is_refused_for_its_length(tight, monkeypatch):

@@ -24,7 +24,7 @@ def test_an_erased_page_depends_on_its_own_tokens_alone(family, tmp_path):
                 before = np.stack([pool.content(page) for page in sequence.pages[: -(-length // 64)]])
             after = before.copy()
             for page, start in zip(after, range(0, length, 64), strict=True):
-                runner.model.erase_others(page, range(start, min(length, start + 64)))
+                runner.model.state.erase_others(page, range(start, min(length, start + 64)))
             return after, before
 
         for length in (1, 63, 64, 70, 128, 133):

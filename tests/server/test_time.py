@@ -197,7 +197,7 @@ def test_a_forward_pass_that_fails_fails_loudly_and_the_next_works(site, monkeyp
         if fault == "nan":
             patch.setattr(model, "logits", lambda rows: np.full((len(rows), 301), np.nan, np.float32))
         else:
-            patch.setattr(model, "layer", broken)
+            patch.setattr("coli.memory.executor.Run.advance", broken)
         said = "NaN" if fault == "nan" else "RuntimeError"
         assert said in site.post(CHAT, asking(CHAT), 500)["error"]["message"]
         for create, route in (

@@ -131,7 +131,6 @@ def test_without_a_text_the_values_small_columns_count_as_important(tmp_path):
     folder = coli.convert(tiny.save(model, tmp_path / "source"), tmp_path / "out", dense="q4").folder
     with coli.load(folder) as engine:
         weights = attention.q_proj.weight.detach().numpy()
-        errors = ((engine.runner.model.weights.layer(0).q.take(np.arange(len(weights))) - weights) ** 2).mean(
-            0
-        )
+        stored = engine.runner.memory.weights.layer(0).q.take(np.arange(len(weights)))
+        errors = ((stored - weights) ** 2).mean(0)
     assert errors[loud].max() < 0.4 * np.median(errors)

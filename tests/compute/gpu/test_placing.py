@@ -34,8 +34,8 @@ TOKENS = random_tokens(60)
 def qwen():
     """The 30B: 1.3 GB of dense weights and 15 GB of experts."""
     family = Family.of(releases.QWEN3_30B, "Qwen")
-    layout, model = Layout(family.spec, Precision(Q4, Q8, Q8)), family.model_class(family.config, 2)
-    needs = needs_of(model, layout, GB // 5)
+    model = family.model_class(family.config, layout := Layout(family.spec, Precision(Q4, Q8, Q8)))
+    needs = needs_of(model, GB // 5)
 
     def plan(ram, *several):
         return plan_vram(make_plan(needs, ram, None, 4096), layout, 8, list(several), lambda _message: None)

@@ -94,7 +94,7 @@ def test_a_prompt_is_cut_to_what_each_budget_holds_and_counts_once(pair, contain
     with coli.load(container, cluster=pair.address) as shared:
         for worker in shared.cluster.members.workers:
             worker.facts = worker.facts._replace(most_rows=9)
-        monkeypatch.setattr(shared.runner.model.experts, "fanout", 1)
+        monkeypatch.setattr(shared.runner.model.executor.experts, "fanout", 1)
         monkeypatch.setattr(_Layer, "_send", watched)
         assert same_bits(shared.logits(TOKENS), expected)
         assert sum(shared.runner.cache.traffic.by_tier.values()) == engine.runner.cache.traffic.by_tier["cpu"]
