@@ -30,7 +30,7 @@ class Layer:
         self.topk_weights = random.random((rows, CHOSEN), np.float32)
 
     def run(self, waves=None, rows=slice(None)):
-        moe = FusedMoe(self.layout, self.x[rows], self.topk_ids[rows], self.topk_weights[rows])
+        moe = FusedMoe.of(self.layout, self.x[rows], self.topk_ids[rows], self.topk_weights[rows])
         for wave in waves or [moe.experts]:
             moe.add(self.memory, wave, [expert * self.layout.size for expert in wave])
         return moe.result()
@@ -64,7 +64,7 @@ def test_the_sum_is_right_and_has_the_same_bits_in_any_order(encoding, hidden, w
 def test_experts_are_listed_once_with_the_most_chosen_first():
     layer = Layer(F32, 4, 4, 3)
     topk_ids = np.array([[4, 1, 0], [1, 4, 3], [3, 1, 4]])
-    assert FusedMoe(layer.layout, layer.x, topk_ids, layer.topk_weights).experts == [1, 4, 3, 0]
+    assert FusedMoe.of(layer.layout, layer.x, topk_ids, layer.topk_weights).experts == [1, 4, 3, 0]
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, 1e9])
@@ -77,7 +77,7 @@ def test_what_fixed_point_cannot_hold_becomes_nan(value):
 def test_ids_and_offsets_are_checked():
     layer = Layer(Q4, 40, 40, 3)
     with pytest.raises(ValueError, match="outside 0 to 4"):
-        FusedMoe(layer.layout, layer.x, layer.topk_ids + EXPERTS, layer.topk_weights)
-    moe = FusedMoe(layer.layout, layer.x, layer.topk_ids, layer.topk_weights)
+        FusedMoe.of(layer.layout, layer.x, layer.topk_ids + EXPERTS, layer.topk_weights)
+    moe = FusedMoe.of(layer.layout, layer.x, layer.topk_ids, layer.topk_weights)
     with pytest.raises(ValueError, match="don't lie in"):
         moe.add(layer.memory, [0], [len(layer.memory) - 1])

@@ -12,9 +12,11 @@ from instruction_sets import RUNNABLE
 from support import same_bits
 
 from coli.compute.cpu.isa import NATIVE
-from coli.compute.cpu.matmul import ActivationQuantizer, Matrix, products
+from coli.compute.cpu.matmul import ActivationQuantizer, Matrix
 from coli.compute.cpu.thread_pool import thread_pool
 from coli.compute.encodings import F32, MXFP4, NVFP4, Q2, Q3, Q4, Q6, Q8, TILE, Encoding
+from coli.compute.graph import standalone
+from coli.compute.graph.ops.rowwise import concat
 from coli.compute.quant.quantize import quantize
 from coli.compute.quant.retile import retile
 
@@ -126,8 +128,12 @@ def test_matrices_that_share_their_inputs_give_what_each_gives_alone(encodings, 
     matrices = [matrix_of(each, encoding, NATIVE) for each, encoding in zip(weights, encodings, strict=True)]
     x = random.standard_normal((count, 100), np.float32)
     thread_pool.use(2)
-    for out, matrix in zip(products(x, *matrices), matrices, strict=True):
-        assert same_bits(out, matrix(x))
+
+    def trace(graph):
+        rows = standalone.given(graph, x)
+        return concat(*(standalone.linear(graph, matrix)(rows) for matrix in matrices))
+
+    assert same_bits(standalone.evaluate(trace, [0] * count), np.hstack([matrix(x) for matrix in matrices]))
 
 
 @every_isa
