@@ -2,10 +2,13 @@ PYTHON := scripts/python test
 # The NEON kernels, and tiny models from their conversion to their logits.
 ARM_TESTS := not stale and not shapes and not generic and not sixteen_bit
 
-.PHONY: test gpu arm lint format docs check-docs
+.PHONY: test peers gpu arm lint format docs check-docs
 
 test:
 	@$(PYTHON) -m pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+peers:
+	@$(PYTHON) -m pytest tests/peers $(ARGS)
 
 gpu:
 	@$(PYTHON) -m pytest --cards -m gpu $(ARGS)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from coli.compute.quant.ggml import TYPES, GgmlType
+from coli.compute.quant.ggml import TYPES, GgmlType, type_name
 from coli.utils.errors import ColiError
 from coli.utils.files import FETCH_AGAIN, refuse_foreign
 from coli.utils.units import format_size
@@ -29,22 +29,6 @@ _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: 
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 
-_REFUSED_TYPES = {
-    9: "Q8_1",
-    15: "Q8_K",
-    24: "I8",
-    25: "I16",
-    27: "I64",
-    28: "F64",
-    31: "Q4_0_4_4",
-    32: "Q4_0_4_8",
-    33: "Q4_0_8_8",
-    34: "TQ1_0",
-    35: "TQ2_0",
-    41: "Q1_0",
-}
-_IK_TYPES = (range(133, 159), range(202, 400))
-
 Read = Callable[[int, int], bytes]  # from a start and a size
 
 
@@ -57,7 +41,7 @@ class GgufTensor(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
-        return self.shape[-1] // self.type.block_columns * self.type.block_bytes
+        return self.type.row_bytes(self.shape[-1])
 
     @property
     def size(self) -> int:
@@ -198,11 +182,7 @@ class _Cursor:
     def _type(self, tensor: str, number: int) -> GgmlType:
         if number in TYPES:
             return TYPES[number]
-        if any(number in numbers for numbers in _IK_TYPES):
-            what = f"ik_llama.cpp's own type {number}"
-        else:
-            what = f"the type {_REFUSED_TYPES.get(number, number)}"
         raise self.refusal(
-            f"holds {_quoted(tensor)} in {what}, which coli doesn't read",
+            f"holds {_quoted(tensor)} in a type that coli doesn't read: {type_name(number)}",
             "Choose another quantisation of the model, such as Q4_K_M or IQ2_XXS.",
         )

@@ -1,0 +1,84 @@
+"""Tests against a built llama.cpp, and others that take too long for `make test`.
+
+What they fetch, build and quantise stays in the folder that PEERS names, by default `.peers`.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+
+from coli.utils.settings import DEFAULT_MODEL
+
+ROOT = Path(__file__).parents[2]
+GUIDED = ("Q2_K", "IQ")  # how the types begin that are made with an importance matrix
+
+
+def _output(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, errors="replace", **options)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+    return done
+
+
+class Llama:
+    """Each part is made when it is first asked for."""
+
+    def __init__(self, folder):
+        self.folder, self.source = folder, folder / "src"
+        self._build()
+
+    def _build(self, *programs):
+        _output(ROOT / "scripts/llama", self.folder, "native", *programs)
+
+    def program(self, name):
+        self._build(name)
+        return self.folder / "native/bin" / name
+
+    def run(self, name, *arguments):
+        """It must succeed. The result has `stdout` and `stderr`."""
+        return _output(self.program(name), *arguments)
+
+    def convert(self, checkpoint, path, kind="f32", *arguments):
+        """With llama.cpp's own converter."""
+        paths = os.pathsep.join(map(str, (self.source / "gguf-py", self.folder / "packages")))
+        command = self.source / "convert_hf_to_gguf.py", checkpoint, "--outtype", kind, "--outfile", path
+        _output(sys.executable, "-B", *command, *arguments, env=os.environ | {"PYTHONPATH": paths})
+        return path
+
+    def granite(self, kind):
+        """The real model, in BF16 or in any type of llama-quantize's."""
+
+        def convert(path):
+            patterns = ["*.json", "*.safetensors"]
+            self.convert(
+                huggingface_hub.snapshot_download(DEFAULT_MODEL, allow_patterns=patterns), path, "bf16"
+            )
+
+        def quantize(path):
+            guide = ["--imatrix", self._importance()] if kind.startswith(GUIDED) else []
+            self.run("llama-quantize", *guide, self.granite("BF16"), path, kind)
+
+        return self._kept(f"granite-{kind}.gguf", convert if kind == "BF16" else quantize)
+
+    def _importance(self):
+        def measure(path):
+            work = "-f", self.source / "docs/build.md", "-c", 512, "--chunks", 8
+            self.run("llama-imatrix", "-m", self.granite("Q8_0"), *work, "-o", path)
+
+        return self._kept("imatrix.gguf", measure)
+
+    def _kept(self, name, make):
+        path = self.folder / "granite" / name
+        if not path.exists():
+            path.parent.mkdir(exist_ok=True)
+            make(unfinished := path.with_name(f"unfinished-{name}"))
+            unfinished.replace(path)
+        return path
+
+
+@pytest.fixture(scope="session")
+def llama():
+    return Llama(Path(os.environ.get("PEERS", ROOT / ".peers")).absolute())
