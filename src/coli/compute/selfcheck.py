@@ -25,7 +25,7 @@ from coli.compute.cpu import (
     sampling,
 )
 from coli.compute.cpu.activations import Activation, clamped_swiglu, situ, swiglu
-from coli.compute.cpu.fused_moe import ExpertLayout, FusedMoe
+from coli.compute.cpu.fused_moe import ExpertLayout, FusedMoe, Projection
 from coli.compute.cpu.isa import NATIVE
 from coli.compute.cpu.jit import TARGET, Rows
 from coli.compute.cpu.matmul import Matrix
@@ -216,7 +216,8 @@ def check_fused_moe(activation: Activation) -> None:
     gate, up, down = _random(3, 40, 40)
     x, topk_weights = _random(_ROWS, 40), _random(_ROWS, 1)
     record = np.concatenate([quantize(matrix, F32) for matrix in (gate, up, down)])
-    layout = ExpertLayout([tuple((F32, n * len(record) // 3) for n in range(3))], 40, 40, activation)
+    form = tuple(Projection(F32, n * len(record) // 3) for n in range(3))
+    layout = ExpertLayout([form], 40, 40, activation)
     moe = FusedMoe.of(layout, x, np.zeros((_ROWS, 1), np.int64), topk_weights)
     moe.add(record, [0], [0])
     intermediate = _activated(activation, *np.einsum("nc,mrc->mnr", x, np.stack([gate, up])))

@@ -12,11 +12,13 @@ from coli.compute.cpu.activations import Activation
 from coli.compute.cpu.hits import HitCounts, find_all, note
 from coli.compute.cpu.intrinsics import address_of, call, stack, view
 from coli.compute.cpu.isa import LANES
-from coli.compute.cpu.jit import Bytes, IntRows, Ints, Rows, helper, kernel, view_helper
+from coli.compute.cpu.jit import Bytes, Floats, IntRows, Ints, Rows, helper, kernel, view_helper
 from coli.compute.cpu.matmul import (
+    FIELDS,
     GROUP,
     INPUT_BYTES,
     ROW_CHUNK,
+    START,
     TILES,
     activation_bytes,
     describe,
@@ -32,12 +34,24 @@ from coli.compute.encodings import TILE, Encoding
 ONE = 2.0**32  # in fixed point
 LARGEST_TERM = 2.0**24  # so that 128 of them can't overflow
 _GATE, _UP, _DOWN = range(3)
+_BIAS, EXPERT_FIELDS = FIELDS, FIELDS + 1  # after a matrix's own
 _SLAB = 256  # outputs that a task holds at once, for each row
 _LEAST_SLAB = 64  # still whole groups
 _SLAB_TILES, _SLAB_VALUES = _SLAB // TILE, _SLAB * ROW_CHUNK
 
 
-Form = tuple[tuple[Encoding, int], ...]  # the encoding and start, in a record, of gate, up and down
+class Projection(NamedTuple):
+    """One of an expert's matrices, and where it lies in the record."""
+
+    encoding: Encoding
+    start: int
+    bias: int = 0  # the start of its float32 bias, if it has one. Matrices come first.
+
+    def stop(self, rows: int, columns: int) -> int:
+        return max(self.start + self.encoding.size(rows, columns), self.bias and self.bias + 4 * rows)
+
+
+Form = tuple[Projection, ...]  # gate, up and down. An expert without a gate has its up there too.
 
 
 class ExpertLayout:
@@ -47,21 +61,19 @@ class ExpertLayout:
         shapes = (width, hidden), (width, hidden), (hidden, width)
         described = {
             form: [
-                describe(encoding, *shape, start)
-                for shape, (encoding, start) in zip(shapes, form, strict=True)
+                [*describe(encoding, *shape, start), bias]
+                for shape, (encoding, start, bias) in zip(shapes, form, strict=True)
             ]
             for form in set(forms)
         }
-        encodings = [encoding for form in described for encoding, _ in form]
+        encodings = [matrix.encoding for form in described for matrix in form]
         if len({(encoding.group, encoding.integer_inputs) for encoding in encodings}) > 1:
             raise ValueError(f"{set(encodings)} can't share their inputs")
         self.forms, self.experts, self.hidden, self.width = forms, len(forms), hidden, width
         self.activation, self.activate = activation, activation.address
         self.fields = np.array([matrix for form in forms for matrix in described[form]])  # three an expert
         self.size = max(
-            start + encoding.size(*shape)
-            for form in described
-            for shape, (encoding, start) in zip(shapes, form, strict=True)
+            matrix.stop(*shape) for form in described for shape, matrix in zip(shapes, form, strict=True)
         )
         self.input_bytes, self.intermediate_bytes = (
             encodings[0].activation_bytes(n) for n in (hidden, width)
@@ -152,7 +164,7 @@ class FusedMoe:
 
     def weighted_intermediates(self, expert: int) -> Rows:
         """What its down matrix took, once it has been added, times each row's top-k weight."""
-        own, encoding = slice(*self.bounds[expert : expert + 2]), self.layout.forms[expert][_DOWN][0]
+        own, encoding = slice(*self.bounds[expert : expert + 2]), self.layout.forms[expert][_DOWN].encoding
         shape = len(self.pairs), self.layout.intermediate_bytes
         intermediates = array_at(self._call["intermediates"], shape, np.uint8)[own]
         values = encoding.decode_inputs(intermediates)[:, : self.layout.width]
@@ -245,6 +257,17 @@ def begin(pool: Ints, moe: Moe, hits: HitCounts) -> int:
     return NEXT if found else EXIT
 
 
+@helper
+def _project(matrix: Ints, record: int, tile: int, columns: int, rows: Ints, out: Floats) -> None:
+    """So many outputs from that tile on, with their biases. Each row's go into a slab of `out`."""
+    multiply_tiles(matrix, record, tile, ceil_div(columns, TILE), rows, address_of(out), _SLAB)
+    if matrix[_BIAS]:
+        bias = view(record + matrix[_BIAS] + 4 * TILE * tile, columns, np.float32)
+        for start in range(0, len(rows) * _SLAB, _SLAB):
+            for i in range(0, columns, LANES):
+                store(out, start + i, load(out, start + i) + load(bias, i))
+
+
 @task
 def _gate_up(index: int, size: int, moe: Moe) -> None:
     """A slab of an expert's intermediate, activation(gate·x, up·x), quantised for its down matrix."""
@@ -254,30 +277,27 @@ def _gate_up(index: int, size: int, moe: Moe) -> None:
     own = fields[3 * expert :]
     gate, up = stack(_SLAB_VALUES, np.float32), stack(_SLAB_VALUES, np.float32)
     addresses, columns = stack(ROW_CHUNK, np.int64), min(size, width - slab * size)
-    tile, tiles = slab * size // TILE, ceil_div(columns, TILE)
+    tile, has_gate = slab * size // TILE, own[_GATE, START] != own[_UP, START]
+    ups = address_of(up) if has_gate else address_of(gate)
     intermediates = moe.intermediates + slab * size // down[GROUP] * down[INPUT_BYTES]
     for first in range(bounds[expert], bounds[expert + 1], ROW_CHUNK):
         rows = addresses[: min(ROW_CHUNK, bounds[expert + 1] - first)]
         for i in range(len(rows)):
             rows[i] = moe.inputs + pairs[first + i] // k * activation_bytes(fields[_GATE])
-        multiply_tiles(own[_GATE], record, tile, tiles, rows, address_of(gate), _SLAB)
-        multiply_tiles(own[_UP], record, tile, tiles, rows, address_of(up), _SLAB)
+        _project(own[_GATE], record, tile, columns, rows, gate)
+        if has_gate:
+            _project(own[_UP], record, tile, columns, rows, up)
         for i in range(len(rows)):
             intermediate = gate[i * _SLAB : i * _SLAB + columns]
-            call(moe.activation, (address_of(intermediate), address_of(up[i * _SLAB :]), columns))
+            call(moe.activation, (address_of(intermediate), ups + 4 * i * _SLAB, columns))
             quantize_activations(down, intermediate, intermediates + (first + i) * activation_bytes(down))
 
 
 @task
 def _down(index: int, size: int, moe: Moe) -> None:
     """Add every expert's output to some columns of the sums, which no other task touches."""
-    fields, bounds, pairs, topk_weights, sums = (
-        moe.fields,
-        moe.bounds,
-        _pairs(moe),
-        moe.topk_weights,
-        moe.sums,
-    )
+    fields, bounds, pairs = moe.fields, moe.bounds, _pairs(moe)
+    topk_weights, sums = moe.topk_weights, moe.sums
     hidden, k = sums.shape[1] - 1, topk_weights.shape[1]
     outputs, addresses = stack(_SLAB_VALUES, np.float32), stack(ROW_CHUNK, np.int64)
     stop = min((index + 1) * size, fields[_DOWN, TILES])
@@ -285,18 +305,17 @@ def _down(index: int, size: int, moe: Moe) -> None:
         expert, record = moe.experts[job], moe.addresses[job]
         down = fields[3 * expert + _DOWN]
         for tile in range(index * size, stop, _SLAB_TILES):
-            tiles = min(_SLAB_TILES, stop - tile)
+            columns = min(_SLAB, min(stop * TILE, hidden) - tile * TILE)
             for first in range(bounds[expert], bounds[expert + 1], ROW_CHUNK):
                 rows = addresses[: min(ROW_CHUNK, bounds[expert + 1] - first)]
                 for i in range(len(rows)):
                     rows[i] = moe.intermediates + (first + i) * activation_bytes(down)
-                multiply_tiles(down, record, tile, tiles, rows, address_of(outputs), _SLAB)
+                _project(down, record, tile, columns, rows, outputs)
                 for i in range(len(rows)):
                     row, rank = divmod(pairs[first + i], k)
-                    target = sums[row][tile * TILE : min((tile + tiles) * TILE, hidden)]
-                    if not _add_fixed(
-                        outputs[i * _SLAB : i * _SLAB + len(target)], topk_weights[row, rank], target
-                    ):
+                    output = outputs[i * _SLAB : i * _SLAB + columns]
+                    target = sums[row][tile * TILE : tile * TILE + columns]
+                    if not _add_fixed(output, topk_weights[row, rank], target):
                         sums[row, hidden] = 1
 
 

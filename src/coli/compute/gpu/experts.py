@@ -39,7 +39,7 @@ class DeviceExperts:
 
     def __init__(self, queue: Queue, moe: FusedMoe) -> None:
         self._queue, self._moe, layout = queue, moe, moe.layout
-        self._inputs_of = layout.forms[0][0][0]  # all of a layer's encodings take the same
+        self._inputs_of = layout.forms[0][0].encoding  # all of a layer's encodings take the same
         self._most = min(
             MOST_ROWS, 4 * queue.words // pair_bytes(self._inputs_of, layout.hidden, layout.width)
         )
@@ -94,7 +94,7 @@ class DeviceExperts:
             records, starts, counts = np.array(members).T
             owners, own = rows_of_jobs(starts, counts)
             records, sources = records[owners], rows[own] * (layout.input_bytes // 4)
-            for (encoding, offset), side in ((gate, gate_up), (up, gate_up + width)):
+            for (encoding, offset, _), side in ((gate, gate_up), (up, gate_up + width)):
                 gate_up_jobs.add(
                     encoding, shape, base, records + offset // 4, sources, side + own * 2 * width
                 )

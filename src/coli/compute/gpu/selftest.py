@@ -6,7 +6,7 @@ from functools import cache, partial
 import numpy as np
 
 from coli.compute.cpu.activations import Activation
-from coli.compute.cpu.fused_moe import ExpertLayout, FusedMoe
+from coli.compute.cpu.fused_moe import ExpertLayout, FusedMoe, Projection
 from coli.compute.cpu.jit import Bytes, Rows
 from coli.compute.cpu.matmul import Matrix
 from coli.compute.encodings import E4M3, Encoding
@@ -78,7 +78,8 @@ def check_matrix(device: Device, encoding: Encoding) -> None:
 def check_experts(device: Device, encoding: Encoding, activation: Activation) -> None:
     random, shapes = np.random.default_rng(0), ((_WIDTH, _HIDDEN), (_WIDTH, _HIDDEN), (_HIDDEN, _WIDTH))
     gate, up, down = (random_tiles(encoding, *shape, random) for shape in shapes)
-    record, form = np.concatenate([gate, up, down]), tuple((encoding, n * len(gate)) for n in range(3))
+    record = np.concatenate([gate, up, down])
+    form = tuple(Projection(encoding, n * len(gate)) for n in range(3))
     x = random.standard_normal((6, _HIDDEN), np.float32) * np.array(
         [[1], [3], [10], [300], [0], [np.nan]], np.float32
     )

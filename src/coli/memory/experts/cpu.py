@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from coli.checkpoint.layout import Record
-from coli.checkpoint.weight_spec import Expert
-from coli.compute.cpu.fused_moe import ExpertLayout, FusedMoe
+from coli.compute.cpu.fused_moe import ExpertLayout, Form, FusedMoe, Projection
 from coli.compute.cpu.jit import IntRows
 from coli.memory.expert_cache import ExpertCache, ReadyExperts
 from coli.memory.experts import Pending
@@ -74,7 +73,13 @@ def likeliest_first(topk_ids: IntRows) -> list[int]:
 
 
 def _describe(records: list[Record], activation: Any) -> ExpertLayout:
-    experts = [{part.key: part for part in record.parts} for record in records]
-    forms = [tuple((parts[key].encoding, parts[key].start) for key in Expert._fields) for parts in experts]
-    width, hidden = experts[0]["gate"].tensor.matrix_shape
-    return ExpertLayout(forms, hidden, width, activation)
+    width, hidden = records[0].part("up").tensor.matrix_shape
+    return ExpertLayout([_form(record) for record in records], hidden, width, activation)
+
+
+def _form(record: Record) -> Form:
+    starts = {part.key: part.start for part in record.parts}
+    keys = "gate" if "gate" in starts else "up", "up", "down"
+    return tuple(
+        Projection(record.part(key).encoding, starts[key], starts.get(f"{key}_bias", 0)) for key in keys
+    )

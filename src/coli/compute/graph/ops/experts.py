@@ -6,7 +6,6 @@ import numpy as np
 
 from coli.compute.cpu import fused_moe, hits, routing
 from coli.compute.cpu.activations import Activation
-from coli.compute.cpu.matmul import FIELDS
 from coli.compute.encodings import Encoding
 from coli.compute.graph import interpreter
 from coli.compute.graph.builder import Graph, Tensor
@@ -80,7 +79,7 @@ class Routed:
             raise ValueError(f"the ids {topk_ids} and the weights {topk_weights} don't agree")
         graph, k, size = x.graph, topk_ids.size, layer.encoding.activation_bytes
         self._join, self._sums = Join(layer, k), graph.empty(x.size + 1, dtype=np.int64)
-        fields = graph.register((layer, "fields")), 3 * layer.count, FIELDS
+        fields = graph.register((layer, "fields")), 3 * layer.count, fused_moe.EXPERT_FIELDS
         self._operands = (
             *(
                 fields,
