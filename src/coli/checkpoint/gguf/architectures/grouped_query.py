@@ -1,0 +1,57 @@
+"""The usual decoder, and Granite."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from coli.checkpoint.gguf.architectures.base import Architecture, Converted, Fields
+from coli.checkpoint.gguf.architectures.metadata import Metadata
+from coli.checkpoint.gguf.files import Gguf
+from coli.checkpoint.weight_spec import LayerSpec, TensorSpec
+
+
+@dataclass(frozen=True)
+class GroupedQuery(Architecture):
+    pairs_neighbours: bool = (
+        False  # whether the converter reorders Q and K for such a rope, as it does Llama's
+    )
+
+    def derived(self, metadata: Metadata, fields: Fields, head: Gguf | None) -> Fields:
+        heads = fields["num_attention_heads"]
+        derived = {
+            "rope_theta": metadata.get("rope.freq_base", float, 10000.0),
+            "num_key_value_heads": metadata.get("attention.head_count_kv", int, heads),
+            "head_dim": metadata.get("attention.key_length", int, fields["hidden_size"] // max(heads, 1)),
+        }
+        if self.width != "intermediate_size":  # which then sizes nothing
+            derived["intermediate_size"] = metadata.get("feed_forward_length", int, 0) or fields[self.width]
+        if "norm_top_k_prob" in metadata.values:  # Ollama's
+            derived["norm_topk_prob"] = metadata.get("norm_top_k_prob", bool)
+        return derived
+
+    def metadata(self, fields: Fields) -> dict[str, Any]:
+        widths = "attention.key_length", "attention.value_length", "rope.dimension_count"
+        return {
+            **super().metadata(fields),
+            **dict.fromkeys(widths, fields["head_dim"]),
+            "attention.head_count_kv": fields["num_key_value_heads"],
+            "feed_forward_length": fields["intermediate_size"],
+            "rope.freq_base": float(fields["rope_theta"]),
+        }
+
+    def converted(
+        self, key: str, tensor: TensorSpec, layer: LayerSpec | None, block: int, fields: Fields
+    ) -> Converted:
+        converted = super().converted(key, tensor, layer, block, fields)
+        if not (self.pairs_neighbours and key in ("q", "k")):
+            return converted
+        return converted._replace(order=np.arange(fields["head_dim"]).reshape(-1, 2).T.reshape(-1))
+
+
+class Granite(GroupedQuery):
+    def derived(self, metadata: Metadata, fields: Fields, head: Gguf | None) -> Fields:
+        derived = super().derived(metadata, fields, head)
+        plain = {"attention_multiplier": max(derived["head_dim"], 1) ** -0.5}
+        multipliers = (name for name in self.keys if not fields[name])  # to llama.cpp, 0 is none
+        return derived | {name: plain.get(name, 1.0) for name in multipliers}

@@ -1,0 +1,198 @@
+"""Which rows of which of a GGUF's tensors make each tensor of a weight spec. No value of a matrix changes."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coli.checkpoint.gguf.architectures import architecture_of
+from coli.checkpoint.gguf.architectures.base import EXPERT_NAMES, Converted
+from coli.checkpoint.gguf.architectures.metadata import refusal, shown
+from coli.checkpoint.gguf.files import Gguf
+from coli.checkpoint.gguf.header import GgufTensor
+from coli.checkpoint.weight_spec import (
+    DRAFT_INDEXER,
+    INDEXER,
+    Expert,
+    LayerSpec,
+    Role,
+    TensorSpec,
+    WeightSpec,
+)
+from coli.compute.cpu.jit import Bytes
+from coli.compute.encodings import TILE
+
+# A converter may put the rows of several matrices into one, layer by layer.
+_FUSED = {"attn_qkv": ("attn_q", "attn_k", "attn_v"), "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps")}
+_FUSED_INTO = {part: fused for fused, parts in _FUSED.items() for part in parts}
+_SPARE = (
+    r"(v|a|mm|mtp)\..*",  # Ollama keeps towers inside
+    r".*\.input_scale",  # for activations in four bits
+    r"blk\.\d+\.nextn\.(embed_tokens|shared_head_head)\.weight",  # copies of the model's own
+)
+_COPIED_FOR_THE_HEAD = r"(token_embd|output|output_norm)\.(weight|scale)"
+
+
+class TensorSource(NamedTuple):
+    spec: TensorSpec
+    tensor: GgufTensor | None  # None for a vector that the converter multiplied into another
+    rows: range  # counted across all but the last dimension
+    factor: tuple[GgufTensor, int] | None = None  # which float32 multiplies an NVFP4 matrix
+    converted: Converted | None = None  # None for an expert's, which is as it was
+
+    def arrange(self, rows: Bytes) -> Bytes:
+        """From the bytes of `rows`, those of the matrix that is stored. Zeros are zeros in every type."""
+        if not (self.converted and self.tensor):
+            return rows
+        if columns := self.converted.columns:
+            rows = rows[
+                :, self.tensor.type.row_bytes(columns.start) : self.tensor.type.row_bytes(columns.stop)
+            ]
+        if (order := self.converted.order) is not None:
+            rows = rows.reshape(-1, len(order), rows.shape[1])[:, order].reshape(rows.shape)
+        length = self.spec.head_shape[1]
+        if not (self.spec.heads and length % TILE):
+            return rows
+        padded = np.pad(rows.reshape(-1, length, rows.shape[1]), ((0, 0), (0, -length % TILE), (0, 0)))
+        return padded.reshape(-1, rows.shape[1])
+
+    def bands(self, most_rows: int) -> Iterator["TensorSource"]:
+        """Runs of its rows that can each be arranged alone, and then fill whole tiles."""
+        order = self.converted.order if self.converted else None
+        least = (
+            self.spec.head_shape[1] if self.spec.heads else math.lcm(TILE, 1 if order is None else len(order))
+        )
+        step = max(most_rows // least, 1) * least
+        for start in range(0, len(self.rows), step):
+            yield self._replace(rows=self.rows[start : start + step])
+
+    def values(self, held: NDArray[np.float32] | None) -> NDArray[np.float32]:
+        """A vector's, from those of `rows`."""
+        if held is None:
+            return np.ones(self.spec.shape, np.float32)
+        return (self.converted.undo(held) if self.converted else held).reshape(self.spec.shape)
+
+
+class _Stack(NamedTuple):
+    """One projection of all of a block's experts."""
+
+    tensor: GgufTensor
+    first: int  # the first expert's first row
+    stride: int
+    factors: GgufTensor | None
+
+
+class Sources:
+    """Refuses a file whose tensors aren't the weight spec's. It looks only at headers."""
+
+    def __init__(self, gguf: Gguf, spec: WeightSpec, head: Gguf | None = None) -> None:
+        architecture = architecture_of(gguf)
+        fields, own = architecture.fields(gguf, head), _File(gguf)
+        self._count: int = fields[architecture.count]
+        files = [own] * len(spec.layers) + [_File(head) if head else own] * bool(spec.draft)
+        layers = [dict(architecture.dense(layer, n, fields)) for n, layer in enumerate(spec.all_layers)]
+        held = {
+            tensor.name
+            for file, layer in zip(files, layers, strict=True)
+            for tensor, converted in layer.items()
+            if converted.name in file.gguf.tensors
+        }
+        wanted = {part: {tensor.name for tensor in spec.optional(part)} for part in (INDEXER, DRAFT_INDEXER)}
+        self.spec = spec.without([part for part, names in wanted.items() if names and not names & held])
+        self._dense = own.dense(architecture.outer(spec, fields))
+        self._layers, self._stacks = self.spec.all_layers, list[list[list[_Stack]]]()
+        for number, (file, layer) in enumerate(zip(files, self._layers, strict=True)):
+            self._dense |= file.dense(architecture.dense(layer, number, fields))
+            self._stacks.append(
+                [file.stacks(layer, n, self._count) for n in architecture.blocks(layer, number)]
+            )
+        own.refuse_unused((*_SPARE, *architecture.spare))
+        if files[-1] is not own:
+            files[-1].refuse_unused((*_SPARE, *architecture.spare, _COPIED_FOR_THE_HEAD))
+
+    def dense(self, tensor: TensorSpec) -> TensorSource:
+        return self._dense[tensor]
+
+    def expert(self, layer: int, number: int) -> dict[str, TensorSource]:
+        """The MTP head is the layer after the others."""
+        block, index = divmod(number, self._count)
+        sources, expert = {}, self._layers[layer].experts[number]
+        for key, spec, stack in zip(Expert._fields, expert, self._stacks[layer][block], strict=True):
+            start = stack.first + index * stack.stride
+            factor = (stack.factors, index) if stack.factors else None
+            sources[key] = TensorSource(spec, stack.tensor, range(start, start + len(spec.rows)), factor)
+        return sources
+
+
+class _File:
+    def __init__(self, gguf: Gguf) -> None:
+        self.gguf, self._unused = gguf, set(gguf.tensors)
+
+    def dense(self, tensors: Iterable[tuple[TensorSpec, Converted]]) -> dict[TensorSpec, TensorSource]:
+        sources, converted = {}, dict(tensors)
+        shapes = {each.name: each.shape for each in converted.values() if each.name}
+        for spec, each in converted.items():
+            if each.name is None:
+                sources[spec] = TensorSource(spec, None, range(0))
+                continue
+            tensor, rows, _ = self._find(each.name, shapes, 1)
+            if each.columns and len(each.columns) % tensor.type.block_columns:
+                raise refusal(
+                    self.gguf,
+                    f"joins two matrices within a block of {tensor.name}",
+                    "Get it in Q8_0 or BF16.",
+                )
+            factors = None if spec.role is Role.VECTOR else self._factors(tensor, 1)
+            sources[spec] = TensorSource(spec, tensor, rows, (factors, 0) if factors else None, each)
+        return sources
+
+    def stacks(self, layer: LayerSpec, block: int, count: int) -> list[_Stack]:
+        projections = layer.experts[0]._asdict().items()
+        shapes = {EXPERT_NAMES[key].format(block): tensor.matrix_shape for key, tensor in projections}
+        found = [self._find(name, shapes, count) for name in shapes]
+        return [_Stack(each, rows.start, stride, self._factors(each, count)) for each, rows, stride in found]
+
+    def refuse_unused(self, spare: Iterable[str]) -> None:
+        pattern = re.compile("|".join(spare))
+        if unused := [name for name in self._unused if not pattern.fullmatch(name)]:
+            raise refusal(
+                self.gguf,
+                f"has the tensor {shown(min(unused))}, which coli doesn't implement for this model",
+                "Use a variant of the model without it, or llama.cpp.",
+            )
+
+    def _find(
+        self, name: str, shapes: Mapping[str, tuple[int, ...]], count: int
+    ) -> tuple[GgufTensor, range, int]:
+        """The tensor with `count` matrices of that name, the rows of the first, and the rows to the next."""
+        stem = name.removesuffix(".weight").rpartition(".")[2]
+        fused, together = name.replace(stem, _FUSED_INTO.get(stem, stem)), [name]
+        if name not in self.gguf.tensors and fused in self.gguf.tensors:
+            together = [name.replace(stem, part) for part in _FUSED[_FUSED_INTO[stem]]]
+        lengths, own = [math.prod(shapes[part][:-1]) for part in together], together.index(name)
+        tensor = self._take(fused if len(together) > 1 else name, count * sum(lengths), shapes[name][-1])
+        return tensor, range(sum(lengths[:own]), sum(lengths[: own + 1])), sum(lengths)
+
+    def _take(self, name: str, rows: int, columns: int) -> GgufTensor:
+        """Converters differ in how they group the rows."""
+        if not (tensor := self.gguf.tensors.get(name)):
+            raise refusal(self.gguf, f"lacks the tensor {name}")
+        if (math.prod(tensor.shape[:-1]), tensor.shape[-1]) != (rows, columns):
+            raise refusal(
+                self.gguf,
+                f"has {name} in the shape {tensor.shape}, where {rows:,} rows of {columns:,} belong",
+            )
+        self._unused.discard(name)
+        return tensor
+
+    def _factors(self, tensor: GgufTensor, count: int) -> GgufTensor | None:
+        """Beside a type that has no place for one, it is left unused, and so refused."""
+        name = tensor.name.removesuffix("weight") + "scale"
+        if name not in self.gguf.tensors or not tensor.type.encoding.factor_bytes:
+            return None
+        if (factors := self._take(name, 1, count)).type.name != "F32":
+            raise refusal(self.gguf, f"has {name} in {factors.type.name}, not in F32")
+        return factors
