@@ -1,5 +1,7 @@
 """The kernels that only some families use, against torch and transformers."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -7,12 +9,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from support import same_bits
+from traced import Traced, of_rows
 from transformers.models.kimi_linear.modeling_kimi_linear import recurrent_kimi_delta_attention
 
-from coli.compute.cpu import activations, blends, gating
-from coli.compute.cpu.delta_rule import DeltaRule
-from coli.compute.cpu.latent_attention import Window, window_attention
+from coli.compute.cpu import activations
+from coli.compute.cpu.delta_rule import state_bytes
 from coli.compute.cpu.thread_pool import thread_pool
+from coli.compute.graph.ops import recurrent, streams
+from coli.compute.graph.ops.attention import Window, latent_attention
+from coli.compute.graph.ops.rowwise import gated, softplus, sqrt
 
 WIDE = np.concatenate([np.geomspace(1e-6, 60, 500), -np.geomspace(1e-6, 60, 500)]).astype(np.float32)[None]
 
@@ -20,7 +25,7 @@ WIDE = np.concatenate([np.geomspace(1e-6, 60, 500), -np.geomspace(1e-6, 60, 500)
 @settings(max_examples=20)
 @given(st.integers(1, 3), st.integers(1, 70), st.integers(2, 40), st.data())
 def test_the_delta_rule_matches_transformers_and_any_chunking(heads, dim, length, data):
-    rule, generator = DeltaRule(heads, dim), torch.Generator().manual_seed(length)
+    generator = torch.Generator().manual_seed(length)
     q, k, v, fading = torch.randn(4, 1, length, heads, dim, generator=generator)
     k, fading, rates = (
         k / k.norm(dim=-1, keepdim=True),
@@ -29,28 +34,31 @@ def test_the_delta_rule_matches_transformers_and_any_chunking(heads, dim, length
     )
     expected, _ = recurrent_kimi_delta_attention(q, k, v, fading, rates, None, False)
     steps = np.hstack([x.reshape(length, -1) for x in (k, v, fading.exp(), rates)])
-    queries, empty = (q / dim**0.5).reshape(length, -1).numpy(), np.zeros(rule.state_shape, np.float32)
+    traced = Traced(partial(recurrent.delta_rule, "rule"), q[0] / dim**0.5, steps, draft_tokens=length)
+    at_once, in_two = traced.sequence(), traced.sequence()
     thread_pool.use(1)
-    whole, last = rule(empty, steps, queries, length)
-    assert_allclose(whole, expected.reshape(length, -1), atol=1e-5)
+    (whole,) = traced.forward((at_once, traced.tokens))
+    assert_allclose(whole, expected[0], atol=1e-5)
 
     thread_pool.use(2)
     cut = data.draw(st.integers(1, length - 1))
-    settled = data.draw(st.integers(0, cut))
-    first, state = rule(empty, steps[:cut], queries[:cut], settled)
-    rest, state = rule(state, steps[settled:], queries[cut:], length - settled)
-    assert same_bits(np.vstack([first, rest]), whole) and same_bits(state, last) and not empty.any()
+    (first,) = traced.forward((in_two, range(cut), {"draft_tokens": data.draw(st.integers(0, cut))}))
+    (rest,) = traced.forward((in_two, range(cut, length)))
+    matrices = slice(traced.graph.state.recurrent("rule", state_bytes(heads, dim)), None)
+    assert same_bits(np.vstack([first, rest]), whole)
+    assert same_bits(in_two.recurrent[matrices], at_once.recurrent[matrices])
 
 
 def test_functions_keep_their_relative_precision_from_tiny_to_huge():
-    x, up = torch.tensor(WIDE).double(), WIDE[:, ::-1].copy()
-    assert_allclose(
-        gating.root_softplus(WIDE), torch.nn.functional.softplus(x, threshold=99).sqrt(), rtol=1e-6
-    )
+    def activated(activation):
+        return of_rows(partial(gated, activation=activation), WIDE, WIDE[:, ::-1])
+
+    x, roots = torch.tensor(WIDE).double(), of_rows(lambda x: sqrt(softplus(x)), WIDE)
+    assert_allclose(roots, torch.nn.functional.softplus(x, threshold=99).sqrt(), rtol=1e-6)
     situ = 4 * (x / 4).tanh() * x.sigmoid() * 25 * (x.flip(1) / 25).tanh()
-    assert_allclose(gating.gated(WIDE.copy(), up, activations.situ(4.0, 25.0)), situ, rtol=3e-6)
+    assert_allclose(activated(activations.situ(4.0, 25.0)), situ, rtol=3e-6)
     clamped = torch.nn.functional.silu(x.clamp(max=1)) * x.flip(1).clamp(-1, 1)
-    assert_allclose(gating.gated(WIDE.copy(), up, activations.clamped_swiglu(1.0)), clamped, rtol=1e-6)
+    assert_allclose(activated(activations.clamped_swiglu(1.0)), clamped, rtol=1e-6)
 
 
 @settings(max_examples=20)
@@ -59,22 +67,31 @@ def test_blends_match_torch(rows, count, width):
     vectors, logits = torch.randn(2, rows, count, width, generator=torch.Generator().manual_seed(width))
     direction, weights = logits[0, 0], logits[:, :, :1].transpose(1, 2)
     aligned = torch.nn.functional.rms_norm(vectors, (width,), eps=0.1) @ direction
-    assert_allclose(blends.alignments(vectors.numpy(), count, direction.numpy(), 0.1), aligned, atol=1e-5)
-    assert_allclose(blends.blend(vectors.numpy(), weights.numpy()), weights @ vectors, atol=1e-5)
-    pooled = ((30 * logits).softmax(dim=1) * vectors).sum(dim=1)
-    assert_allclose(blends.softmax_pool(vectors.numpy(), 30 * logits.numpy()), pooled, atol=1e-5)
+    found = of_rows(lambda x: streams.alignments(x, x.graph.constant(direction.numpy()), 0.1), vectors)
+    assert_allclose(found, aligned, atol=1e-5)
+    assert_allclose(of_rows(streams.blend, vectors, weights), (weights @ vectors)[:, 0], atol=1e-5)
+
+    biases = direction.flip(0).expand(count, -1) * torch.arange(count)[:, None]
+    pooled = ((30 * logits + biases).softmax(dim=1) * vectors).sum(dim=1)
+    tokens = torch.cat([vectors, 30 * logits], -1).flatten(0, 1)
+    found = of_rows(lambda x: recurrent.softmax_pool("", x, x.graph.constant(biases.numpy()), width), tokens)
+    assert_allclose(found[count - 1 :: count], pooled, atol=1e-5)
 
 
 @pytest.mark.parametrize("state", ["f2", "f4"])
 @settings(max_examples=15)
 @given(st.integers(1, 20), st.integers(1, 70), st.integers(0, 60), st.integers(1, 110))
 def test_a_window_with_sinks_matches_torch(state, heads, width, first, count):
-    random = np.random.default_rng(count)
+    random, length = np.random.default_rng(count), first + count
     keys, q = (
-        random.standard_normal((170, width)).astype(state),
-        random.standard_normal((1, heads, width), "f"),
+        random.standard_normal((length, width), "f"),
+        random.standard_normal((length, heads, width), "f"),
     )
-    sinks, seen = random.standard_normal(heads, "f"), torch.tensor(keys[first : first + count]).float()
-    weights = torch.cat([torch.tensor(q[0]) @ seen.T / 4, torch.tensor(sinks)[:, None]], dim=1).softmax(dim=1)
-    found = window_attention(q, Window(keys, np.array([[first, count]]), sinks), 1 / 4)
-    assert_allclose(found.reshape(heads, width), weights[:, :-1] @ seen, atol=1e-5)
+    sinks, seen = random.standard_normal(heads, "f"), torch.tensor(keys[first:].astype(state)).float()
+    weights = torch.cat([torch.tensor(q[-1]) @ seen.T / 4, torch.tensor(sinks)[:, None]], 1).softmax(dim=1)
+
+    def attend(q, keys):
+        return latent_attention(q, 1 / 4, None, window=Window("", keys, count), sinks=q.graph.constant(sinks))
+
+    found = of_rows(attend, q, keys, value_bytes=np.dtype(state).itemsize)
+    assert_allclose(found[-1], weights[:, :-1] @ seen, atol=1e-5)

@@ -10,7 +10,7 @@ from support import same_bits
 from coli.compute.cpu.intrinsics import atomic_add
 from coli.compute.cpu.jit import Ints, kernel
 from coli.compute.cpu.matmul import Matrix
-from coli.compute.cpu.thread_pool import MOST_QUEUES, parallel_for, task, thread_pool
+from coli.compute.cpu.thread_pool import ASLEEP, MOST_QUEUES, parallel_for, task, thread_pool
 from coli.compute.encodings import Q8
 from coli.compute.quant.quantize import quantize
 
@@ -36,7 +36,7 @@ def test_every_task_runs_once(threads):
     thread_pool.use(threads)
     for tasks, alike in np.random.default_rng(threads).integers([40, 2], size=(3000, 2)).tolist():
         runs = np.zeros(tasks + 1, np.int64)
-        tally_all.run(thread_pool.wake(), runs[:tasks], alike)
+        tally_all.run(thread_pool.shared, runs[:tasks], alike)
         assert runs.tolist() == [1] * tasks + [0]
 
 
@@ -49,7 +49,7 @@ def all_answer(threads):
 def test_every_worker_works_even_after_it_has_slept(threads):
     thread_pool.use(threads)
     assert all_answer(threads)
-    while not thread_pool._someone_sleeps:
+    while not thread_pool.shared[ASLEEP + 1 : ASLEEP + threads].all():
         time.sleep(0.01)
     assert all_answer(threads)
 
@@ -59,7 +59,7 @@ def test_workers_take_tasks_from_one_queue_or_from_several(alike):
     thread_pool.use(2)
     before, runs = thread_pool.worker_tasks, np.zeros(50_000, np.int64)
     while thread_pool.worker_tasks == before and runs[0] < 2000:
-        tally_all.run(thread_pool.wake(), runs, alike)
+        tally_all.run(thread_pool.shared, runs, alike)
     assert 0 < thread_pool.worker_tasks - before <= len(runs) and (runs == runs[0]).all()
 
 
