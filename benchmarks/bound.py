@@ -10,8 +10,8 @@ import numpy as np
 import psutil
 from common import machine, output_of, spread
 
-from coli.checkpoint.weight_spec import Role
 from coli.engine.meter import Meter
+from coli.models.base import FORWARD, HEAD
 from coli.utils.machine import peak_rss_bytes
 
 random = np.random.default_rng(0)
@@ -29,16 +29,16 @@ def feed(engine, sequence, steps: int, rows: int):
 
 def operations(engine, rows: int) -> tuple[float, float]:
     """Integer and float operations of a forward pass over so many rows from an empty context."""
-    config = engine.runner.model.config
-    integers, floats = config.vocab_size * config.hidden_size, 0
-    for index, layer in enumerate(engine.store.layout.spec.layers):
-        routed = [tensor for expert in layer.experts[: config.num_experts_per_tok] for tensor in expert]
-        for tensor in (*layer.dense.values(), *routed):
-            floats += rows * math.prod(tensor.head_shape) * (tensor.role is Role.ROUTER)
-            own = 1 if tensor.role is Role.EXPERT and not engine.runner.model.needs_every_row(index) else rows
-            integers += own * math.prod(tensor.head_shape) * (tensor.role in (Role.DENSE, Role.EXPERT))
-    floats += engine.runner.model.attention_products(np.arange(1.0, rows + 1)).sum()
-    return 2 * integers, 2 * floats
+    model, counts = engine.runner.model, {True: 0, False: 0}
+    forward = model.tapes[FORWARD]
+    uses = [(part, rows) for _, part in model.matrices(forward)]
+    uses += [(part, 1) for _, part in model.matrices(model.tapes[HEAD])]
+    for layer, k in forward.experts:
+        own = 1 if layer == forward.narrowed and not model.drafts else rows
+        uses += [(part, own * k) for part in model.layout.experts[layer.index][0].parts if part.tiled]
+    for part, times in uses:
+        counts[part.encoding.quantized] += times * math.prod(part.tensor.head_shape)
+    return 2 * counts[True], 2 * (counts[False] + forward.attention_products(np.arange(1.0, rows + 1)).sum())
 
 
 def speed_while_busy(before) -> float:

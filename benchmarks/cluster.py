@@ -19,6 +19,7 @@ from delayed_network import address, namespaces, started
 from slow_drive import SlowDrive, throttle
 
 import coli
+from coli.compute.cpu.fused_moe import FusedMoe
 from coli.engine.cluster.access import write_certificate
 
 # GLM-5.2's width, so its messages, and experts that take no time.
@@ -98,13 +99,15 @@ def trip(tls: bool, delay: float) -> None:
             coli.load(model, history="off", threads=1, **start_cluster(stack, 4, tls, delay))
         )
         engine.cluster.finish_warming()
-        shared = engine.runner.model.experts
+        shared = engine.runner.model.executor.experts
         for turn in range(5000):
             topk_ids, seconds = random.permutation(WIDE["num_experts"])[None, : 1 + turn % 8], []
             before = engine.runner.cache.traffic.by_node
             for experts in (shared.local, shared):
                 began, used = time.perf_counter(), time.process_time()
-                experts.start(0, x, topk_ids, np.ones(topk_ids.shape, np.float32)).result()
+                moe = FusedMoe.of(experts.layout(0), x, topk_ids, np.ones(topk_ids.shape, np.float32))
+                experts.start(0, moe).finish()
+                moe.result()
                 seconds += [time.perf_counter() - began, time.process_time() - used]
             workers = len((engine.runner.cache.traffic.by_node - before).keys() - {"driver"})
             times[workers].append(1000 * np.array(seconds))

@@ -43,7 +43,7 @@ def fullest(model: str, ram: str) -> None:
         layers = iter(range(next(n for n, (count, _) in enumerate(plan.needs.experts) if count) + 1))
         chunk = random.integers(engine.vocab_size, size=plan.chunk_rows).tolist()
         forward = ForwardPass(runner, [(sequence, chunk)])
-        forward.run(lambda: next(layers, None) is not None, timed=True)
+        forward.run(lambda _share: next(layers, None) is not None, whole=True)
         forward.abandon()
     with runner.sequence() as sequence:
         feed(engine, sequence, 2, 1)

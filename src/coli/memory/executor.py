@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
-from weakref import WeakSet
+from weakref import ref
 
 import numpy as np
 
@@ -84,7 +84,7 @@ class Executor:
         self.memory, self.experts = memory, experts
         self.nanoseconds = [0] * len(Category)  # in operations, so far
         self.native_calls = 0
-        self.paused = WeakSet["Run"]()
+        self.paused: ref[Execution] | None = None  # the last that has stopped between two layers
         self.spare_arena: Bytes | None = None  # a small one, so that decoding touches no new memory
         self._bindings: dict[Tape, _Bindings] = {}
 
@@ -112,9 +112,9 @@ class Executor:
         return int(arrays[what].ctypes.data)
 
     def take_arena(self, size: int) -> Bytes:
-        for run in self.paused:  # the plan has given this one the half that they don't need between layers
-            release(run.execution.idle_memory)
-        self.paused.clear()
+        if self.paused and (execution := self.paused()):
+            release(execution.idle_memory)  # the plan counts on that
+        self.paused = None
         arena, self.spare_arena = self.spare_arena, None
         return arena if arena is not None and len(arena) >= size else allocate(size)
 
@@ -142,6 +142,7 @@ class Run:
         own = bindings.resident() if memory.weights.all_resident else bindings.streaming[FREE:]
         registers[FREE : FREE + len(own)] = own
         registers[GOES_ON], registers[PREFETCHING] = small and not one_layer, memory.prefetching
+        executor.paused = None
         if not small:
             executor.spare_arena = None
         try:
@@ -149,7 +150,7 @@ class Run:
                 executor.native_calls += 1
                 if isinstance(node.on_exit, EndOfLayer):
                     self.layers = node.on_exit.layers
-                    executor.paused.add(self)
+                    executor.paused = ref(execution)
                     return False
                 registers[GOES_ON] = 0
                 self._serve(node.on_exit)
@@ -158,8 +159,6 @@ class Run:
             registers[HITS:FREE] = _NO_COUNTS
         executor.native_calls += 1
         self.output = execution.output
-        if self.layers:
-            executor.paused.discard(self)
         if small:
             executor.spare_arena = execution.arena
         del self.execution  # and a large arena with it

@@ -181,7 +181,7 @@ class Plan:
     def state_bytes(self) -> int:
         return pages_for(self.pool_tokens) * self.needs.page + self.states * self.needs.recurrent
 
-    @property
+    @cached_property
     def lent_bytes(self) -> int:
         """What the weights must give back for a full context and a whole chunk."""
         weights = self.dense_bytes + self.expert_cache_bytes

@@ -1,27 +1,22 @@
 """Model families, one file each, over shared blocks."""
 
 from dataclasses import dataclass
+from pkgutil import resolve_name
 from typing import Any
 
 from coli.checkpoint.weight_spec import WeightSpec
 from coli.models.base import Model
-from coli.models.deepseek import DeepSeek
-from coli.models.glm import Glm
-from coli.models.granite import Granite
-from coli.models.inkling import Inkling
-from coli.models.kimi import Kimi
-from coli.models.olmoe import Olmoe
-from coli.models.qwen import Qwen
 from coli.utils.errors import ColiError
 
-FAMILIES: dict[str, type[Model[Any]]] = {
-    "deepseek_v4": DeepSeek,
-    "glm_moe_dsa": Glm,
-    "granitemoe": Granite,
-    "inkling_mm_model": Inkling,
-    "kimi_k3": Kimi,
-    "olmoe": Olmoe,
-    "qwen3_moe": Qwen,
+# By `model_type`. Only the one in use is imported.
+FAMILIES = {
+    "deepseek_v4": "coli.models.deepseek:DeepSeek",
+    "glm_moe_dsa": "coli.models.glm:Glm",
+    "granitemoe": "coli.models.granite:Granite",
+    "inkling_mm_model": "coli.models.inkling:Inkling",
+    "kimi_k3": "coli.models.kimi:Kimi",
+    "olmoe": "coli.models.olmoe:Olmoe",
+    "qwen3_moe": "coli.models.qwen:Qwen",
 }
 # Other architectures with a like name, and the model that they are taken for.
 _SIBLINGS = {
@@ -39,7 +34,8 @@ _SIBLINGS = {
 def family_of(config: dict[str, Any], source: str) -> type[Model[Any]]:
     kind = config.get("model_type")
     if isinstance(kind, str) and kind in FAMILIES:
-        return FAMILIES[kind]
+        model_class: type[Model[Any]] = resolve_name(FAMILIES[kind])
+        return model_class
     known = f"coli runs the Mixture-of-Experts families {', '.join(FAMILIES)}."
     if not isinstance(kind, str):
         raise ColiError(f"The config.json of {source} has no model_type. {known}")

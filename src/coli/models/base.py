@@ -50,7 +50,7 @@ class Model(ABC, Generic[C]):
     """A family knows no file, cache or bit width. Its methods that take tensors run once, as it is traced."""
 
     config_class: type[C]
-    most_draft_tokens = 2**31  # in one forward pass. Recurrent state holds a row for each.
+    rollback_tokens = 15  # the most draft tokens that recurrent state can give back: it holds a row for each
     # For synthetic models: the vectors and small matrices whose values centre on 0, and their deviations.
     centred: ClassVar[dict[str, float]] = {"router_bias": 0.002}
     executor: Executor  # without one, the model can only be sized
@@ -136,10 +136,8 @@ class Model(ABC, Generic[C]):
 
     def expert_layer(self, number: int) -> ExpertLayer:
         records = self.layout.experts_in_use(self.drafts)[number]
-        gate = records[0].part("gate")
-        return ExpertLayer(
-            number, len(records), gate.tensor.matrix_shape[0], gate.encoding, self.activation()
-        )
+        up = records[0].part("up")
+        return ExpertLayer(number, len(records), up.tensor.matrix_shape[0], up.encoding, self.activation())
 
     def experts(self, w: Layer, h: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Routed:
         """Reads begin here."""
@@ -189,7 +187,7 @@ class Model(ABC, Generic[C]):
     @cached_property
     def tapes(self) -> dict[str, Tape]:
         value_bytes, longest = self.layout.precision.kv_value_bytes, self.config.max_position_embeddings
-        state, tapes = StateLayout(value_bytes, self.most_draft_tokens, longest), {}
+        state, tapes = StateLayout(value_bytes, self.rollback_tokens, longest), {}
         traced = {FORWARD: self._forward, HEAD: self._head} | (self.mtp_graphs() if self.drafts else {})
         for name, trace in traced.items():
             tapes[name] = lower(graph := Graph(state), trace(graph))
@@ -205,6 +203,11 @@ class Model(ABC, Generic[C]):
     @cached_property
     def state(self) -> StateLayout:
         return self.tapes[FORWARD].graph.state
+
+    @property
+    def most_draft_tokens(self) -> int:
+        """In one forward pass."""
+        return self.rollback_tokens if self.state.recurrent_bytes else 2**31
 
     @property
     def page_bytes(self) -> int:

@@ -177,7 +177,6 @@ class Stage(NamedTuple):
 
 class DeepSeek(Model[DeepSeekConfig]):
     config_class = DeepSeekConfig
-    most_draft_tokens = 15
     centred = (
         Model.centred
         | dict.fromkeys(("input_mix", "post_attention_mix", "mix"), 0.002)

@@ -128,7 +128,6 @@ class InklingConfig(Config):
 
 class Inkling(Model[InklingConfig]):
     config_class = InklingConfig
-    most_draft_tokens = 15
     centred = (
         Model.centred | {f"{name}_taps": 0.1 for name in ("k", "v", "attention", "mlp")} | {"profiles": 0.2}
     )

@@ -102,7 +102,7 @@ class KimiConfig(LatentConfig):
 
 class Kimi(Model[KimiConfig]):
     config_class = KimiConfig
-    most_draft_tokens = 5  # each holds 20 MB
+    rollback_tokens = 5  # each holds 20 MB
     centred = (
         Model.centred
         | {"log_steepness": 0.5, "decay_bias": 3}

@@ -52,7 +52,7 @@ class Node:
     stateful: bool = False  # whether later tokens depend on its inputs
     in_place: "tuple[Tensor, Tensor] | None" = None  # an input, and the output that may take its place
     target: "Node | None" = None  # a jump goes on after that one
-    on_exit: object = None  # tells whoever runs the tape what is wanted
+    on_exit: Any = None  # tells whoever runs the tape what is wanted
 
 
 class AttentionCost(NamedTuple):
@@ -255,3 +255,7 @@ def tensors_in(operand: Any) -> Iterator[Tensor]:
                 yield item
             elif isinstance(item, list | tuple):
                 yield from tensors_in(item)
+
+
+def graph_of(operand: Any) -> Graph:
+    return next(tensors_in(operand)).graph

@@ -19,7 +19,7 @@ def fuse(nodes: list[Node], output: Tensor | None) -> list[Node]:
                 producers[out.buffer] = node
         if fused and node not in ends and fused[-1] not in ends and _share_inputs(fused[-1], node):
             fused[-1].operands[-1] += node.operands[-1]
-            fused[-1].on_exit += node.on_exit  # type: ignore[operator]
+            fused[-1].on_exit += node.on_exit
         else:
             fused.append(node)
         if node.whole or node.target or node in ends:
@@ -49,6 +49,6 @@ def _share_inputs(one: Node, other: Node) -> bool:
     """Whether both multiply the same rows, quantised alike."""
     if not (one.operation is other.operation is matmul.multiply):
         return False
-    matrices = [node.on_exit[0] for node in (one, other)]  # type: ignore[index]
+    matrices = [node.on_exit[0] for node in (one, other)]
     kinds = {(each.encoding.group, each.encoding.integer_inputs, each.heads) for each in matrices}
     return one.operands[0].buffer is other.operands[0].buffer and len(kinds) == 1

@@ -56,7 +56,7 @@ class Tape:
         found, skipped_to = list[Linear](), None
         for node in self.nodes:
             if node.operation is matmul.multiply and not skipped_to:
-                found += node.on_exit  # type: ignore[arg-type]
+                found += node.on_exit
             if node.target and node.operation != interpreter.NEXT_UBATCH:
                 skipped_to = node.target
             skipped_to = None if node is skipped_to else skipped_to

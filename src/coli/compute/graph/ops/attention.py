@@ -14,7 +14,7 @@ from coli.compute.cpu.jit import Bytes
 from coli.compute.cpu.latent_attention import MAX_WIDTH, Entries
 from coli.compute.cpu.microkernels import kv_product, lane_product
 from coli.compute.cpu.paging import PAGE_TOKENS
-from coli.compute.graph.builder import AttentionCost, Counts, Graph, Tensor
+from coli.compute.graph.builder import AttentionCost, Counts, Graph, Tensor, graph_of
 from coli.compute.graph.ops.recurrent import history_of, remember
 
 _NO_FLOATS, _NO_ROWS = np.empty(0, np.float32), np.empty((0, 0), np.float32)
@@ -61,10 +61,11 @@ def attention(
         offset = graph.state.in_pages(
             name, page, lambda own, kept: grouped.erase_others(own, dim, size, len(kept))
         )
-    bias, by_slot = (_NO_ROWS, _NO_ROWS), _NO_ROWS
+    bias: tuple[object, ...] = _NO_ROWS, _NO_ROWS
+    by_slot = graph.empty(0, 0, by_row=False)
     if relative:
-        bias, (count, reach) = (relative.features.contiguous(), relative.profiles), relative.profiles.shape  # type: ignore[assignment]
-        by_slot = graph.empty(count, reach + 2 * PAGE_TOKENS, by_row=False)  # type: ignore[assignment]
+        bias, (count, reach) = (relative.features.contiguous(), relative.profiles), relative.profiles.shape
+        by_slot = graph.empty(count, reach + 2 * PAGE_TOKENS, by_row=False)
     cache = graph.slots, graph.sequences, offset, ring, kv_heads, dim, size
     scoring = (
         scale or dim**-0.5,
@@ -102,7 +103,7 @@ def cached(name: str, x: Tensor, tokens: int = 1) -> Entries:
 
     graph.uses_pages = True
     offset = graph.state.in_pages(name, -(-PAGE_TOKENS // tokens) * row_bytes, erase_others)
-    entries = Entries(graph.slots, graph.sequences, offset, x.size, graph.state.value_bytes, tokens)  # type: ignore[arg-type]
+    entries = Entries._make((graph.slots, graph.sequences, offset, x.size, graph.state.value_bytes, tokens))
     graph.add(latent.write_entries, entries, x.contiguous(), stateful=True)
     return entries
 
@@ -114,7 +115,7 @@ def select(
 
     `queries` gives q [heads, width] and the weights, whose nodes are skipped until there are.
     """
-    graph: Graph = entries.slots.graph  # type: ignore[attr-defined]
+    graph = graph_of(entries)
     scores = max(indexer.SCORES_AT_ONCE, graph.state.longest // entries.tokens)
     with graph.skippable(graph.add(indexer.skip_unless_more, entries, k)):
         q, weights = queries()
@@ -166,11 +167,11 @@ def latent_attention(
     """All heads of q [heads, width] share one row for each key, whose first `values` are also its value."""
     graph, (heads, width) = q.graph, q.shape
     values, size = values or width, graph.state.value_bytes
-    entries = entries or Entries(graph.slots, graph.sequences, 0, width, size, 0)  # type: ignore[arg-type]
+    entries = entries or Entries._make((graph.slots, graph.sequences, 0, width, size, 0))
     widths = {width, entries.width, window.keys.size if window else width}
     if len(widths) > 1 or not values <= width <= MAX_WIDTH or (sinks and sinks.size != heads):
         raise ValueError(f"no kernel attends with {q} to keys of {widths} values, with the sinks {sinks}")
-    recent = window.history() if window else History(graph.slots, graph.sequences, 0, 0, 0, 1)  # type: ignore[arg-type]
+    recent = window.history() if window else History._make((graph.slots, graph.sequences, 0, 0, 0, 1))
     seen = (window.size, window.earliest, int(window.block)) if window else (0, 0, 0)
     keys = entries, selection or np.empty((0, 0), np.int32), recent, *seen, sinks or _NO_FLOATS
     scratch = graph.empty(latent.scratch_bytes(heads, values), dtype=np.uint8, by_row=False)
