@@ -1,16 +1,21 @@
 """Sidecar files: a container's copies of its source's config, tokenizer and template."""
 
-from collections.abc import Collection, Iterable
+import json
+from collections.abc import Collection, Iterable, Mapping
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
-from coli.utils.files import reading, write_atomically
+from coli.utils.errors import ColiError
+from coli.utils.files import read_json, reading, write_atomically
 from coli.utils.progress import Progress
 
 CONFIG, QUANTIZATION_CONFIG = "config.json", "hf_quant_config.json"
-_VOCABULARIES = ("tokenizer.json", "tiktoken.model")
+GGUF_METADATA = "gguf_metadata.json"  # the keys of a GGUF that concern text, as it has them
+_GGUF_METADATA_VERSION = 1
+_VOCABULARIES = ("tokenizer.json", "tiktoken.model", GGUF_METADATA)
 _BESIDE_A_VOCABULARY = (
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -31,6 +36,24 @@ SIDECARS = (
 
 def found_in(folder: Path) -> list[Path]:
     return [folder / name for name in SIDECARS if (folder / name).exists()]
+
+
+def gguf_metadata(metadata: Mapping[str, Any]) -> bytes:
+    """The content of that sidecar."""
+    kept = {
+        key: value for key, value in metadata.items() if key.startswith(("tokenizer.", "general.sampling."))
+    }
+    content = {"version": _GGUF_METADATA_VERSION, "metadata": kept}
+    return json.dumps(content, ensure_ascii=False, default=lambda array: array.tolist()).encode()
+
+
+def read_gguf_metadata(folder: Path) -> dict[str, Any]:
+    content = read_json(path := folder / GGUF_METADATA)
+    if content.get("version") != _GGUF_METADATA_VERSION or not isinstance(
+        kept := content.get("metadata"), dict
+    ):
+        raise ColiError(f"{path} is damaged, or from a newer coli. Convert the model again, or upgrade coli.")
+    return kept
 
 
 def name_of(original: Path) -> str:

@@ -12,6 +12,7 @@ BAN = -100  # the bias that forbids a token
 RANDOM_SEED = -1  # asks for a new one each time, as in llama.cpp and vLLM
 MAX_BIASES = 1_000_000
 FILTERS = ("top_k", "top_p", "min_p")
+_GGUF_KEYS = {"temperature": "temp", "repetition_penalty": "penalty_repeat"} | {key: key for key in FILTERS}
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,19 @@ class Sampling:
             return cls(**stated)
         except ColiError as error:
             raise ColiError(f"In the model's generation_config.json, {error}") from None
+
+    @classmethod
+    def of_gguf(cls, metadata: Mapping[str, Any], name: str) -> Self:
+        """The same from a GGUF's metadata, in which any filter means that the model is to sample."""
+        given = {own: metadata.get(f"general.sampling.{key}") for own, key in _GGUF_KEYS.items()}
+        # The file has 0.6 as a 32-bit float, which is a little more.
+        stated: dict[str, Any] = {k: float(f"{v:.7g}") if type(v) is float else v for k, v in given.items()}
+        if stated["temperature"] is None and any(stated[each] is not None for each in FILTERS):
+            stated["temperature"] = 1.0
+        try:
+            return cls(**stated)
+        except ColiError as error:
+            raise ColiError(f"In the sampling defaults of {name} (general.sampling), {error}") from None
 
     def over(self, defaults: Self) -> Self:
         own = {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) is not None}

@@ -2,7 +2,6 @@
 
 import base64
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ import tokenizers
 from tokenizers import decoders, models
 
 from coli.text.byte_level import to_byte_level
+from coli.text.tokenizer_spec import Encode
 from coli.utils.errors import ColiError
 from coli.utils.files import FETCH_AGAIN, read_text
 
@@ -18,7 +18,7 @@ _SPECIAL_TOKENS = 256  # they follow the ranks, and tokenizer_config.json names 
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _LEAD, _CLITIC = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-_WORDS = (
+WORDS = (
     rf"[\p{{Han}}]+|{_LEAD}{_UPPER}*{_LOWER}+{_CLITIC}|{_LEAD}{_UPPER}+{_LOWER}*{_CLITIC}"
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -26,21 +26,23 @@ _LONGEST_RUN = 25_000  # of white space or of anything else: Kimi cuts there, si
 _RUNS = re.compile(r"\s+|\S+")
 
 
-def load_ranks(path: Path, config: dict[str, Any]) -> tuple[tokenizers.Tokenizer, Callable[[str], list[int]]]:
-    """A tokenizer that only names and decodes tokens, and what encodes plain text.
-
-    No list of merges gives exactly what merging by rank does, so the encoding is tiktoken's.
-    """
-    import tiktoken
-
+def load_ranks(path: Path, config: dict[str, Any]) -> tuple[tokenizers.Tokenizer, Encode]:
+    """A tokenizer that only names and decodes tokens, and what encodes plain text."""
     ranks = _read(path)
-    encoding = tiktoken.Encoding(path.name, pat_str=_WORDS, mergeable_ranks=ranks, special_tokens={})
     backend = tokenizers.Tokenizer(models.BPE({to_byte_level(token): n for token, n in ranks.items()}, []))
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(names := _special_names(config, len(ranks)))
     if backend.token_to_id(names[-1]) != len(ranks) + len(names) - 1:
         raise ColiError(f"The tokenizer_config.json beside {path} gives two tokens one name. {FETCH_AGAIN}")
-    return backend, lambda text: [n for part in _short_runs(text) for n in encoding.encode_ordinary(part)]
+    return backend, encoder_of(ranks)
+
+
+def encoder_of(ranks: dict[bytes, int]) -> Encode:
+    """No list of merges gives exactly what merging by rank does, so the encoding is tiktoken's."""
+    import tiktoken
+
+    encoding = tiktoken.Encoding(RANKS, pat_str=WORDS, mergeable_ranks=ranks, special_tokens={})
+    return lambda text: [n for part in _short_runs(text) for n in encoding.encode_ordinary(part)]
 
 
 def _read(path: Path) -> dict[bytes, int]:

@@ -1,5 +1,6 @@
 """The text of tokens that come one at a time, with the reasoning apart from the answer."""
 
+import codecs
 from collections.abc import Mapping
 
 from tokenizers.decoders import DecodeStream
@@ -18,6 +19,9 @@ class TextStream:
         """`earlier` are the tokens of an answer that was cut off, and whose text has been given out."""
         self._tokenizer = tokenizer
         self._stream = DecodeStream()
+        # The library drops a whole run of byte tokens for one bad byte, and then fails on what it gave out.
+        by_bytes = tokenizer.has_byte_tokens and tokenizer.spells_bytes
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace") if by_bytes else None
         self._tokens: list[int] = []
         self._decoded = self.text = ""
         for token in earlier:
@@ -27,12 +31,18 @@ class TextStream:
     def add(self, token: int) -> str:
         if token not in self._tokenizer.hidden:
             self._tokens.append(token)
-            self._decoded += self._stream.step(self._tokenizer.backend, token) or ""
+            if self._utf8:
+                self._decoded += self._utf8.decode(self._tokenizer.bytes_of(token))
+            else:
+                self._decoded += self._stream.step(self._tokenizer.backend, token) or ""
         return self._advance(self._decoded)
 
     def flush(self, final: bool) -> str:
         """What was held back. Unless the answer is `final`, half a character keeps waiting for its rest."""
-        text = self._tokenizer.backend.decode(self._tokens, skip_special_tokens=False)
+        if self._utf8:
+            text = b"".join(map(self._tokenizer.bytes_of, self._tokens)).decode(errors="replace")
+        else:
+            text = self._tokenizer.backend.decode(self._tokens, skip_special_tokens=False)
         return self._advance(text if final else text.rstrip(_REPLACEMENT))
 
     def _advance(self, text: str) -> str:

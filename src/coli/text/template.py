@@ -21,16 +21,20 @@ MAX_SECONDS = 5.0
 MAX_REPEATED = 1_000_000  # items that one multiplication may make
 
 
-def find_template(folder: Path, tokenizer_config: dict[str, Any]) -> str | None:
+def find_templates(folder: Path, tokenizer_config: dict[str, Any]) -> dict[str, str]:
+    """Of those that have a name, `default` and `tool_use`."""
     if (path := folder / "chat_template.jinja").exists():
-        return read_text(path)
+        return {"default": read_text(path)}
     found = tokenizer_config.get("chat_template")
     found = found or read_json(folder / "chat_template.json", optional=True).get("chat_template")
-    if isinstance(found, list):  # several, by name
-        found = next(
-            (t.get("template") for t in found if isinstance(t, dict) and t.get("name") == "default"), None
-        )
-    return found if isinstance(found, str) else None
+    listed = found if isinstance(found, list) else [{"name": "default", "template": found}]
+    return {
+        each["name"]: each["template"]
+        for each in reversed(listed)
+        if isinstance(each, dict)
+        and each.get("name") in ("default", "tool_use")
+        and isinstance(each.get("template"), str)
+    }
 
 
 class _GenerationTag(Extension):

@@ -3,7 +3,7 @@
 import re
 import reprlib
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from itertools import chain, islice
@@ -23,7 +23,8 @@ from coli.text.ranks import RANKS, load_ranks
 from coli.text.reasoning import ReasoningParser
 from coli.text.renderers.renderer import Chat, Segment
 from coli.text.sentinels import Sentinels
-from coli.text.template import ChatTemplate, find_template
+from coli.text.template import ChatTemplate, find_templates
+from coli.text.tokenizer_spec import Encode, TokenizerSpec
 from coli.text.tool_calls.syntax import JsonCalls
 from coli.text.tool_calls.use import ToolChoice
 from coli.utils.errors import ColiError
@@ -34,6 +35,7 @@ TOKENIZER = "tokenizer.json"
 _BYTES_A_CHARACTER = 400  # of ASCII; others make more tokens
 _LEAST_PIECE, _MOST_PIECE = 10_000, 100_000
 _SEAM = re.compile(r"(?<=\w)(?= \w)|(?<=\S\n)(?=\w)")
+_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -41,25 +43,21 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, head_rows: int, template: Path | None = None) -> None:
-        """`template` is a file to use if the folder has no chat template."""
-        self._head_rows = head_rows
-        config = read_json(folder / "tokenizer_config.json", optional=True)
-        self.backend, self.encode_plain = _load(folder, config)
-        self._named = _named_tokens(
-            {**read_json(folder / "special_tokens_map.json", optional=True), **config}
-        )
+    def __init__(self, source: Path | TokenizerSpec, head_rows: int, template: Path | None = None) -> None:
+        """From a model's folder, or from a spec. `template` is a file to use if that has no chat template."""
+        self._spec = spec = source if isinstance(source, TokenizerSpec) else _folder_spec(source)
+        self._head_rows, self._named = head_rows, spec.named
+        self.backend, self.encode_plain = spec.backend, spec.encode_plain
         added = self.backend.get_added_tokens_decoder()
         self._added_ids = {token.content: n for n, token in added.items()}
-        self._template_source = find_template(folder, config)
-        if self._template_source is None and template:
-            self._template_source = read_text(template)
-        model_type = read_json(folder / CONFIG, optional=True).get("model_type")
-        self._format = own = chat_format(model_type, self._added_ids, self._template_source)
-        if self._template_source is None:
-            self._template_source = own.plain_template
+        self._sources = dict(spec.templates or ({"default": read_text(template)} if template else {}))
+        self._templates: dict[str, ChatTemplate] = {}
+        self._format = own = chat_format(spec.model_type, self._added_ids, "".join(self._sources.values()))
+        if not self._sources and own.plain_template:
+            self._sources["default"] = own.plain_template
+        in_templates = "".join(self._sources.values())
         self.call_syntax, self.markup = own.calls, own.markup
-        self.renderer = own.renderer(folder, self._pieces) if own.renderer else None
+        self.renderer = own.renderer(spec.folder or self._template, self._pieces) if own.renderer else None
 
         self.think_start, self.think_end = map(
             self._added_ids.get, (own.markup.think_start, own.markup.think_end)
@@ -73,7 +71,7 @@ class Tokenizer:
             for n, token in added.items()
             if n in self.hidden
             or self._format.added_tokens_are_special
-            or (token.content.strip() and token.content in (self._template_source or ""))
+            or (token.content.strip() and token.content in in_templates)
         }
         self._special = {token.content: (n, token.lstrip, token.rstrip) for n, token in special.items()}
         longest_first = sorted(self._special, key=len, reverse=True)
@@ -95,8 +93,8 @@ class Tokenizer:
 
     @property
     def stop_ids(self) -> list[int]:
-        ids = [self.end_of_text, *map(self._added_ids.get, self._format.stops)]
-        return [n for n in ids if n is not None and n not in self.reasoning_tokens]
+        ids = [self.end_of_text, *map(self._added_ids.get, self._format.stops), *sorted(self._spec.stops)]
+        return [n for n in dict.fromkeys(ids) if n is not None and n not in self.reasoning_tokens]
 
     @property
     def efforts(self) -> tuple[str, ...]:
@@ -137,9 +135,24 @@ class Tokenizer:
 
     def bytes_of(self, token: int) -> bytes:
         """What it stands for, which may be a part of a character."""
-        if not isinstance(self.backend.decoder, ByteLevel):
-            return str(self.backend.decode([token], skip_special_tokens=False)).encode()
-        return from_byte_level(self.backend.id_to_token(token) or "")
+        text = self.backend.id_to_token(token) or ""
+        if isinstance(self.backend.decoder, ByteLevel):
+            return from_byte_level(text)
+        if self.has_byte_tokens and (byte := _BYTE_TOKEN.fullmatch(text)):
+            return bytes.fromhex(byte[1])
+        return str(self.backend.decode([token], skip_special_tokens=False)).encode()
+
+    @cached_property
+    def has_byte_tokens(self) -> bool:
+        """For the characters that it lacks, as SentencePiece's vocabularies have."""
+        return bool(getattr(self.backend.model, "byte_fallback", False))
+
+    @cached_property
+    def spells_bytes(self) -> bool:
+        """Whether any text is the `bytes_of` its tokens. Some tokenizers add or drop a space instead."""
+        return isinstance(self.backend.decoder, ByteLevel) or (
+            self.has_byte_tokens and b"".join(map(self.bytes_of, self.encode_plain("a b"))) == b"a b"
+        )
 
     @cached_property
     def prefix(self) -> list[int]:
@@ -163,7 +176,9 @@ class Tokenizer:
 
     def encode_raw(self, text: str) -> Iterator[int]:
         """Text to continue. Its special tokens are parsed, and it gets the prefix unless it has it."""
-        tokens = self._encode(text)
+        return self._prefixed(self._encode(text))
+
+    def _prefixed(self, tokens: Iterator[int]) -> Iterator[int]:
         start = list(islice(tokens, len(self.prefix)))
         return chain([] if start == self.prefix else self.prefix, start, tokens)
 
@@ -187,7 +202,7 @@ class Tokenizer:
         if both are given. `template_kwargs` are further variables for the template.
         """
         self._check_switches(thinking, effort)
-        if tools and not self.renderer and "tools" not in self._template.variables:
+        if tools and not self.renderer and "tools" not in self._template(with_tools=True).variables:
             raise ColiError("This model's chat template has no place for tools. Leave them out.")
         listed = checked_tools(tools) if tools else []
         conversation = checked_messages(messages, self._format.roles)
@@ -222,7 +237,7 @@ class Tokenizer:
         tools, variables = chat.tools, chat.template_kwargs
         if not own.special_tokens_are_literal:
             conversation, tools, variables = map(self._fenced, (conversation, tools, variables))
-        if isinstance(self.call_syntax, JsonCalls) and "tool_calls" not in (self._template_source or ""):
+        if isinstance(self.call_syntax, JsonCalls) and "tool_calls" not in self._source(bool(tools)):
             for message in conversation:
                 if calls := message.get("tool_calls"):
                     written = self.call_syntax.written(calls, self._as_in_template)
@@ -235,11 +250,13 @@ class Tokenizer:
             "reasoning_effort": own.effort_when_off if chat.thinking is False else chat.effort,
         }
         given = {name: value for name, value in options.items() if value is not None}
-        text = self._template.render(conversation, now, {**variables, **given})
-        if not own.special_tokens_are_literal:
-            return self._encode(text)
-        parts = text.split(self._own_fence)
-        return self._encode_pieces(int(part) if index % 2 else part for index, part in enumerate(parts))
+        text = self._template(bool(tools)).render(conversation, now, {**variables, **given})
+        if own.special_tokens_are_literal:
+            parts = text.split(self._own_fence)
+            tokens = self._encode_pieces(int(part) if index % 2 else part for index, part in enumerate(parts))
+        else:
+            tokens = self._encode(text)
+        return self._prefixed(tokens) if self._spec.prefixes_chats else tokens
 
     def ignored_switches(self, thinking: bool | None, effort: str | None) -> list[str]:
         """Those that are set, though the template doesn't look at them."""
@@ -247,7 +264,7 @@ class Tokenizer:
             return []
         switch = "reasoning_effort" if self._format.effort_when_off else "enable_thinking"
         switches = (("thinking", switch, thinking), ("effort", "reasoning_effort", effort))
-        read = self._template.variables
+        read = self._template().variables
         return [name for name, variable, value in switches if value is not None and variable not in read]
 
     def _check_switches(self, thinking: object, effort: object) -> None:
@@ -262,15 +279,20 @@ class Tokenizer:
         if thinking is False:
             raise ColiError("Thinking is off, so its effort has no place. Drop one of the two.")
 
-    @cached_property
-    def _template(self) -> ChatTemplate:
-        if self._template_source is None:
+    def _source(self, with_tools: bool) -> str:
+        if not self._sources:
             raise ColiError(
                 "This model has no chat template, so it may be a base model. Use its instruct version, "
                 "or continue plain text with `coli run --raw`."
             )
-        named = {name: self._as_in_template(token) for name, token in self._named.items()}
-        return ChatTemplate(self._as_in_template(self._template_source), named)
+        only_for_tools = "tool_use" in self._sources and (with_tools or "default" not in self._sources)
+        return self._sources["tool_use" if only_for_tools else "default"]
+
+    def _template(self, with_tools: bool = False) -> ChatTemplate:
+        if (source := self._source(with_tools)) not in self._templates:
+            named = {name: self._as_in_template(token) for name, token in self._named.items()}
+            self._templates[source] = ChatTemplate(self._as_in_template(source), named)
+        return self._templates[source]
 
     def _as_in_template(self, text: str) -> str:
         if not self._format.special_tokens_are_literal:
@@ -321,7 +343,15 @@ class Tokenizer:
             start = stop
 
 
-def _load(folder: Path, config: dict[str, Any]) -> tuple[tokenizers.Tokenizer, Callable[[str], list[int]]]:
+def _folder_spec(folder: Path) -> TokenizerSpec:
+    config = read_json(folder / "tokenizer_config.json", optional=True)
+    backend, encode = _load(folder, config)
+    named = _named_tokens({**read_json(folder / "special_tokens_map.json", optional=True), **config})
+    model_type = read_json(folder / CONFIG, optional=True).get("model_type")
+    return TokenizerSpec(backend, encode, named, find_templates(folder, config), model_type, folder)
+
+
+def _load(folder: Path, config: dict[str, Any]) -> tuple[tokenizers.Tokenizer, Encode]:
     """Ranks come first: a tokenizer.json beside them was made from them, and may merge differently."""
     if (folder / RANKS).exists():
         return load_ranks(folder / RANKS, config)

@@ -9,7 +9,7 @@ from coli.checkpoint.hf.folder import is_synthetic
 from coli.checkpoint.weight_spec import INDEXER, WeightSpec
 from coli.models import Family
 from coli.text.formats import named_efforts
-from coli.text.template import find_template
+from coli.text.template import find_templates
 from coli.utils.files import read_json, read_text
 from coli.utils.progress import Progress
 
@@ -26,7 +26,7 @@ def open_colibri(
         return named_efforts(own or "") in ((), named_efforts(read_text(template)))
 
     files, extras = ColibriFiles(folder, family.spec), Supplement()
-    own = find_template(folder, read_json(folder / "tokenizer_config.json", optional=True))
+    own = find_templates(folder, read_json(folder / "tokenizer_config.json", optional=True)).get("default")
     incomplete = INDEXER in files.spec.omitted or own is None
     if incomplete and family.spec.optional(INDEXER) and not is_synthetic(folder):
         releases = (Release(source, home, spec_of, progress, online) for source in SOURCES)

@@ -4,7 +4,6 @@ import pickle
 
 import numpy as np
 import xxhash
-from tokenizers.decoders import ByteLevel
 
 from coli.text.grammar.wire import SPECIAL_TOKEN
 from coli.text.tokenizer import Tokenizer
@@ -14,7 +13,7 @@ from coli.utils.errors import ColiError
 class Vocabulary:
     def __init__(self, tokenizer: Tokenizer, size: int, stop_ids: frozenset[int]) -> None:
         backend, self._tokenizer = tokenizer.backend, tokenizer
-        if not isinstance(backend.decoder, ByteLevel):
+        if not tokenizer.spells_bytes:
             raise ColiError(
                 "Grammars need a byte-level tokenizer, and this model's is not. Use another model."
             )

@@ -8,7 +8,8 @@ from string import Formatter
 from typing import Any
 
 from coli.text.messages import WORD, Message, function_of
-from coli.text.renderers.renderer import Chat, Renderer, Segment
+from coli.text.renderers.renderer import SAMPLE_TOOL, Chat, Renderer, Segment
+from coli.text.renderers.source import PythonSource, TemplateSource
 from coli.text.tool_calls.syntax import Element, ElementCalls
 from coli.text.tool_calls.use import json_type
 from coli.utils.errors import ColiError
@@ -93,9 +94,8 @@ class DeepSeekV4(Renderer):
 
     @cached_property
     def _effort_texts(self) -> dict[str, str]:
-        texts = self._source.constant("REASONING_EFFORT_PROMPTS")
-        if texts is None:  # the first release has two efforts, and a paragraph for the greater
-            texts = {"high": "", "max": self._source.constant("REASONING_EFFORT_MAX")}
+        source = self._source
+        texts = _efforts_in_file(source) if isinstance(source, PythonSource) else _efforts_in_template(source)
         if not (
             isinstance(texts, dict)
             and "max" in texts
@@ -107,18 +107,42 @@ class DeepSeekV4(Renderer):
     @cached_property
     def _preamble(self) -> list[str]:
         """What stands before the tools' schemas, and what after."""
-        template, parts = self._source.constant("TOOLS_TEMPLATE"), [""]
-        try:
-            # `str.format` would also follow attributes that the file names.
-            for text, name, _, _ in Formatter().parse(template if isinstance(template, str) else ""):
-                parts[-1] += text if name in (None, _SCHEMAS) else text + _IN_PREAMBLE[str(name)]
-                parts += [""] * (name == _SCHEMAS)
-        except (ValueError, KeyError):
-            parts = []
+        source, what = self._source, "the introduction of tools"
+        if isinstance(source, PythonSource):
+            parts = _preamble_in_file(source)
+        else:
+            text = source.between(BEGIN, _USER, what, tools=[SAMPLE_TOOL], thinking=False)
+            parts = text.lstrip("\n").split(_json(SAMPLE_TOOL["function"]))
         taught = CALLS.opener, CALLS.call.start, CALLS.argument.start, CALLS.argument.middle
         if len(parts) != 2 or not all(tag in "".join(parts) for tag in taught):
-            raise self._source.lacks("the introduction of tools")
+            raise source.lacks(what)
         return parts
+
+
+def _efforts_in_file(source: PythonSource) -> object:
+    texts = source.constant("REASONING_EFFORT_PROMPTS")
+    # The first release has two efforts, and a paragraph for the greater.
+    return {"high": "", "max": source.constant("REASONING_EFFORT_MAX")} if texts is None else texts
+
+
+def _efforts_in_template(source: TemplateSource) -> object:
+    high, most = (
+        source.between(BEGIN, _USER, "the efforts", thinking=True, reasoning_effort=effort)
+        for effort in ("high", "max")
+    )
+    return ({"low": ""} if high else {}) | {"high": high, "max": most} if most else None
+
+
+def _preamble_in_file(source: PythonSource) -> list[str]:
+    template, parts = source.constant("TOOLS_TEMPLATE"), [""]
+    try:
+        # `str.format` would also follow attributes that the file names.
+        for text, name, _, _ in Formatter().parse(template if isinstance(template, str) else ""):
+            parts[-1] += text if name in (None, _SCHEMAS) else text + _IN_PREAMBLE[str(name)]
+            parts += [""] * (name == _SCHEMAS)
+    except (ValueError, KeyError):
+        return []
+    return parts
 
 
 def _parted(messages: list[Message]) -> tuple[str, list[Message]]:

@@ -7,8 +7,8 @@ from itertools import groupby
 from typing import Any
 
 from coli.text.messages import Message, function_of
-from coli.text.renderers.renderer import Chat, Renderer, Segment
-from coli.text.renderers.source import Gapped
+from coli.text.renderers.renderer import SAMPLE_TOOL, Chat, Renderer, Segment
+from coli.text.renderers.source import Gapped, TemplateSource
 from coli.text.tool_calls.syntax import Element, ElementCalls
 from coli.text.tool_calls.use import ToolUse, json_type
 from coli.utils.errors import ColiError
@@ -36,8 +36,8 @@ class KimiK3(Renderer):
     def render(self, chat: Chat) -> list[Segment]:
         thinks, pieces = chat.thinking is not False, list[Segment]()
         if chat.tools:
-            listed = json.dumps(chat.tools, ensure_ascii=False, sort_keys=True, separators=(",", ":"))
-            pieces += self._message([listed.join(self._tools_text)], role="system", type="tool-declare")
+            text = _listed(chat.tools).join(self._tools_text)
+            pieces += self._message([text], role="system", type="tool-declare")
         if thinks:
             text = (chat.effort or "max").join(self._effort_text).strip()
             pieces += self._message([text], role="system", type="thinking-effort")
@@ -93,17 +93,31 @@ class KimiK3(Renderer):
 
     @cached_property
     def _tools_text(self) -> Gapped:
-        found = (text for text in self._source.texts() if len(text) == 2 and text[0].startswith("# Tools"))
-        return self._only(found, "the introduction of tools")
+        source, what = self._source, "the introduction of tools"
+        if isinstance(source, TemplateSource):
+            text = _system_text(source, "tool-declare", what, tools=[SAMPLE_TOOL])
+            found: Iterable[Gapped] = [tuple(text.split(_listed([SAMPLE_TOOL])))]
+        else:
+            found = (text for text in source.texts() if text[0].startswith("# Tools"))
+        return self._only((text for text in found if len(text) == 2), what)
 
     @cached_property
     def _effort_text(self) -> Gapped:
-        found = (text for text in self._source.texts_after("thinking-effort") if len(text) == 2)
-        return self._only(found, "the message about the effort")
+        source, what = self._source, "the message about the effort"
+        if isinstance(source, TemplateSource):
+            text = _system_text(source, "thinking-effort", what, thinking=True, thinking_effort="max")
+            before, stated, after = text.rpartition("=max")
+            found: Iterable[Gapped] = [(before + "=", after)] if stated else []
+        else:
+            found = source.texts_after("thinking-effort")
+        return self._only((text for text in found if len(text) == 2), what)
 
     @cached_property
     def _choice_texts(self) -> list[Gapped]:
-        return list(self._source.texts_after("tool-choice"))
+        if not isinstance(source := self._source, TemplateSource):
+            return list(source.texts_after("tool-choice"))
+        what, choices = "the messages for tool_choice", ("none", "required")
+        return [(_system_text(source, "tool-choice", what, tool_choice=choice),) for choice in choices]
 
     def _choice_text(self, choice: str) -> str:
         found = (text for text in self._choice_texts if len(text) == 1 and f"={choice}" in text[0])
@@ -113,6 +127,14 @@ class KimiK3(Renderer):
         if len(texts := set(found)) != 1:
             raise self._source.lacks(what)
         return texts.pop()
+
+
+def _listed(tools: object) -> str:
+    return json.dumps(tools, ensure_ascii=False, sort_keys=True, separators=(",", ":"))
+
+
+def _system_text(source: TemplateSource, kind: str, what: str, **variables: Any) -> str:
+    return source.between(f'type="{kind}"<|sep|>', "<|close|>", what, **variables)
 
 
 def _in_order(results: list[Message], calls: list[Message]) -> list[Message]:

@@ -7,10 +7,13 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from coli.text.messages import Message
-from coli.text.renderers.source import PythonSource
+from coli.text.renderers.source import PythonSource, TemplateSource
+from coli.text.template import ChatTemplate
 from coli.text.tool_calls.use import ToolChoice
 
 Segment = str | int  # a text, which is encoded by itself and never parsed; or a special token
+# A template's text for this tool shows what stands around the tools. Its keys are sorted.
+SAMPLE_TOOL = {"function": {"name": "sample_tool"}, "type": "function"}
 
 
 class Chat(NamedTuple):
@@ -27,13 +30,21 @@ class Chat(NamedTuple):
 class Renderer(ABC):
     FILE: ClassVar[str]  # of the checkpoint. It holds the fixed texts, and is read when that is needed.
 
-    def __init__(self, folder: Path, markup: Callable[[str], list[Segment]]) -> None:
-        """`markup` cuts the format's own text into texts and special tokens."""
-        self._path, self._markup = folder / self.FILE, markup
+    def __init__(
+        self, origin: Path | Callable[[], ChatTemplate], markup: Callable[[str], list[Segment]]
+    ) -> None:
+        """`origin` is the model's folder. A GGUF lacks the file, so its template gives the fixed texts.
+
+        `markup` cuts the format's own text into texts and special tokens.
+        """
+        self._origin, self._markup = origin, markup
 
     @cached_property
-    def _source(self) -> PythonSource:
-        return PythonSource(self._path, self.FILE)
+    def _source(self) -> PythonSource | TemplateSource:
+        origin = self._origin
+        if isinstance(origin, Path):
+            return PythonSource(origin / self.FILE, self.FILE)
+        return TemplateSource(origin())
 
     @property
     @abstractmethod

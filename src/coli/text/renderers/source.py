@@ -1,11 +1,13 @@
-"""The texts in a Python file of a checkpoint. The file is parsed, and nothing in it is ever run."""
+"""Where a format's fixed texts come from: a checkpoint's Python file, or a GGUF's template."""
 
 import ast
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+from coli.text.template import ChatTemplate
 from coli.utils.errors import ColiError
 from coli.utils.files import read_text
 from coli.utils.units import format_size
@@ -14,7 +16,30 @@ MAX_SOURCE_BYTES = 500_000
 Gapped = tuple[str, ...]  # the fixed parts of an f-string: a value goes between each two
 
 
+class TemplateSource:
+    """The texts are cut out of what it renders."""
+
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
+
+    def lacks(self, what: str) -> ColiError:
+        return ColiError(
+            f"The model's chat template doesn't give {what} in the form that coli knows. "
+            "Get a conversion with llama.cpp's template, or upgrade coli."
+        )
+
+    def between(self, start: str, end: str, what: str, **variables: Any) -> str:
+        """In the prompt for one question."""
+        prompt = self._template.render([{"role": "user", "content": "?"}], None, variables)
+        text, found, _ = prompt.partition(start)[2].partition(end)
+        if not found:
+            raise self.lacks(what)
+        return text
+
+
 class PythonSource:
+    """The file is parsed, and nothing in it is ever run."""
+
     def __init__(self, path: Path, name: str) -> None:
         """`name` is its path in the model's repository."""
         self._path = path

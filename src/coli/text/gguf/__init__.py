@@ -1,0 +1,1 @@
+"""The tokenizer that a GGUF file's metadata describes."""
