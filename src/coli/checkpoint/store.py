@@ -54,6 +54,7 @@ class Extent(NamedTuple):
 
 
 class Store(Protocol):
+    path: Path  # what opens it: its folder, or its first file
     folder: Path
     layout: Layout  # of the records in memory
     remedy: str  # what to say when a file is damaged

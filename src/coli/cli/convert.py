@@ -12,7 +12,9 @@ from coli.utils.units import format_size
 
 
 def convert(
-    source: Annotated[str, Argument(help="A checkpoint's folder or hub id.", autocompletion=models)],
+    source: Annotated[
+        str, Argument(help="A checkpoint's folder or hub id, or a GGUF.", autocompletion=models)
+    ],
     dest: Annotated[str, Argument(help="A new or empty folder, or an earlier try at the same conversion.")],
     experts: Annotated[
         str | None,

@@ -2,36 +2,29 @@
 
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
-from itertools import chain
-from pathlib import Path
 from typing import Any, Self
 
 from coli.checkpoint.container.container import Container
 from coli.checkpoint.container.integrity import checked_manifest
-from coli.checkpoint.hf.folder import is_synthetic
-from coli.checkpoint.sidecars import CONFIG
 from coli.compute.cpu.isa import NATIVE
 from coli.compute.cpu.thread_pool import thread_pool
 from coli.engine.batcher import Batcher
 from coli.engine.cluster.opening import connected
 from coli.engine.loader.assembly import assemble, batcher_for, open_history
-from coli.engine.loader.opening import check_share, open_model
+from coli.engine.loader.opening import check_share, is_synthetic_store, open_model, text_settings_of
 from coli.engine.loader.planner import Planner, plan_for
 from coli.engine.loader.profiles import tuned
 from coli.engine.loader.upgrade import upgrade
 from coli.engine.runner import Runner
-from coli.engine.sampling import Sampling
 from coli.memory.numa import Numa
 from coli.memory.plan import Plan
 from coli.memory.vram.plan import VramPlan
 from coli.models.base import Model
 from coli.text.events import labelled
 from coli.text.grammar.definition import Grammar
-from coli.text.tokenizer import TOKENIZER, Tokenizer, has_tokenizer
+from coli.text.tokenizer import Tokenizer
 from coli.utils import machine
 from coli.utils.errors import ColiError
-from coli.utils.files import read_json
 from coli.utils.progress import Progress
 from coli.utils.settings import Settings
 
@@ -67,15 +60,16 @@ class LoadedModel:
         opened = open_model(settings, self._progress, lambda needs: plan_for(needs, budget, settings))
         store, config = opened.store, opened.model.config
         settings = tuned(settings, store, self._progress)
-        check_share(store.folder, store.layout, bool(self.cluster))
+        check_share(store.path, store.layout, bool(self.cluster))
         self.name, self.threads = settings.model, settings.threads_on(here)
         thread_pool.use(self.threads)
         self.numa.pin(thread_pool.worker_ids())
         self.store, self.folder, self.precision = store, store.folder, store.layout.precision
         self.vocab_size: int = config.vocab_size
         self._longest: int = config.max_position_embeddings
-        self.synthetic = is_synthetic(self.folder)
-        self._read_text_settings(opened.template)
+        self.synthetic = is_synthetic_store(store)
+        self._text = text_settings_of(store, self.name, self.vocab_size, opened.template)
+        self.sampling, self.stop_ids = self._text.sampling, self._text.stop_ids
         if isinstance(store, Container):  # again, since compiling may have taken minutes
             checked_manifest(self.folder, settings.home_folder, Progress())
         return settings, opened.model
@@ -100,19 +94,6 @@ class LoadedModel:
             weakref.finalize(runner, cluster.close)
         return batcher_for(runner, store, settings, progress)
 
-    def _read_text_settings(self, template: Path | None) -> None:
-        folder = self.folder
-        self._tokenizer = Tokenizer(folder, self.vocab_size, template) if has_tokenizer(folder) else None
-        if self._tokenizer and self._tokenizer.renderer:
-            with suppress(ColiError):  # which only a chat must meet
-                self._tokenizer.renderer.check()  # its file is read now, while it is known to be sound
-        generation = read_json(folder / "generation_config.json", optional=True)
-        self.sampling = Sampling.recommended(generation)
-        named = [content.get("eos_token_id") for content in (read_json(folder / CONFIG), generation)]
-        named.append(self._tokenizer and self._tokenizer.stop_ids)
-        ids = chain.from_iterable(entry if isinstance(entry, list) else [entry] for entry in named)
-        self.stop_ids = frozenset(token for token in ids if type(token) is int)
-
     @property
     def batcher(self) -> Batcher:
         if self._batcher is None:
@@ -134,12 +115,7 @@ class LoadedModel:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        if self._tokenizer is None:
-            raise ColiError(
-                f"{self.name} has no {TOKENIZER}, so it can't read or write text. "
-                "Copy that file from where the model came from, into the model's folder."
-            )
-        return self._tokenizer
+        return self._text.tokenizer
 
     @property
     def summary(self) -> str:

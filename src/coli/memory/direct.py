@@ -24,6 +24,8 @@ class UncachedFile:
                 raise
             descriptor, self.direct = os.open(path, flags), False
         self._file = io.FileIO(descriptor)
+        if not self.direct and hasattr(os, "posix_fadvise"):  # or the system reads far beyond what is asked
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
         self._idle: list[io.FileIO] = []  # further handles, on Windows
         if sys.platform == "darwin" and direct:
             import fcntl

@@ -18,10 +18,10 @@ from coli.utils.units import format_size
 
 MAX_SMALL_FILE_BYTES = 200_000_000
 FETCH_AGAIN = "Download or copy it again."
-USE_SAFETENSORS = "coli reads safetensors checkpoints: give it the hub id or folder of the original model."
+USE_SAFETENSORS = "coli reads safetensors and GGUF: give it the hub id or folder of the original model."
 _SPACE_MARGIN = 10_000_000  # for the manifest, and the file system's own needs
 _FOREIGN = {
-    b"GGUF": f"is a GGUF file. {USE_SAFETENSORS}",
+    b"GGUF": "is a GGUF file. Give that file itself as the model.",
     b"PK\x03\x04": f"is a PyTorch archive, which could run code when opened. {USE_SAFETENSORS}",
     b"version https://git-lfs": "is only a Git LFS pointer. Run `git lfs pull` in its folder.",
 }

@@ -141,7 +141,8 @@ class Colibri(Source):
         self, files: ColibriFiles, spec: WeightSpec, name: str, indexer: Path | None, template: Path | None
     ) -> None:
         """`indexer` and `template` are files that make up for what the folder lacks."""
-        self.folder, self.name = files.folder, name
+        self.path = self.folder = files.folder
+        self.name = name
         self.files = self.expert_files = files.paths
         self.revision, self._disk = _revision(files.folder, files.shards), _Buffered()
         self.stamps = {path: stamp_of(path) for path in filter(None, [*files.paths, indexer])}

@@ -1,6 +1,7 @@
 """A converted model: a folder of records, and the manifest that is written last."""
 
 import json
+import math
 import shlex
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -11,15 +12,17 @@ from coli.checkpoint.layout import MANIFEST, Layout, Record
 from coli.checkpoint.precision import Precision
 from coli.checkpoint.safetensors import read_header
 from coli.checkpoint.share import Share
+from coli.checkpoint.sidecars import GGUF_METADATA
 from coli.checkpoint.store import Disk, Extent, Stored
 from coli.checkpoint.versions import versioned_json
 from coli.checkpoint.weight_spec import WeightSpec
 from coli.compute.cpu.jit import Bytes
-from coli.compute.encodings import ENCODINGS, TILE, Encoding
+from coli.compute.encodings import ENCODINGS, GGUF_ENCODINGS, TILE, Encoding
 from coli.utils.errors import ColiError
 from coli.utils.files import Stamp, json_checksum
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
+_LAST_WITHOUT_GGUF = 5  # which is written where it will do, so that earlier releases open it
 _FIRST_WITH_OWN_CHECKSUM = 5
 JOURNAL = "coli.unfinished.json"  # the manifest, until every file is in it
 LOCK = ".coli.lock"
@@ -45,6 +48,10 @@ class Manifest:
         return cls(
             source, revision, layout.precision, {}, omitted, layout.stored_experts, in_place, layout.share
         )
+
+    @property
+    def from_gguf(self) -> bool:
+        return GGUF_METADATA in (self.sidecars or ())
 
     def layout(self, spec: WeightSpec) -> Layout:
         spec = spec.without(self.omitted)
@@ -86,7 +93,7 @@ class Manifest:
         for tensor, encoding in sorted(precision.exceptions.items()):
             exceptions.setdefault(encoding, []).append(tensor)
         content = {
-            "format_version": FORMAT_VERSION,
+            "format_version": FORMAT_VERSION if self.from_gguf else _LAST_WITHOUT_GGUF,
             "source": self.source,
             "revision": self.revision,
             "encodings": {
@@ -112,7 +119,7 @@ class Manifest:
         if self.in_place:  # `coli convert` would copy every expert
             return f"Delete {folder}, which holds only what was converted, and run {self.source} again."
         command, precision = ["coli", "convert", self.source, str(folder)], self.precision
-        if precision.experts.name in ENCODINGS:  # otherwise the source's own encodings were kept
+        if precision.experts.name in ENCODINGS and not self.from_gguf:  # or it kept the source's encodings
             command += ["--experts", precision.experts.name, "--dense", precision.dense.name]
         same = ", with the same --importance" if self.importance else ""
         return f"Run `{shlex.join(command)}`{same}: it redoes only what is missing or damaged."
@@ -125,11 +132,15 @@ def _is_as_released(encoding: Encoding) -> bool:
 
 
 def _encoding(fields: dict[str, Any]) -> Encoding:
+    if "gguf" in fields:
+        return GGUF_ENCODINGS[fields["gguf"]]
     others = {name: value for name, value in fields.items() if name not in ("levels", "float_inputs")}
     return Encoding(**others, codebook=tuple(fields["levels"]))
 
 
 def _fields(encoding: Encoding) -> dict[str, Any]:
+    if encoding.only_in_gguf:
+        return {"gguf": encoding.name}
     names = ["name", "bits", "group", "scale_bytes", "byte_scales", *["trellis"] * encoding.trellis]
     return {name: getattr(encoding, name) for name in names} | {"levels": encoding.codebook}
 
@@ -178,7 +189,8 @@ class Container:
     scratch_bytes = 0
 
     def __init__(self, folder: Path, manifest: Manifest, spec: WeightSpec) -> None:
-        self.folder, self.manifest, self.revision = folder, manifest, manifest.revision
+        self.path = self.folder = folder
+        self.manifest, self.revision = manifest, manifest.revision
         self.layout = manifest.layout(spec)
         self.files = self.expert_files = [folder / file for file in self.layout.files]
         self.remedy = manifest.remedy(folder)
@@ -205,5 +217,5 @@ class Container:
     def embedding_tile(self, disk: Disk, tile: int) -> Bytes:
         assert self.layout.embedding
         whole, (part,) = self._extents[self.layout.embedding.name], self.layout.embedding.parts
-        size = part.encoding.size(TILE, part.tensor.shape[-1])
+        size = math.prod(part.encoding.tiled_shape(TILE, part.tensor.shape[-1]))
         return disk.borrow(Extent(whole.path, whole.start + tile * size, size))

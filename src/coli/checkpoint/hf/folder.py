@@ -27,9 +27,10 @@ def is_synthetic(folder: Path) -> bool:
 def require_safetensors(source: str, names: list[str]) -> None:
     if any(name.endswith(".safetensors") or name == INDEX for name in names):
         return
-    for suffixes, kind in (((".gguf",), "GGUF"), ((".bin", ".pt", ".pth"), "pickled PyTorch")):
-        if any(name.endswith(suffixes) for name in names):
-            raise ColiError(f"{source} holds only {kind} weights. {USE_SAFETENSORS}")
+    if any(name.endswith(".gguf") for name in names):
+        raise ColiError(f"{source} holds GGUF files, and no safetensors. Give the one that is the model.")
+    if any(name.endswith((".bin", ".pt", ".pth")) for name in names):
+        raise ColiError(f"{source} holds only pickled PyTorch weights. {USE_SAFETENSORS}")
     raise ColiError(f"{source} holds no .safetensors weights. Give the folder or hub id of a whole model.")
 
 

@@ -69,7 +69,7 @@ class ExpertNode:
         self._reported: tuple[float, ...] = (0,) * 5
         self._hidden, self._room, self._room_until = layout.expert_shape[1], 0, 0.0
         self._rss, self._rss_until = 0, 0.0
-        progress.notice(f"coli: serving {store.folder}, with room for {sum(self._facts.room):,} experts")
+        progress.notice(f"coli: serving {store.path}, with room for {sum(self._facts.room):,} experts")
 
     def facts(self) -> NodeInfo:
         if not self._memory:

@@ -15,7 +15,7 @@ def facts_of(store: Store, plan: Plan, settings: Settings) -> NodeInfo:
     """Before its cache fills, since the trials take memory. Mirrors and GPUs show later, in its pace."""
     needs, files = plan.needs, store.expert_files
     threads = min(settings.read_thread_count, plan.staging_slots)
-    with reading(store.folder, store.remedy):
+    with reading(store.path, store.remedy):
         disk = read_speed(files, needs.slot, _DISK_SECONDS, threads, settings.direct_io)
     rates = cpu_rates(store.layout.precision.experts, min(TRIAL_BYTES, plan.budget_bytes // 16))
     lacking, nothing = store.layout.lacking(needs.drafts), [frozenset[int]()] * len(plan.room)

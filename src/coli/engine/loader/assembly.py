@@ -27,7 +27,7 @@ def open_history(store: Store, settings: Settings, progress: Progress) -> Histor
     pin = Path(settings.pin) if settings.pin else None
     draft = len(store.layout.draft_experts)  # the MTP head's history outlives runs that don't load it
     return History.open(
-        settings.home_folder, store.revision, experts, settings.history, pin, store.folder, progress, draft
+        settings.home_folder, store.revision, experts, settings.history, pin, store.path, progress, draft
     )
 
 

@@ -17,8 +17,11 @@ from coli.checkpoint.weight_spec import INDEXER
 from coli.compute.cpu.thread_pool import thread_pool
 from coli.compute.selfcheck import check_kernels
 from coli.engine.loader.colibri import open_colibri
+from coli.engine.loader.gguf import open_gguf
+from coli.engine.loader.records import copy_records
 from coli.engine.loader.resolve import resolve
 from coli.engine.loader.sources import PublishedModel, unwritten_bytes
+from coli.models import Family
 from coli.utils.errors import ColiError
 from coli.utils.machine import Machine
 from coli.utils.progress import Progress, StderrProgress
@@ -46,13 +49,21 @@ def convert(
     home: PathOrName | None = None,
     progress: Progress | None = None,
 ) -> Converted:
-    """Write a container from a folder or a hub id. Run again, it resumes, or mends what is damaged."""
+    """Write a container from a folder, a GGUF or a hub id. Run again, it resumes, or mends damage."""
     settings = Settings.resolve({"model": source, "threads": threads, "home": home}, os.environ)
     thread_pool.use(settings.threads_on(Machine.probe()))
     name, folder, progress = settings.model, Path(destination).expanduser(), progress or StderrProgress()
     encodings_named(experts, dense)  # mistakes are cheaper before a download
     require_vacant(folder, locked=False)
-    published = PublishedModel.find(resolve(name), folder, progress)
+    if gguf := (model := resolve(name)).gguf():
+        if experts or dense or delete_source or importance:
+            raise ColiError(
+                f"{name} is a GGUF, which keeps its own types and is only read. Leave out --experts, "
+                "--dense, --importance and --delete-source, or convert the original model."
+            )
+        family, store = open_gguf(gguf)
+        return _converted(folder, family, copy_records(store, store.layout, folder, progress))
+    published = PublishedModel.find(model, folder, progress)
     if is_container(published.folder):
         raise ColiError(
             f"{name} is already a container. Convert from the original model, for the least error."
@@ -76,7 +87,11 @@ def convert(
     disposal = Disposal(published.checkpoint, layout, folder) if delete_source else None
     check_kernels(layout.precision.encodings, (), progress)
     written = Conversion(weights, layout, folder, progress, disposal).run()
-    container = Container(folder, read_manifest(folder), published.family.spec)
+    return _converted(folder, published.family, written)
+
+
+def _converted(folder: Path, family: Family, written: int) -> Converted:
+    container = Container(folder, read_manifest(folder), family.spec)
     size = sum((folder / file).stat().st_size for file in container.layout.files)
     return Converted(folder, container.manifest.precision, size, written)
 

@@ -8,14 +8,18 @@ from typing import Any
 from coli.checkpoint.container.container import is_container
 from coli.checkpoint.container.in_place import open_container
 from coli.checkpoint.container.integrity import checked_manifest
+from coli.checkpoint.gguf.store import GgufStore
+from coli.checkpoint.hf.folder import is_synthetic
 from coli.checkpoint.layout import Layout
 from coli.checkpoint.sidecars import CONFIG
 from coli.checkpoint.store import Store
 from coli.checkpoint.weight_spec import INDEXER
 from coli.compute.selfcheck import Check, check_expert_predictor, check_kernels, check_sampler, checks_of
 from coli.engine.loader.colibri import open_colibri
+from coli.engine.loader.gguf import open_gguf
 from coli.engine.loader.planner import has_coarse_mtp_head, needs_of
 from coli.engine.loader.sources import runnable_folder
+from coli.engine.loader.text_settings import TextSettings
 from coli.memory.needs import Needs
 from coli.models import Family
 from coli.models.base import Model
@@ -56,13 +60,25 @@ def open_model(
 
 
 def open_store(folder: Path, settings: Settings, progress: Progress) -> tuple[Family, Store, Path | None]:
-    """Of a folder that is ready to run. The last is a chat template to use if it has none."""
+    """Of a folder or a GGUF file that is ready to run. The last is a chat template to use if it has none."""
+    if not folder.is_dir():
+        return *open_gguf(folder), None
     if is_container(folder):
         manifest = checked_manifest(folder, settings.home_folder, progress)
         family = Family.of(read_json(folder / CONFIG, manifest.remedy(folder)), settings.model)
         return family, open_container(folder, manifest, family.spec), None
     family = Family.of(read_json(folder / CONFIG), settings.model)
     return family, *open_colibri(folder, settings.model, family, settings.home_folder, progress)
+
+
+def text_settings_of(store: Store, name: str, head_rows: int, template: Path | None = None) -> TextSettings:
+    if isinstance(store, GgufStore):
+        return TextSettings.of_gguf(store.take_metadata(), name, store.config, head_rows, template)
+    return TextSettings.of_folder(store.folder, name, head_rows, template)
+
+
+def is_synthetic_store(store: Store) -> bool:
+    return "coli_synthetic" in store.config if isinstance(store, GgufStore) else is_synthetic(store.folder)
 
 
 def check_share(model: str | Path, layout: Layout, in_cluster: bool) -> None:

@@ -21,7 +21,7 @@ TUNABLE = ("threads", "read_threads", "direct")  # none of them can change a bit
 
 
 def profile_path(settings: Settings, store: Store) -> Path:
-    model = store.revision, str(store.layout.precision), str(store.folder), sorted(settings.mirror)
+    model = store.revision, str(store.layout.precision), str(store.path), sorted(settings.mirror)
     digest = xxhash.xxh3_64_hexdigest(json.dumps([model, TARGET, machine.default_threads()]).encode())
     return settings.home_folder / "profiles" / f"{digest}.json"
 

@@ -9,6 +9,7 @@ import xxhash
 from coli.checkpoint.colibri.container import is_colibri
 from coli.checkpoint.container.container import JOURNAL, Manifest, is_container
 from coli.checkpoint.conversion import holds_records, recorded
+from coli.checkpoint.gguf.finding import find_gguf
 from coli.checkpoint.layout import MANIFEST
 from coli.checkpoint.sidecars import CONFIG
 from coli.utils.errors import ColiError
@@ -21,8 +22,8 @@ def resolve(name: str) -> "ResolvedModel":
     """A file or folder of that name comes before a hub id."""
     require_linked(path := Path(name))
     if path.exists():
-        return ResolvedModel(name, path.resolve())
-    return ResolvedModel(name, is_hub_id=bool(HUB_ID.fullmatch(name)))
+        return ResolvedModel(name, (path.is_file() and find_gguf(path)) or path.resolve())
+    return ResolvedModel(name, is_hub_id=bool(HUB_ID.fullmatch(name)) and not name.endswith(".gguf"))
 
 
 @dataclass(frozen=True)
@@ -32,18 +33,25 @@ class ResolvedModel:
     is_hub_id: bool = False
 
     def required(self) -> Self:
+        if not self.path and self.name.endswith(".gguf"):
+            raise ColiError(f"There is no file {self.name}. Check its path.")
         if not (self.path or self.is_hub_id):
             raise ColiError(
-                f"There is no folder {self.name}. Give a model's folder, or a hub id such as owner/name."
+                f"There is no folder {self.name}. Give a model's folder, a GGUF file, "
+                "or a hub id such as owner/name."
             )
         return self
 
     def ready_folder(self) -> Path | None:
-        """Its own folder, if the model runs there with no conversion."""
+        """Its own folder or GGUF file, if the model runs there with no conversion."""
         if not (self.path and self.path.is_dir()):
-            return None
+            return self.gguf()
         require_manifest(self.path)
-        return self.path if is_container(self.path) or is_colibri(self.path) else None
+        return self.path if is_container(self.path) or is_colibri(self.path) else self.gguf()
+
+    def gguf(self) -> Path | None:
+        """The file to open, if it is a local GGUF."""
+        return find_gguf(self.path) if self.path and not is_container(self.path) else None
 
     def cache_folder(self, home: Path) -> Path:
         """Where it is converted to, whether or not that has happened."""

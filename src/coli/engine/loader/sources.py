@@ -118,6 +118,8 @@ def _reads_in_place(cached: Path, source: Path) -> bool:
 def config_path(name: str, progress: Progress | None = None) -> Path:
     """Of a config file, a folder or a hub id. From the hub come the small files alone."""
     path = Path(name := without_url(name)).expanduser()
+    if resolve(str(path)).gguf():
+        raise ColiError(f"{name} is a GGUF, which has no {CONFIG}. {GIVE_A_CONFIG}")
     if not resolve(str(path)).path:
         if name.endswith(".json") or not resolve(name).is_hub_id:
             raise ColiError(f"There is no file or folder {name}. {GIVE_A_CONFIG}")

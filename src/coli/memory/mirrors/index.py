@@ -54,7 +54,7 @@ def fingerprint(store: Store) -> str:
 
 
 def mend_command(store: Store, folder: Path) -> str:
-    return shlex.join(["coli", "mirror", str(folder), "-m", str(store.folder), "--verify"])
+    return shlex.join(["coli", "mirror", str(folder), "-m", str(store.path), "--verify"])
 
 
 @dataclass
@@ -71,7 +71,7 @@ class MirrorIndex:
             index = cls(str(content["model"]), None if content["size"] is None else int(content["size"]))
             if index.model != fingerprint(store):
                 raise ColiError(
-                    f"The mirror {folder} is of another model, revision or precision than {store.folder}. "
+                    f"The mirror {folder} is of another model, revision or precision than {store.path}. "
                     f"{remedy}"
                 )
             has_checksum = content["format_version"] > 1 or "checksum" in content

@@ -27,6 +27,7 @@ WAKING_SECONDS = 30.0  # a disk that sleeps must spin up
 _MEASURED_READ, _MEASURED_FILES = 4 << 20, 200
 _SAMPLES_OF_A_FILE, _SAMPLED_RECORDS = 3, 32
 _LONGEST_HEADER = 4 << 20
+_WEIGHTS = "*.safetensors", "*.gguf", f"{RECORDS}/?/*"
 
 
 def open_mirrors(
@@ -72,7 +73,7 @@ def own_folders(store: Store) -> set[Path]:
 def _wake(folder: Path) -> None:
     """Past the page cache, which may answer for a dead drive."""
     with suppress(OSError):  # an error is an answer, and opening the mirror will tell of it
-        if path := next(chain(folder.glob("*.safetensors"), folder.glob(f"{RECORDS}/?/*")), None):
+        if path := next(chain.from_iterable(map(folder.glob, _WEIGHTS)), None):
             with closing(UncachedFile(path)) as file:
                 file.read_into(allocate(ALIGNMENT, huge=False), 0)
 

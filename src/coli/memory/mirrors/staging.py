@@ -56,9 +56,8 @@ def stage_mirror(
     store: Store, dest: Path, usage: ExpertCounts, size: int | None, progress: Progress, verify: bool = False
 ) -> Staged:
     """With `verify`, what is kept is read and mended too, and without a size the last one holds."""
-    if any(
-        same_folder(folder, own) for folder in (dest, *dest.resolve().parents) for own in own_folders(store)
-    ):
+    above = dest.resolve().parents if store.path.is_dir() else ()  # a file may lie in the user's home
+    if any(same_folder(folder, own) for folder in (dest, *above) for own in own_folders(store)):
         raise ColiError(f"{dest} is the model's own folder, or within it. Give a folder on another drive.")
     with writing(dest):
         if verify and not (dest / INDEX).exists():

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from coli.checkpoint.hf.blobs import published_sha256, require_as_published
 from coli.checkpoint.store import Extent
+from coli.engine.loader.opening import text_settings_of
+from coli.engine.loader.text_settings import TextSettings
 from coli.memory.files import CHUNK
 from coli.memory.reader import Reader
-from coli.text.tokenizer import TOKENIZER, Tokenizer, has_tokenizer
 from coli.tools.doctor.context import Context
-from coli.tools.doctor.findings import Finding, Level, failure_from, from_message, ok, warning
+from coli.tools.doctor.findings import Finding, Level, failure_from, from_message, ok
 from coli.utils.errors import ColiError
-from coli.utils.files import read_json
 from coli.utils.units import format_size
 
 
@@ -88,17 +88,17 @@ def _read_through(context: Context, pieces: dict[Path, list[Extent]], total: int
 
 
 def tokenizer(context: Context) -> Iterator[Finding]:
-    folder, family = context.model.folder, context.model.family
-    if not (folder and family):
+    model, name = context.model, context.settings.model
+    if model.family and model.folder:
+        text = TextSettings.of_folder(model.folder, name, model.family.config.vocab_size, model.template)
+    elif model.family and model.store:
+        text = text_settings_of(model.store, name, model.family.config.vocab_size)
+    else:
         return
-    read_json(folder / "generation_config.json", optional=True)
-    if not has_tokenizer(folder):
-        yield warning(
-            f"There is no {TOKENIZER}, so the model can't read or write text.",
-            "Copy that file from where the model came from, into the model's folder.",
-        )
+    if isinstance(text.found, str):
+        yield from_message(Level.WARNING, text.found)
         return
-    context.tokenizer = Tokenizer(folder, family.config.vocab_size, context.model.template)
+    context.tokenizer = text.found
     try:
         list(context.tokenizer.encode_chat([{"role": "user", "content": "Hello"}]))
         if context.tokenizer.renderer:

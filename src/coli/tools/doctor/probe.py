@@ -17,6 +17,7 @@ from coli.checkpoint.sidecars import CONFIG
 from coli.checkpoint.store import Extent, Store
 from coli.checkpoint.weight_spec import INDEXER
 from coli.engine.loader.colibri import open_colibri
+from coli.engine.loader.gguf import open_gguf
 from coli.engine.loader.resolve import finished, require_manifest, resolve
 from coli.engine.loader.sources import unwritten_bytes
 from coli.models import Family
@@ -65,6 +66,8 @@ def probe_model(settings: Settings) -> ModelProbe:
 
 def _look_up(found: ModelProbe, name: str, home: Path) -> None:
     model = resolve(name).required()
+    if path := model.gguf():
+        return _gguf(found, path)
     if folder := model.path or model.kept_folder(home):
         return _folder(found, folder, home)
     what = f"{name} is no folder, so it is taken for a hub id"
@@ -129,7 +132,7 @@ def _container(found: ModelProbe, folder: Path) -> None:
     if found.is_sound:
         store = open_container(folder, manifest, family.spec)  # it compares the headers with the config
         found.store, found.remedy = store, store.remedy
-        _describe(found, f"{layout.share} of a model" if layout.share else "a container", layout)
+        _describe(found, folder, f"{layout.share} of a model" if layout.share else "a container", layout)
         if shards := list(store.stamps):
             found.files |= {path: [] for path in shards}
             size = format_size(sum(path.stat().st_size for path in shards))
@@ -143,9 +146,17 @@ def _container(found: ModelProbe, folder: Path) -> None:
 def _colibri(found: ModelProbe, folder: Path, family: Family, home: Path) -> None:
     store, found.template = open_colibri(folder, str(folder), family, home, Progress(), online=False)
     found.layout, found.store = store.layout, store
-    _describe(found, "a container of colibri's", store.layout)
+    _describe(found, folder, "a container of colibri's", store.layout)
     if INDEXER in store.layout.spec.omitted and not is_synthetic(folder):
         _lacks_indexer(found, "Use `coli run` once while online: it fetches it from the model's repository.")
+
+
+def _gguf(found: ModelProbe, path: Path) -> None:
+    found.family, store = open_gguf(path)
+    found.layout, found.store, found.files = store.layout, store, {file: [] for file in store.files}
+    _describe(found, store.path, "a GGUF, which runs where it lies", store.layout)
+    if INDEXER in store.layout.spec.omitted:
+        _lacks_indexer(found, "Get a GGUF from a converter that keeps it.")
 
 
 def _checkpoint(found: ModelProbe, folder: Path, family: Family, home: Path) -> None:
@@ -172,11 +183,10 @@ def _awaits_conversion(found: ModelProbe, what: str, steps: str, kept: Path) -> 
         found.findings.append(ok(f"{what}. `coli run` would first {steps} it into {kept}."))
 
 
-def _describe(found: ModelProbe, kind: str, layout: Layout) -> None:
+def _describe(found: ModelProbe, path: Path, kind: str, layout: Layout) -> None:
     size, count = sum(path.stat().st_size for path in found.files), len(found.files)
-    folder = next(iter(found.files)).parent
     found.findings.append(
-        ok(f"{folder} is {kind}: {layout.precision}; {format_size(size)} in {count} file{'s' * (count > 1)}.")
+        ok(f"{path} is {kind}: {layout.precision}; {format_size(size)} in {count} file{'s' * (count > 1)}.")
     )
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from coli.checkpoint.precision import Precision
+from coli.checkpoint.sidecars import GGUF_METADATA
 from coli.compute import speeds
 from coli.compute.cpu.thread_pool import thread_pool
 from coli.compute.selfcheck import check_kernels
@@ -213,7 +214,8 @@ def _budget(ram: int | None, progress: Progress) -> int:
 
 
 def _loaded_bytes(info: ModelInfo) -> int:
-    reads_text = not info.store or has_tokenizer(info.store.folder)
+    folder = info.store.path if info.store and info.store.path.is_dir() else None
+    reads_text = not folder or has_tokenizer(folder) or (folder / GGUF_METADATA).exists()
     tokenizer = _BYTES_PER_TOKEN * info.family.config.vocab_size if reads_text else 0
     return int(_KERNEL_BYTES + tokenizer + _BYTES_PER_EXPERT * sum(map(len, info.layout.experts)))
 

@@ -16,6 +16,7 @@ from coli.checkpoint.precision import Precision, encodings_named
 from coli.checkpoint.safetensors import ITEM_BYTES
 from coli.checkpoint.store import Store
 from coli.checkpoint.weight_spec import TensorSpec
+from coli.engine.loader.gguf import open_gguf
 from coli.engine.loader.resolve import resolve
 from coli.engine.loader.sources import GIVE_A_CONFIG, config_path
 from coli.models import Family
@@ -39,6 +40,13 @@ class ModelInfo:
         """Asked for another precision than a container's, it is the model converted anew."""
         encodings_named(experts, dense)
         model = resolve(name)
+        if gguf := model.gguf():
+            if experts or dense:
+                raise ColiError(
+                    f"{name} is a GGUF, which keeps its own types. Leave out --experts and --dense."
+                )
+            family, opened = open_gguf(gguf)
+            return cls(family, opened.layout, opened)
         path = config_path(str(model.kept_folder(home) or name), progress)
         config = read_json(path, GIVE_A_CONFIG)
         family, folder = Family.of(config, name), path.parent

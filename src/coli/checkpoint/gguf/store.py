@@ -1,0 +1,188 @@
+"""A GGUF model, run where it lies: its blocks become tiles as they are read, on the reader's thread."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from coli.checkpoint.gguf.files import Gguf
+from coli.checkpoint.gguf.header import GgufTensor
+from coli.checkpoint.gguf.sources import Sources, TensorSource
+from coli.checkpoint.layout import ALIGNMENT, Layout, Part, Record
+from coli.checkpoint.precision import Precision
+from coli.checkpoint.safetensors import read_at
+from coli.checkpoint.store import Disk, Extent
+from coli.checkpoint.weight_spec import Role, TensorSpec
+from coli.compute.cpu.jit import Bytes, Floats
+from coli.compute.encodings import F32, TILE, Encoding
+from coli.compute.quant.ggml import dequantize, repack
+from coli.utils.files import FETCH_AGAIN, reading
+
+BAND_BYTES = 4 << 20  # read at once
+_SAMPLED_TENSORS = 128
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+def layout_of(sources: Sources) -> Layout:
+    """From the headers alone. A precision is named after the types that hold the most weights."""
+    encodings = list(_encodings(sources))
+    counts = {role: Counter[Encoding]() for role in Role}
+    for (role, encoding), run in groupby(encodings, lambda each: (each[0].role, each[1])):
+        counts[role][encoding] += sum(len(tensor.rows) * tensor.shape[-1] for tensor, _ in run)
+    roles = Role.EXPERT, Role.DENSE, Role.FRAGILE
+    experts, dense, vocabulary = (max(counts[r], key=counts[r].__getitem__, default=F32) for r in roles)
+    usual = Precision(experts, dense, vocabulary)
+    exceptions = {t.identity: encoding for t, encoding in encodings if encoding is not usual.of(t)}
+    return Layout(sources.spec, replace(usual, exceptions=exceptions))
+
+
+def _encodings(sources: Sources) -> Iterator[tuple[TensorSpec, Encoding]]:
+    """Of every matrix."""
+    spec = sources.spec
+    head = (spec.draft.dense | spec.draft.indexer).values() if spec.draft else ()
+    for tensor in (*spec.dense_tensors(), *head):
+        if tensor.role is not Role.VECTOR:
+            yield tensor, _tensor(sources.dense(tensor)).type.encoding
+    for index, layer in enumerate(spec.all_layers):
+        for number, expert in enumerate(layer.experts):
+            if number == 0 or layer is spec.draft:  # only an MTP head's stages may differ in their types
+                found = sources.expert(index, number)
+                encodings = [_tensor(found[key]).type.encoding for key in expert._fields]
+            yield from zip(expert, encodings, strict=True)
+
+
+class GgufStore:
+    """A `Store`. The files are only read."""
+
+    remedy = FETCH_AGAIN
+
+    def __init__(self, gguf: Gguf, config: dict[str, Any], sources: Sources, head: Gguf | None) -> None:
+        """`head` holds an MTP head that is a file of its own."""
+        self.path, self.folder, self._sources = gguf.path, gguf.path.parent, sources
+        self.config, self._metadata = config, gguf.metadata
+        self.stamps = gguf.stamps | (head.stamps if head else {})
+        self.files = [*gguf.paths, *(head.paths if head else ())]
+        self.revision = _revision(gguf)
+        self.layout = layout = layout_of(sources)
+        layers = layout.experts_in_use(drafts=True)
+        self._experts = {each.name: (i, n) for i, layer in enumerate(layers) for n, each in enumerate(layer)}
+        experts = [self.stored(record) for layer in layers for record in (*layer[:1], *layer[-1:])]
+        self.expert_files = sorted({extent.path for expert in experts for extent in expert.extents})
+        dense = filter(None, [layout.outer, layout.embedding, *layout.dense, layout.draft_dense])
+        self.scratch_bytes = _scratch_bytes([*experts, *map(self.stored, dense)])
+
+    def take_metadata(self) -> dict[str, Any]:
+        """It can be had once: a vocabulary takes tens of megabytes, which the experts can use."""
+        metadata = self._metadata
+        del self._metadata
+        return metadata
+
+    def stored(self, record: Record) -> "_Blocks":
+        return _Blocks(record.parts, record.size, self._sources, self._experts.get(record.name))
+
+    def embedding_tile(self, disk: Disk, tile: int) -> Bytes:
+        assert self.layout.embedding
+        (part,) = self.layout.embedding.parts
+        source, columns = self._sources.dense(part.tensor), part.tensor.shape[-1]
+        rows = _borrow(disk, _tensor(source), source.rows[tile * TILE : (tile + 1) * TILE])
+        tiles = repack(rows, _tensor(source).type, columns)
+        return tiles[: len(tiles) - part.encoding.factor_bytes]
+
+
+class _Blocks(NamedTuple):
+    """A record. There may be a hundred thousand, so each works out where it lies only when it is asked."""
+
+    parts: tuple[Part, ...]
+    size: int
+    sources: Sources
+    expert: tuple[int, int] | None  # its layer and its number
+
+    def located(self) -> list[tuple[Part, TensorSource]]:
+        if self.expert:
+            found = self.sources.expert(*self.expert)
+            return [(part, found[part.key]) for part in self.parts]
+        return [(part, self.sources.dense(part.tensor)) for part in self.parts]
+
+    @property
+    def disk_bytes(self) -> int:
+        return sum(len(each.rows) * each.tensor.row_bytes for _, each in self.located() if each.tensor)
+
+    @property
+    def extents(self) -> list[Extent]:
+        sources = [source for _, source in self.located()]
+        rows = [_extent(source.tensor, source.rows) for source in sources if source.tensor]
+        return rows + [_factor_extent(*source.factor) for source in sources if source.factor]
+
+    def fill(self, disk: Disk, buffer: Bytes) -> None:
+        for part, source in self.located():
+            if part.tiled:
+                _fill_matrix(disk, part, source, buffer[part.start : part.stop])
+            else:
+                buffer[part.start : part.stop].view(np.float32)[:] = _vector(disk, source).reshape(-1)
+
+
+def _fill_matrix(disk: Disk, part: Part, source: TensorSource, out: Bytes) -> None:
+    tensor, columns = _tensor(source), part.tensor.matrix_shape[1]
+    for band in _bands(source):
+        tiles = repack(band.arrange(_borrow(disk, tensor, band.rows)), tensor.type, columns, out)
+        out = out[len(tiles) - part.encoding.factor_bytes :]  # only the last band's factor stays
+    if source.factor:
+        out.view(np.float32)[:] = disk.borrow(_factor_extent(*source.factor)).copy().view(np.float32)
+
+
+def _vector(disk: Disk, source: TensorSource) -> Floats:
+    if not (tensor := source.tensor):
+        return source.values(None)
+    return source.values(dequantize(_borrow(disk, tensor, source.rows), tensor.type, tensor.shape[-1]))
+
+
+def _bands(source: TensorSource) -> Iterator[TensorSource]:
+    return source.bands(BAND_BYTES // _tensor(source).row_bytes)
+
+
+def _scratch_bytes(records: list[_Blocks]) -> int:
+    """A thread keeps its buffer for reads. Beside it lie two copies of what is rearranged or dequantised."""
+    read, copies = ALIGNMENT, 0
+    for part, source in (pair for record in records for pair in record.located()):
+        if source.tensor:
+            size = len((next(_bands(source)) if part.tiled else source).rows) * source.tensor.row_bytes
+            copied = size * bool(source.converted) if part.tiled else part.stop - part.start
+            read, copies = max(read, size), max(copies, 2 * copied)
+    return read + 2 * ALIGNMENT + copies
+
+
+def _tensor(source: TensorSource) -> GgufTensor:
+    assert source.tensor, "only a vector may be folded away"
+    return source.tensor
+
+
+def _extent(tensor: GgufTensor, rows: range) -> Extent:
+    return Extent(tensor.path, tensor.offset + rows.start * tensor.row_bytes, len(rows) * tensor.row_bytes)
+
+
+def _factor_extent(tensor: GgufTensor, item: int) -> Extent:
+    return Extent(tensor.path, tensor.offset + 4 * item, 4)
+
+
+def _borrow(disk: Disk, tensor: GgufTensor, rows: range) -> Bytes:
+    return disk.borrow(_extent(tensor, rows)).reshape(len(rows), -1)
+
+
+def _revision(gguf: Gguf) -> str:
+    """Fine-tunes may have equal headers, so tensors of every kind are sampled too.
+
+    Saved history, KV pages and mirrors are known by it, so the way of sampling must stay.
+    """
+    digest, tensors = xxhash.xxh3_128(gguf.digest.encode()), list(gguf.tensors.values())
+    scattered = sorted(range(len(tensors)), key=lambda number: number * _GOLDEN % 1)
+    sampled = (tensors[number] for number in sorted(scattered[:_SAMPLED_TENSORS]))
+    for path, its in groupby(sampled, lambda tensor: tensor.path):
+        with reading(path), path.open("rb", buffering=0) as file:
+            for tensor in its:
+                half = tensor.size // 2
+                digest.update(read_at(file, tensor.offset + half, min(half, ALIGNMENT)))
+    return digest.hexdigest()

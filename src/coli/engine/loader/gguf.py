@@ -1,0 +1,28 @@
+"""Opening a GGUF model."""
+
+from pathlib import Path
+from typing import Any
+
+from coli.checkpoint.gguf.architectures import config_of
+from coli.checkpoint.gguf.files import Gguf
+from coli.checkpoint.gguf.mtp_head import mtp_head_beside
+from coli.checkpoint.gguf.sources import Sources
+from coli.checkpoint.gguf.store import GgufStore
+from coli.models import Family
+from coli.utils.errors import ColiError
+
+
+def open_gguf(path: Path) -> tuple[Family, GgufStore]:
+    gguf = Gguf.open(path)
+    config, family, sources = describe(gguf, head := mtp_head_beside(gguf))
+    return family, GgufStore(gguf, config, sources, head)
+
+
+def describe(gguf: Gguf, head: Gguf | None = None) -> tuple[dict[str, Any], Family, Sources]:
+    """Its config and what follows from it. Only headers count, so the files need not be here."""
+    config = config_of(gguf, head)
+    try:
+        family = Family.of(config, str(gguf.path))
+    except ColiError as error:
+        raise ColiError(str(error).replace("config.json", "the config in its metadata")) from None
+    return config, family, Sources(gguf, family.spec, head)
