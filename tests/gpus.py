@@ -15,7 +15,7 @@ from coli.compute.gpu import Device, discovery
 from coli.compute.gpu.allocator import DeviceAllocator
 from coli.compute.gpu.experts import DeviceExperts
 from coli.compute.gpu.matrix import DeviceMatrix
-from coli.compute.gpu.selftest import random_tiles
+from coli.compute.gpu.selftest import random_expert, random_tiles
 from coli.compute.gpu.speeds import GpuSpeeds, Rates
 from coli.utils.errors import ColiError
 
@@ -78,13 +78,14 @@ def check_matrix(card, encoding, rows, columns, counts, heads=1, work=1 << 20):
         assert heads > 1 or same_bits(matrix.take(some), expected.take(some))
 
 
-def check_experts(card, encoding, activation, hidden, width, rows, experts=4, work=1 << 20):
+def check_experts(
+    card, encoding, activation, hidden, width, rows, experts=4, work=1 << 20, biased=False, gated=True
+):
     """The CPU computes the first expert meanwhile. Rows are of very different sizes."""
-    random, shapes = np.random.default_rng(rows), [(width, hidden), (width, hidden), (hidden, width)]
-    records = np.stack(
-        [np.concatenate([random_tiles(encoding, *shape, random) for shape in shapes]) for _ in range(experts)]
-    )
-    form = tuple((encoding, n * encoding.size(width, hidden)) for n in range(3))
+    random = np.random.default_rng(rows)
+    made = [random_expert(encoding, hidden, width, biased, random) for _ in range(experts)]
+    records, (gate, up, down) = np.stack([record for record, _ in made]), made[0][1]
+    form = gate if gated else up, up, down
     x = (random.standard_normal((rows, hidden)) * 10 ** random.uniform(-1, 2, (rows, 1))).astype(np.float32)
     chosen = random.permuted(np.tile(np.arange(experts), (rows, 1)), axis=1)[:, :2].copy()
     layout, gates = ExpertLayout([form] * experts, hidden, width, activation), random.random((rows, 2), "f4")

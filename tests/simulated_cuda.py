@@ -10,10 +10,11 @@ from stand_in_driver import Driver
 from support import Notices, same_bits
 
 import coli
-from coli.compute.cpu.activations import clamped_swiglu, situ, swiglu
+from coli.compute.cpu.activations import reglu, swiglu
 from coli.compute.encodings import ENCODINGS, Q4
 from coli.compute.gpu import cubins, cuda, discovery, selection
 from coli.compute.gpu.kernels import matmul
+from coli.compute.selfcheck import ACTIVATIONS
 from coli.engine.loader import planner
 
 sys.setswitchinterval(1e-3)  # each of a kernel's threads is one of Python's, and a loop polls them
@@ -31,8 +32,8 @@ for name, encoding in ENCODINGS.items():
     gpus.check_matrix(card, encoding, 20, 70, (1, 5))
     gpus.check_experts(card, encoding, swiglu(), 16, 16, 1)
     print(name)
-for activation in (clamped_swiglu(10.0), situ(4.0, 25.0)):
-    gpus.check_experts(card, Q4, activation, 16, 16, 1)
+for activation in ACTIVATIONS[1:]:
+    gpus.check_experts(card, Q4, activation, 16, 16, 1, biased=True, gated=activation != reglu())
 print("activations")
 assert not (driver.memory[0] or driver.pinned or driver.contexts) and card.allocate(1 << 30) is None
 print("memory")

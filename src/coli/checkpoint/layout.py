@@ -36,7 +36,8 @@ class Part:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.encoding.tiled_shape(*self.tensor.matrix_shape) if self.tiled else self.tensor.shape
+        tensor = self.tensor
+        return self.encoding.tiled_shape(*tensor.matrix_shape) if self.tiled else tensor.vector_shape
 
     @property
     def stop(self) -> int:
@@ -83,7 +84,8 @@ class Layout:
     ) -> None:
         """A synthetic model may store only its first `stored_experts`: the rest take their bytes in turn.
 
-        With `in_place`, experts in MXFP4 or NVFP4 get no file: they are `elsewhere`, in the source's shards.
+        With `in_place`, experts in MXFP4 or NVFP4 get no file, unless they have biases: they are `elsewhere`,
+        in the source's shards.
         With a `share`, the records of other machines get none, and are `absent`.
         """
         self.share, self.absent = share, set[str]()
@@ -115,7 +117,7 @@ class Layout:
             if stored and len(earlier) >= stored:
                 earlier.append(earlier[-stored])
             else:
-                earlier.append(self._add(stem, f"{layer}.experts.{number}", expert._asdict(), len(earlier)))
+                earlier.append(self._add(stem, f"{layer}.experts.{number}", expert.tensors, len(earlier)))
         return earlier[len(earlier) - len(experts) :]
 
     def _add(
@@ -129,7 +131,7 @@ class Layout:
         if self.share and not (self.share.has_dense if expert is None else self.share.holds(expert)):
             self.absent.add(name)
             return Record(name, "", 0, aligned(end), tuple(parts))
-        if self._in_place and parts[0].encoding.byte_scales:
+        if self._in_place and parts[0].encoding.byte_scales and parts[-1].tiled:
             self.elsewhere.append(Record(name, "", 0, aligned(end), tuple(parts)))
             return self.elsewhere[-1]
         file = f"{stem}.safetensors"
@@ -141,7 +143,7 @@ class Layout:
     def _size(self, part: Part) -> int:
         """Remembered for an expert's, of which there may be a quarter of a million."""
         tensor = part.tensor
-        if tensor.role is not Role.EXPERT or tensor.part:
+        if tensor.role is not Role.EXPERT or tensor.part or tensor.transposed:
             return part.stop - part.start
         if (kind := (id(part.encoding), tensor.shape)) not in self._sizes:
             self._sizes[kind] = part.stop - part.start
@@ -154,7 +156,7 @@ class Layout:
     @property
     def expert_shape(self) -> tuple[int, int]:
         """Its intermediate size and its hidden size."""
-        return next(layer[0] for layer in self.experts if layer).part("gate").tensor.matrix_shape
+        return next(layer[0] for layer in self.experts if layer).part("up").tensor.matrix_shape
 
     def lacking(self, drafts: bool) -> list[frozenset[int]]:
         """By layer, the experts that a share leaves to other machines."""

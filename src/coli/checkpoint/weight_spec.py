@@ -56,6 +56,8 @@ class TensorSpec:
     published: str = "BF16"  # its type in the release that the config describes, if that is quantised
     sensitive: bool = False  # small, but its error counts for much, as that of values which heads share
     guide: "TensorSpec | None" = None  # the value matrix with the same input, for `importance.estimated_from`
+    transposed: range | None = None  # if it is published so, those of its columns that are the matrix's rows
+    bias: "TensorSpec | None" = None  # of an `Expert`'s matrix
 
     @property
     def rows(self) -> range:
@@ -65,11 +67,14 @@ class TensorSpec:
     def identity(self) -> str:
         """Differs between the parts of one published tensor."""
         part = self.heads.part if self.heads else self.part
-        return self.name if part is None else f"{self.name}[{part.start}:{part.stop}]"
+        rows = self.name if part is None else f"{self.name}[{part.start}:{part.stop}]"
+        return f"{rows}[{self.transposed.start}:{self.transposed.stop}]" if self.transposed else rows
 
     @property
     def head_shape(self) -> tuple[int, int, int]:
         """The number of heads, and the rows and columns of each one's matrix."""
+        if self.transposed:
+            return 1, len(self.transposed), len(self.rows)
         if not self.heads:
             return 1, len(self.rows), self.shape[-1]
         rows, columns = len(self.heads.part), self.shape[-1]
@@ -83,8 +88,15 @@ class TensorSpec:
         heads, rows, columns = self.head_shape
         return heads * (rows + -rows % TILE) if self.heads else rows, columns
 
+    @property
+    def vector_shape(self) -> tuple[int, ...]:
+        """As stored. A part of a tensor is flat."""
+        return (math.prod(self.head_shape),) if self.part or self.transposed else self.shape
+
     def arrange(self, values: NDArray[Any]) -> NDArray[Any]:
         """From all of `rows`, the matrix that is stored."""
+        if own := self.transposed:
+            return np.ascontiguousarray(values[:, own.start : own.stop : own.step].T)
         if not self.heads:
             return values
         count, part = self.heads.count, self.heads.part
@@ -95,9 +107,18 @@ class TensorSpec:
 
 
 class Expert(NamedTuple):
+    """Or a dense MLP. One without a gate has its up there too."""
+
     gate: TensorSpec
     up: TensorSpec
     down: TensorSpec
+
+    @property
+    def tensors(self) -> dict[str, TensorSpec]:
+        """By their keys in a record."""
+        gate, up, down = self
+        matrices = {"up": up, "down": down} if gate is up else {"gate": gate, "up": up, "down": down}
+        return matrices | {f"{key}_bias": matrix.bias for key, matrix in matrices.items() if matrix.bias}
 
 
 @dataclass(frozen=True)
@@ -107,7 +128,7 @@ class LayerSpec:
     indexer: dict[str, TensorSpec] = field(default_factory=dict)  # more dense weights
 
     def tensors(self) -> list[TensorSpec]:
-        experts = [tensor for expert in self.experts for tensor in expert]
+        experts = [tensor for expert in self.experts for tensor in expert.tensors.values()]
         return [*self.dense.values(), *self.indexer.values(), *experts]
 
 

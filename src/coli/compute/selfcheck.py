@@ -24,7 +24,7 @@ from coli.compute.cpu import (
     rowwise,
     sampling,
 )
-from coli.compute.cpu.activations import Activation, clamped_swiglu, situ, swiglu
+from coli.compute.cpu.activations import Activation, clamped_swiglu, geglu, reglu, situ, swiglu
 from coli.compute.cpu.fused_moe import ExpertLayout, FusedMoe, Projection
 from coli.compute.cpu.isa import NATIVE
 from coli.compute.cpu.jit import TARGET, Rows
@@ -45,6 +45,13 @@ from coli.utils.progress import Progress
 
 _ROWS = 2 * NATIVE.rows[0] - 1  # reaches every block size
 _EXACT = 1e-4
+ACTIVATIONS = (
+    swiglu(),
+    clamped_swiglu(7.0, 1.702, 1.0),
+    situ(4.0, 25.0),
+    geglu(),
+    reglu(),
+)  # take every branch
 
 
 Check = Callable[[], None]
@@ -76,9 +83,7 @@ def checks_of(tapes: Collection[Tape]) -> list[Check]:
 
 def all_checks() -> list[Check]:
     of_kv = (partial(check, size) for check in _OF_KV.values() for size in (2, 4))
-    of_experts = (
-        partial(check_fused_moe, each) for each in (swiglu(), clamped_swiglu(10.0), situ(4.0, 25.0))
-    )
+    of_experts = (partial(check_fused_moe, activation) for activation in ACTIVATIONS)
     return [*dict.fromkeys(_CHECKS.values()), *of_kv, *of_experts, check_expert_predictor, check_sampler]
 
 
@@ -186,6 +191,14 @@ def _check_top_k() -> None:
 
 
 @cache
+def _check_groups() -> None:
+    ranked = np.sort((x := _random(3, 40)).reshape(3, 8, 5))
+    best = np.take_along_axis(ranked, ranked[..., -2:].sum(-1, keepdims=True).argsort(1)[:, -2:], 1)
+    found = _of_rows(lambda x: experts.top_k(x, 7, experts.Groups(8, 2, 2))[1], x)
+    _expect("groups of experts", found, -np.sort(-best.reshape(3, -1))[:, :7])
+
+
+@cache
 def _check_normalize() -> None:
     x = abs(_random(3, 40))
     _expect(
@@ -203,25 +216,31 @@ def _check_rope() -> None:
 
 
 def _activated(activation: Activation, gate: Any, up: Any) -> Any:
-    gate_limit, up_limit = activation.limits
-    if activation == situ(gate_limit, up_limit):
-        return gate_limit * np.tanh(gate / gate_limit) * _sigmoid(gate) * up_limit * np.tanh(up / up_limit)
-    if activation != swiglu():
-        gate, up = gate.clip(max=gate_limit), up.clip(-up_limit, up_limit)
-    return gate * _sigmoid(gate) * up
+    slope, cubic, shift, gate_limit, up_limit, soft = activation
+    if soft:
+        limited, up = gate_limit * np.tanh(gate / gate_limit), up_limit * np.tanh(up / up_limit)
+    else:
+        limited = gate = gate.clip(max=gate_limit)
+        up = up.clip(-up_limit, up_limit)
+    return limited * _sigmoid(slope * gate + cubic * gate**3) * (up + shift)
 
 
 @cache
 def check_fused_moe(activation: Activation) -> None:
-    gate, up, down = _random(3, 40, 40)
-    x, topk_weights = _random(_ROWS, 40), _random(_ROWS, 1)
-    record = np.concatenate([quantize(matrix, F32) for matrix in (gate, up, down)])
-    form = tuple(Projection(F32, n * len(record) // 3) for n in range(3))
-    layout = ExpertLayout([form], 40, 40, activation)
-    moe = FusedMoe.of(layout, x, np.zeros((_ROWS, 1), np.int64), topk_weights)
-    moe.add(record, [0], [0])
-    intermediate = _activated(activation, *np.einsum("nc,mrc->mnr", x, np.stack([gate, up])))
-    _expect("experts", moe.result(), topk_weights * np.einsum("nc,rc->nr", intermediate, down))
+    """One expert is plain. The other has biases, and no gate."""
+    (gate, up, down), biases = _random(3, 40, 40), _random(2, 40)
+    x, topk_weights = _random(_ROWS, 40), _random(_ROWS, 2)
+    tiles = [quantize(matrix, F32) for matrix in (gate, up, down)]
+    record, size = np.concatenate([*tiles, biases.ravel().view(np.uint8)]), len(tiles[0])
+    plain = tuple(Projection(F32, n * size) for n in range(3))
+    biased = tuple(Projection(F32, size + n * size, 3 * size + n * biases[0].nbytes) for n in (0, 0, 1))
+    layout = ExpertLayout([plain, biased], 40, 40, activation)
+    moe = FusedMoe.of(layout, x, np.tile(np.arange(2), (_ROWS, 1)), topk_weights)
+    moe.add(record, [0, 1], [0, 0])
+    gates, ups = np.einsum("nc,mrc->mnr", x, np.stack([gate, up]))
+    intermediates = _activated(activation, gates, ups), _activated(activation, *[ups + biases[0]] * 2)
+    expected = np.einsum("ne,enc,rc->nr", topk_weights, np.stack(intermediates), down)
+    _expect("experts", moe.result(), expected + topk_weights[:, 1:] * biases[1])
 
 
 @cache
@@ -366,6 +385,7 @@ _CHECKS: dict[Operation, Check] = {
     rowwise.softmax: _check_softmax,
     rowwise.rotate: _check_rope,
     routing.top_k: _check_top_k,
+    routing.keep_groups: _check_groups,
     routing.normalize: _check_normalize,
     activations.gated: _check_gated,
     blends.blend: _check_blend,

@@ -10,7 +10,7 @@ from coli.compute.cpu.latent_attention import Entries
 from coli.compute.cpu.rowwise import HALVES, UNDO_NEIGHBOURS
 from coli.compute.graph.builder import Tensor
 from coli.compute.graph.ops.attention import latent_attention
-from coli.compute.graph.ops.experts import gather, normalize, top_k
+from coli.compute.graph.ops.experts import UNGROUPED, Groups, gather, normalize, top_k
 from coli.compute.graph.ops.rowwise import concat, cos_sin, gated, rotate, sigmoid, softmax
 from coli.models.weights import Layer
 
@@ -64,24 +64,34 @@ def absorbed_attention(
     return out
 
 
+def project(w: Layer, x: Tensor, *keys: str) -> list[Tensor]:
+    """Through each of those matrices, and plus its KEY_bias if it has one."""
+    products = {f"{key}_bias": getattr(w, key)(x) for key in keys}  # neighbours become one operation
+    return [out + getattr(w, bias) if bias in w else out for bias, out in products.items()]
+
+
 def mlp(w: Layer, x: Tensor, activation: Activation) -> Tensor:
-    out: Tensor = w.down(gated(w.gate(x), w.up(x), activation))
-    return out
+    """With the keys of `Expert.tensors`."""
+    gate, up = project(w, x, "gate", "up") if "gate" in w else project(w, x, "up") * 2
+    return project(w, gated(gate, up, activation), "down")[0]
 
 
-def softmax_router(logits: Tensor, k: int, renormalise: bool) -> tuple[Tensor, Tensor]:
+def softmax_router(
+    logits: Tensor, k: int, renormalise: bool, groups: Groups = UNGROUPED
+) -> tuple[Tensor, Tensor]:
     """Top-k ids and weights, [k] each."""
-    if not renormalise:
-        return top_k(softmax(logits), k)
-    topk_ids, topk_logits = top_k(logits, k)
+    if not renormalise or groups.summed > 1:  # else the logits rank as their softmax does
+        topk_ids, topk_weights = top_k(softmax(logits), k, groups)
+        return topk_ids, normalize(topk_weights) if renormalise else topk_weights
+    topk_ids, topk_logits = top_k(logits, k, groups)
     return topk_ids, softmax(topk_logits)
 
 
 def sigmoid_router(
-    logits: Tensor, bias: Tensor, k: int, renormalise: bool, scale: float
+    logits: Tensor, bias: Tensor, k: int, renormalise: bool, scale: float, groups: Groups = UNGROUPED
 ) -> tuple[Tensor, Tensor]:
     """The same. The bias sways the choice, but not the weights."""
     scores = sigmoid(logits)
-    topk_ids, _ = top_k(scores + bias, k)
+    topk_ids, _ = top_k(scores + bias, k, groups)
     topk_weights = gather(scores, topk_ids)
     return topk_ids, normalize(topk_weights, scale) if renormalise else topk_weights * scale

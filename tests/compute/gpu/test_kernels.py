@@ -6,10 +6,11 @@ import gpus
 import numpy as np
 import pytest
 
-from coli.compute.cpu.activations import clamped_swiglu, situ, swiglu
+from coli.compute.cpu.activations import reglu, swiglu
 from coli.compute.encodings import ENCODINGS, NVFP4, Q4, Q8
 from coli.compute.gpu import Launch
 from coli.compute.gpu.allocator import DeviceAllocator
+from coli.compute.selfcheck import ACTIVATIONS
 
 pytestmark = pytest.mark.gpu
 
@@ -28,9 +29,15 @@ def test_every_encoding_in_any_shape(device, encoding):
         gpus.check_experts(device, encoding, swiglu(), *random.integers(20, 200, 2).tolist(), rows)
 
 
-@pytest.mark.parametrize("activation", [clamped_swiglu(10.0), situ(4.0, 25.0)], ids=["clamped", "situ"])
+@pytest.mark.parametrize("activation", ACTIVATIONS[1:])
 def test_the_other_activations(device, activation):
     gpus.check_experts(device, Q4, activation, 72, 150, 40)
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_biases_and_experts_without_a_gate(device, rows):
+    gpus.check_experts(device, Q4, swiglu(), 72, 300, rows, biased=True)
+    gpus.check_experts(device, Q4, reglu(), 300, 72, rows, biased=True, gated=False)
 
 
 def test_heads(device):

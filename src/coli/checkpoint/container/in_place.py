@@ -24,13 +24,13 @@ class InPlace(Container):
     def __init__(self, folder: Path, manifest: Manifest, spec: WeightSpec) -> None:
         super().__init__(folder, manifest, spec)
         index, records = ExpertIndex.read(folder, manifest.revision), self.layout.elsewhere
-        if not index or len(index.places) != 3 * len(records):
+        if not index or len(index.places) != sum(len(record.parts) for record in records):
             raise ColiError(
                 f"{folder / EXPERT_INDEX} is missing or damaged. "
                 f"Run the model as {manifest.source}, which mends it."
             )
         self.stamps = index.require_unchanged()
-        self.expert_files, self._places = index.paths, index.places.reshape(-1, 3)
+        self.expert_files, self._places = index.paths, index.places.reshape(len(records), -1)
         self.files = self.files + self.expert_files
         self._numbers = {record.name: number for number, record in enumerate(records)}
         self.remedy = f"If it is in {index.folder}, download or copy it again. If not: {self.remedy}"

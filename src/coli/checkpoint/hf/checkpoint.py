@@ -28,13 +28,14 @@ PIECE_WEIGHTS = 1 << 20  # converted at once, which bounds the memory
 
 def _pieces(tensor: TensorSpec) -> Iterator[range]:
     rows = tensor.rows
-    step = len(rows) if tensor.heads else max(1, PIECE_WEIGHTS // (tensor.shape[-1] * TILE)) * TILE
+    whole = tensor.heads or tensor.transposed
+    step = len(rows) if whole else max(1, PIECE_WEIGHTS // (tensor.shape[-1] * TILE)) * TILE
     return (rows[first : first + step] for first in range(0, len(rows), step))
 
 
 def _takes_turns(tensor: TensorSpec) -> bool:
     """Whether its bytes hold the next part's too. Only an expert's are few enough to be kept for that."""
-    return tensor.role is Role.EXPERT and tensor.rows.step > 1
+    return tensor.role is Role.EXPERT and (tensor.transposed or tensor.rows).step > 1
 
 
 class Checkpoint(TensorIndex):

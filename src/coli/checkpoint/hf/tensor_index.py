@@ -145,6 +145,7 @@ class TensorIndex:
         is_fp8 = scheme.kind == FP8
         height, width = block = self._block if is_fp8 else (1, KEPT[scheme.kind].group)
         readable = not stack or (tensor.role is Role.EXPERT and not is_fp8)  # one matrix of a stack at a time
+        readable &= is_fp8 or not tensor.transposed  # FP4's scales run along the rows
         self._expect(codes, [codes.dtype] * readable, (*stack, rows, columns if is_fp8 else -(-columns // 2)))
         self._expect(scales, scheme.scale_types, (*stack, -(-rows // height), -(-columns // width)))
         if scheme.factor:
@@ -168,7 +169,9 @@ class TensorIndex:
             return held.kind if held.kind in KEPT else None
 
         draft = (spec.draft.dense | spec.draft.indexer).values() if spec.draft else ()
-        for tensor in (*spec.dense_tensors(), *draft):
+        experts = (expert for layer in spec.all_layers for expert in layer.experts)
+        biases = (matrix.bias for expert in experts for matrix in expert if matrix.bias)
+        for tensor in (*spec.dense_tensors(), *draft, *biases):
             account_for(tensor)
         for layer in spec.all_layers:
             kinds = {account_for(tensor): tensor.name for expert in layer.experts for tensor in expert}

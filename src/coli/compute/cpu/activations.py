@@ -1,9 +1,10 @@
 """What an expert does between its projections. Each is a C function, so one kernel serves every family."""
 
-from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
+import xxhash
 
 from coli.compute.cpu.intrinsics import address_of, call, copy_bytes, view
 from coli.compute.cpu.isa import LANES
@@ -12,54 +13,75 @@ from coli.compute.cpu.operation import operation
 from coli.compute.cpu.thread_pool import ceil_div, parallel_for, task
 from coli.compute.cpu.vector import Vector, absolute, exp, load, maximum, minimum, store, where
 
-_SWIGLU, _CLAMPED, _SITU = range(3)
 _TASK_VALUES = 8192
+_GELU_SLOPE = (8 / np.pi) ** 0.5  # (1 + tanh(x)) / 2 is sigmoid(2x)
 
 
-@dataclass(frozen=True)
-class Activation:
-    kind: int
-    limits: tuple[float, float] = (0.0, 0.0)  # of gate and up
+class Activation(NamedTuple):
+    """gate * sigmoid(slope * gate + cubic * gate³) * (up + shift), with gate and up kept to their limits."""
+
+    slope: float = 1.0  # an infinite one makes the sigmoid a step
+    cubic: float = 0.0
+    shift: float = 0.0
+    gate_limit: float = np.inf  # from above
+    up_limit: float = np.inf  # from both sides
+    soft: bool = False  # whether both bend towards their limits, while the sigmoid takes the gate as it is
 
     @property
     def address(self) -> int:
         """Of a function (gate, up, count) that leaves its results in `gate`."""
-        return _compiled(self.kind, *self.limits)
+        return _compiled(self)
 
 
 def swiglu() -> Activation:
-    """gate = silu(gate) * up."""
-    return Activation(_SWIGLU)
+    return Activation()
 
 
-def clamped_swiglu(limit: float) -> Activation:
-    """The same, with gate and up no more than `limit`, and up no less than its negative."""
-    return Activation(_CLAMPED, (limit, limit))
+def clamped_swiglu(limit: float, alpha: float = 1.0, shift: float = 0.0) -> Activation:
+    """gpt-oss's has an alpha, and a shift of 1."""
+    return Activation(slope=alpha, shift=shift, gate_limit=limit, up_limit=limit)
 
 
 def situ(gate_limit: float, up_limit: float) -> Activation:
-    """Like SwiGLU, but gate and up bend towards their limits."""
-    return Activation(_SITU, (gate_limit, up_limit))
+    return Activation(gate_limit=gate_limit, up_limit=up_limit, soft=True)
+
+
+def geglu() -> Activation:
+    """With the tanh form of GELU."""
+    return Activation(slope=_GELU_SLOPE, cubic=0.044715 * _GELU_SLOPE)
+
+
+def reglu() -> Activation:
+    """It is ReLU² in an expert without a gate, whose up stands for both."""
+    return Activation(slope=np.inf)
 
 
 @helper
-def formula(kind: int, gate: Vector, up: Vector, gate_limit: float, up_limit: float) -> Vector:
-    if kind == _SITU:
-        return bend(gate, gate_limit) / (1 + exp(0 - gate)) * bend(up, up_limit)
-    if kind == _CLAMPED:
-        gate, up = minimum(gate, gate_limit), maximum(minimum(up, up_limit), -up_limit)
-    return gate / (1 + exp(0 - gate)) * up
+def formula(activation: Activation, gate: Vector, up: Vector) -> Vector:
+    """The activation is a constant, so no branch is left of it. GPU kernels are written by this too."""
+    slope, cubic, shift, gate_limit, up_limit, soft = activation
+    limited = gate
+    if soft:
+        limited, up = bend(gate, gate_limit), bend(up, up_limit)
+    elif min(gate_limit, up_limit) < np.inf:
+        limited = gate = minimum(gate, gate_limit)
+        up = maximum(minimum(up, up_limit), -up_limit)
+    if shift:
+        up = up + shift
+    if slope == np.inf:
+        return maximum(limited, 0) * up
+    logit = gate * (slope + gate * gate * cubic) if cubic else gate * slope
+    return limited / (1 + exp(0 - logit)) * up
 
 
 @cache
-def _compiled(kind: int, gate_limit: float, up_limit: float) -> int:
+def _compiled(activation: Activation) -> int:
     def activate(gate_address: int, up_address: int, count: int) -> None:
         gate, up = view(gate_address, count, np.float32), view(up_address, count, np.float32)
         for i in range(0, count, LANES):
-            store(gate, i, formula(kind, load(gate, i), load(up, i), gate_limit, up_limit))
+            store(gate, i, formula(activation, load(gate, i), load(up, i)))
 
-    limits = np.array([gate_limit, up_limit], np.float64).tobytes().hex()
-    return c_function(activate, f"activation_{kind}_{limits}").address
+    return c_function(activate, f"activation_{xxhash.xxh3_64_hexdigest(repr(activation).encode())}").address
 
 
 @helper

@@ -8,7 +8,7 @@ from coli.compute.cpu.operation import EXIT, NEXT, operation
 from coli.compute.cpu.paging import TOKEN
 from coli.compute.cpu.rowwise import LEAST_ROWS, largest
 from coli.compute.cpu.thread_pool import ceil_div, parallel_for, task
-from coli.compute.cpu.vector import first_lane, load, maximum, store, where
+from coli.compute.cpu.vector import first_lane, load, maximum, splat, store, where
 
 _LOWEST = np.finfo(np.float32).min  # out here, or loading the kernel would import much of Numba, and SciPy
 
@@ -40,6 +40,25 @@ def _top_k_some(index: int, scores: Rows, scratch: Rows, ids: IntRows, values: R
 def top_k(pool: Ints, scores: Rows, scratch: Rows, ids: IntRows, values: Rows) -> None:
     """The indices and values of each row's largest, best first."""
     parallel_for(pool, ceil_div(len(scores), LEAST_ROWS), _top_k_some(scores, scratch, ids, values))
+
+
+@operation()
+def keep_groups(scores: Rows, kept: int, summed: int, left: Rows, ratings: Rows, out: Rows) -> None:
+    """-inf for all but the `kept` groups whose `summed` largest scores add up to the most."""
+    size = scores.shape[1] // ratings.shape[1]
+    for row in range(len(scores)):
+        for i in range(0, scores.shape[1], LANES):
+            store(left[row], i, maximum(_LOWEST, load(scores[row], i)))
+            store(out[row], i, splat(-np.inf))
+        for group in range(ratings.shape[1]):
+            first, total = group * size, np.float32(0)
+            for _ in range(summed):
+                total += scores[row, first + _take_largest(left[row][first : first + size])]
+            ratings[row, group] = total if total > _LOWEST else _LOWEST
+        for _ in range(kept):
+            first = size * _take_largest(ratings[row])
+            for i in range(first, first + size):
+                out[row, i] = scores[row, i]
 
 
 @operation()

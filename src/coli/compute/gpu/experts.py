@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from coli.compute.cpu.fused_moe import Form, FusedMoe
-from coli.compute.cpu.jit import Ints
+from coli.compute.cpu.fused_moe import Form, FusedMoe, Projection
+from coli.compute.cpu.jit import IntRows, Ints
 from coli.compute.encodings import TILE, Encoding
 from coli.compute.gpu import Launch, Queue
 from coli.compute.gpu.allocator import DeviceAddress, DeviceBuffer
@@ -34,12 +34,20 @@ def _padded(length: int) -> int:
     return length + -length % TILE
 
 
+def _add_products(
+    jobs: Jobs, matrix: Projection, shape: tuple[int, int], base: DeviceBuffer, records: Ints, *sides: IntRows
+) -> None:
+    (sources, targets), biases = sides, records + matrix.bias // 4 if matrix.bias else None
+    jobs.add(matrix.encoding, shape, base, records + matrix.start // 4, sources, targets, biases)
+
+
 class DeviceExperts:
     """Work goes to the device in rounds that fit its queue. Each round's outputs join the MoE's sums."""
 
     def __init__(self, queue: Queue, moe: FusedMoe) -> None:
         self._queue, self._moe, layout = queue, moe, moe.layout
         self._inputs_of = layout.forms[0][0].encoding  # all of a layer's encodings take the same
+        self._has_gate = layout.forms[0][0] != layout.forms[0][1]
         self._most = min(
             MOST_ROWS, 4 * queue.words // pair_bytes(self._inputs_of, layout.hidden, layout.width)
         )
@@ -83,7 +91,8 @@ class DeviceExperts:
         )
         outputs = self._queue.words - len(pairs) * hidden
         intermediates = outputs - len(pairs) * intermediate
-        gate_up = intermediates - len(pairs) * 2 * width
+        gates = intermediates - len(pairs) * 2 * width
+        ups = gates + width * self._has_gate
 
         alike, start = defaultdict[tuple[DeviceBuffer, Form], list[tuple[int, int, int]]](list), 0
         for expert, (base, word), _, count in runs:
@@ -94,15 +103,13 @@ class DeviceExperts:
             records, starts, counts = np.array(members).T
             owners, own = rows_of_jobs(starts, counts)
             records, sources = records[owners], rows[own] * (layout.input_bytes // 4)
-            for (encoding, offset, _), side in ((gate, gate_up), (up, gate_up + width)):
-                gate_up_jobs.add(
-                    encoding, shape, base, records + offset // 4, sources, side + own * 2 * width
-                )
+            for matrix, side in {gate: gates, up: ups}.items():
+                _add_products(gate_up_jobs, matrix, shape, base, records, sources, side + own * 2 * width)
             sides = intermediates + own * intermediate, outputs + own * hidden
-            down_jobs.add(down[0], shape[::-1], base, records + down[1] // 4, *sides)
+            _add_products(down_jobs, down, shape[::-1], base, records, *sides)
 
         given, kernel = [inputs.ravel().view(np.uint32)], Intermediate(layout.activation, self._inputs_of)
-        arguments = gate_up, width, layout.width, intermediates, intermediate
+        arguments = gates, ups, 2 * width, layout.width, intermediates, intermediate
         between = Launch(
             kernel, runs[0].address.base.buffer, -(-layout.width // kernel.threads), len(pairs), arguments
         )

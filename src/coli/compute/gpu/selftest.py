@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Collection
 from functools import cache, partial
+from itertools import accumulate
 
 import numpy as np
 
 from coli.compute.cpu.activations import Activation
-from coli.compute.cpu.fused_moe import ExpertLayout, FusedMoe, Projection
+from coli.compute.cpu.fused_moe import ExpertLayout, Form, FusedMoe, Projection
 from coli.compute.cpu.jit import Bytes, Rows
 from coli.compute.cpu.matmul import Matrix
 from coli.compute.encodings import E4M3, Encoding
@@ -25,11 +26,12 @@ def check_device(
     encodings: Collection[Encoding],
     of_experts: Collection[Encoding],
     activation: Activation,
+    biased: bool,
     progress: Progress,
 ) -> None:
     """It is also what first compiles each kernel."""
     checks: list[Callable[[], None]] = [partial(check_matrix, device, encoding) for encoding in encodings]
-    checks += [partial(check_experts, device, encoding, activation) for encoding in of_experts]
+    checks += [partial(check_experts, device, encoding, activation, biased) for encoding in of_experts]
     with progress.task(f"Compiling and testing kernels for {device}", len(checks)) as advance:
         for check in checks:
             check()
@@ -51,6 +53,18 @@ def random_tiles(encoding: Encoding, rows: int, columns: int, random: np.random.
         )
     data[end:].view(np.float32)[:] = 0.7
     return data
+
+
+def random_expert(
+    encoding: Encoding, hidden: int, width: int, biased: bool, random: np.random.Generator
+) -> tuple[Bytes, Form]:
+    """Its record, and where its parts lie in that."""
+    shapes = (width, hidden), (width, hidden), (hidden, width)
+    parts = [random_tiles(encoding, *shape, random) for shape in shapes]
+    parts += [random.standard_normal(rows, np.float32).view(np.uint8) for rows, _ in shapes if biased]
+    starts = [0, *accumulate(map(len, parts))]
+    form = tuple(Projection(encoding, starts[n], starts[3 + n] if biased else 0) for n in range(3))
+    return np.concatenate(parts), form
 
 
 def _expect(device: Device, what: str, found: Rows, expected: Rows) -> None:
@@ -75,11 +89,8 @@ def check_matrix(device: Device, encoding: Encoding) -> None:
 
 
 @cache
-def check_experts(device: Device, encoding: Encoding, activation: Activation) -> None:
-    random, shapes = np.random.default_rng(0), ((_WIDTH, _HIDDEN), (_WIDTH, _HIDDEN), (_HIDDEN, _WIDTH))
-    gate, up, down = (random_tiles(encoding, *shape, random) for shape in shapes)
-    record = np.concatenate([gate, up, down])
-    form = tuple(Projection(encoding, n * len(gate)) for n in range(3))
+def check_experts(device: Device, encoding: Encoding, activation: Activation, biased: bool) -> None:
+    record, form = random_expert(encoding, _HIDDEN, _WIDTH, biased, random := np.random.default_rng(0))
     x = random.standard_normal((6, _HIDDEN), np.float32) * np.array(
         [[1], [3], [10], [300], [0], [np.nan]], np.float32
     )

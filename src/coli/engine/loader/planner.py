@@ -55,8 +55,9 @@ class Planner:
         size += sum(record.size for record in records)
 
         def check(device: Device) -> None:
-            of_experts = {part.encoding for record in records for part in record.parts}
-            check_device(device, precision.encodings, of_experts, self.model.activation(), progress)
+            of_experts = {part.encoding for record in records for part in record.parts if part.tiled}
+            biased = any(not record.parts[-1].tiled for record in records)
+            check_device(device, precision.encodings, of_experts, self.model.activation(), biased, progress)
 
         kind, home = settings.device, settings.home_folder
         search = GpuSearch(kind, settings.vram, self.budget, size, precision.experts, check, home, progress)
@@ -149,7 +150,7 @@ def plan_for(needs: Needs, budget: int, settings: Settings, grown: int = 0) -> P
 
 def _draft_experts_agree(layout: Layout) -> bool:
     """A layer's experts share their quantised inputs. In colibri's containers, these may be unable to."""
-    encodings = {part.encoding for record in layout.draft_experts for part in record.parts}
+    encodings = {part.encoding for record in layout.draft_experts for part in record.parts if part.tiled}
     return len({(encoding.group, encoding.integer_inputs) for encoding in encodings}) <= 1
 
 

@@ -64,8 +64,8 @@ class _Packer:
                 row_bytes(part.encoding, *part.tensor.head_shape) for part in record.parts if part.tiled
             )
         for layer in filter(None, self._plan.layout.experts_in_use(self._needs.drafts)):
-            gate = layer[0].part("gate")
-            yield pair_bytes(gate.encoding, *gate.tensor.matrix_shape[::-1])
+            up = layer[0].part("up")
+            yield pair_bytes(up.encoding, *up.tensor.matrix_shape[::-1])
 
     def _fits(self, gpu_plan: GpuPlan, passing_through_ram: int = 0) -> bool:
         within_budget = gpu_plan.gpu.budget is None or gpu_plan.total_bytes <= gpu_plan.gpu.budget

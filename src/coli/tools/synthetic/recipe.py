@@ -29,7 +29,7 @@ LOGIT = 2.0
 TIED_EMBEDDING = 0.15
 FIRST_NORM = 2.0  # inputs this large make SwiGLU grow as their square from the first layer on
 SWIGLU_GAIN = 0.69  # its output over that square
-_NORM_NOISE = 0.05
+_NORM_NOISE, _BIAS = 0.05, 0.02
 
 
 class Recipe:
@@ -40,6 +40,7 @@ class Recipe:
         spec, self._gains = family.spec, dict[str, float]()
         self._centred, self._deviations = family.model_class.centred, dict[str, float]()
         self._experts = max(len(layer.experts) for layer in spec.layers)
+        self._inputs = {tensor.name: len(tensor.rows) for tensor in spec.tensors() if tensor.transposed}
         self._note_centred(spec.outer)
         self._final_norm = spec.outer["norm"].name
         self._growth = min(math.sqrt(1 + NEW_VARIANCE), MOST_GROWTH ** (1 / len(spec.layers)))
@@ -78,11 +79,14 @@ class Recipe:
         if layer.experts:
             routed = down / self._topk_weights_norm(layer)
             self._gains |= {expert.down.name: routed for expert in layer.experts}
+            self._deviations |= {m.bias.name: _BIAS for expert in layer.experts for m in expert if m.bias}
 
     def _note_centred(self, tensors: dict[str, TensorSpec]) -> None:
         for key, tensor in tensors.items():
             if _unstaged(key) in self._centred:
                 self._deviations[tensor.name] = self._centred[_unstaged(key)]
+            elif key.endswith("_bias") and key.removesuffix("_bias") in tensors:
+                self._deviations[tensor.name] = _BIAS
 
     def _topk_weights_norm(self, layer: LayerSpec) -> float:
         """Roughly, the root of the sum of a token's squared top-k weights."""
@@ -99,7 +103,7 @@ class Recipe:
 
     def deviation(self, tensor: TensorSpec) -> float:
         """Of the weights of a matrix that isn't `shaped`. Their mean is 0."""
-        return self._gains.get(tensor.name, 1.0) / math.sqrt(tensor.shape[-1])
+        return self._gains.get(tensor.name, 1.0) / math.sqrt(self._inputs.get(tensor.name, tensor.shape[-1]))
 
     @staticmethod
     def shaped(tensor: TensorSpec) -> bool:
@@ -112,7 +116,7 @@ class Recipe:
             starts = random.integers(self._experts, size=(tensor.shape[0], 1))
             steps = random.integers(1, self._experts // tensor.shape[1] + 1, tensor.shape)
             return np.asarray((starts + steps.cumsum(axis=1)) % self._experts, np.float32)
-        values = random.standard_normal(tensor.shape, np.float32)
+        values = random.standard_normal(tensor.vector_shape, np.float32)
         if tensor.name in self._deviations:
             values *= self._deviations[tensor.name]
         elif tensor.role is Role.ROUTER:

@@ -1,7 +1,7 @@
 """An expert's intermediate: the activation, and then the CPU's `quantize_activations`, step for step.
 
-A job is a row. Its outputs of gate and up lie side by side. The arguments are the first row's offset,
-their padded length, their true length, and the offset and length of the first row's result.
+A job is a row. The arguments are the offsets of the first row's outputs of gate and of up, the distance to
+the next row's, their length, and the offset and length of the first row's result.
 """
 
 from dataclasses import dataclass
@@ -26,11 +26,11 @@ class Intermediate:
         return self.encoding.group
 
     def write(self, p: Program) -> None:
-        outputs, padded, width, results, length = p.arguments(5)
+        gates, ups, stride, width, results, length = p.arguments(6)
         column = p.column * p.threads + p.thread
-        source = outputs + p.job * padded * 2 + minimum(column, width - 1)
-        gate, up = p.work[source].as_float, p.work[source + padded].as_float
-        value = on_gpu(formula)(self.activation.kind, gate, up, *self.activation.limits)
+        source = p.job * stride + minimum(column, width - 1)
+        gate, up = p.work[gates + source].as_float, p.work[ups + source].as_float
+        value = on_gpu(formula)(self.activation, gate, up)
         # A driver needn't carry a NaN through a comparison.
         word = where(maximum(absolute(gate).bits, absolute(up).bits) < _INFINITY + 1, value.bits, _NAN)
         word = where(column < width, word, 0)

@@ -1,7 +1,8 @@
 """Tiles times quantised activations, step for step as in `compute/cpu/microkernels.py`.
 
-A job is a run of words: where its tiles lie, where their factor does, where each row does, and where each
-row's outputs go. The arguments are the offset of the first job, and the numbers of tiles and groups.
+A job is a run of words: where its tiles lie, where their factor does, where each row does, where each row's
+outputs go, and where any bias lies. The arguments are the offset of the first job, and the numbers of tiles,
+groups and outputs.
 """
 
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ _SLICES = 16  # groups that a block works on at once, with one row
 class Product:
     encoding: Encoding
     rows: int  # of a job: 1 or MANY_ROWS
+    biased: bool = False
 
     @property
     def threads(self) -> int:
@@ -33,15 +35,15 @@ class Product:
         return tiles if self.rows == 1 else -(-tiles * TILE // (self.threads * _OWN_TILES))
 
     def write(self, p: Program) -> None:
-        writer = _Writer(p, self.encoding, self.rows)
+        writer = _Writer(p, self.encoding, self.rows, self.biased)
         writer.one_row() if self.rows == 1 else writer.many_rows()
 
 
 class _Writer:
-    def __init__(self, p: Program, encoding: Encoding, rows: int) -> None:
-        self.p, self.encoding, self.rows = p, encoding, rows
-        jobs, self.tiles, self.groups = p.arguments(3)
-        self.job, self.lane = jobs + p.job * (2 + 2 * rows), p.thread % TILE
+    def __init__(self, p: Program, encoding: Encoding, rows: int, biased: bool) -> None:
+        self.p, self.encoding, self.rows, self.biased = p, encoding, rows, biased
+        jobs, self.tiles, self.groups, self.outputs = p.arguments(4)
+        self.job, self.lane = jobs + p.job * (2 + 2 * rows + biased), p.thread % TILE
         self.start = p.work[self.job]
         self.inputs = [p.work[self.job + 2 + row] for row in range(rows)]
         if encoding.bits <= 4:
@@ -82,7 +84,11 @@ class _Writer:
             total = total * UNITS[encoding.byte_scales]
         if encoding.factor_bytes:
             total = total * p.weights[p.work[self.job + 1]].as_float
-        p.work[p.work[self.job + (2 + self.rows + row)] + tile * TILE + self.lane] = total.bits
+        column = tile * TILE + self.lane
+        if self.biased:  # which has no padding
+            bias = p.work[self.job + (2 + 2 * self.rows)] + minimum(column, self.outputs - 1)
+            total = total + p.weights[bias].as_float
+        p.work[p.work[self.job + (2 + self.rows + row)] + column] = total.bits
 
     def _terms(self, tiles: list[Value], group: Value) -> list[list[Value]]:
         """What a group adds to each output: [row][tile]."""

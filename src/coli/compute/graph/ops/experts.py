@@ -11,17 +11,33 @@ from coli.compute.graph import interpreter
 from coli.compute.graph.builder import Graph, Tensor
 
 
-def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+class Groups(NamedTuple):
+    """Experts form `total` equal runs, of which the best are `kept` to choose from."""
+
+    total: int = 1
+    kept: int = 1
+    summed: int = 1  # a group is rated by the sum of so many of its largest scores
+
+
+UNGROUPED = Groups()
+
+
+def top_k(scores: Tensor, k: int, groups: Groups = UNGROUPED) -> tuple[Tensor, Tensor]:
     """The indices and values of the k largest, best first. A tie goes to the lower index."""
-    if not 0 < k <= scores.size:
-        raise ValueError(f"can't choose {k} of {scores.size}")
+    (total, kept, summed), (size, rest) = groups, divmod(scores.size, groups.total)
+    if rest or not (0 < k <= kept * size and kept <= total and 0 < summed <= size):
+        raise ValueError(f"can't choose {k} of {scores.size} in {groups}")
     graph, scores = scores.graph, scores.contiguous()
+    if kept < total:
+        scratch = graph.empty(scores.size), graph.empty(total)
+        graph.add(routing.keep_groups, scores, kept, summed, *scratch, scores := graph.empty(scores.size))
     ids, values = graph.empty(k, dtype=np.int64), graph.empty(k)
     graph.add(routing.top_k, scores, graph.empty(scores.size), ids, values)
     return ids, values
 
 
 def gather(x: Tensor, ids: Tensor) -> Tensor:
+    """x[ids], of scores or of a weight that has a value for each expert."""
     x.graph.add(routing.gather, x.contiguous(), ids, out := x.graph.empty(*ids.shape))
     return out
 
@@ -81,14 +97,8 @@ class Routed:
         self._join, self._sums = Join(layer, k), graph.empty(x.size + 1, dtype=np.int64)
         fields = graph.register((layer, "fields")), 3 * layer.count, fused_moe.EXPERT_FIELDS
         self._operands = (
-            *(
-                fields,
-                layer.width,
-                lambda: layer.activation.address,
-                x.contiguous(),
-                topk_ids,
-                topk_weights.contiguous(),
-            ),
+            *(fields, layer.width, lambda: layer.activation.address),
+            *(x.contiguous(), topk_ids, topk_weights.contiguous()),
             *(graph.empty(n, dtype=np.uint8) for n in (size(x.size), k * size(layer.width))),
             *(self._sums, graph.empty(k, dtype=np.int64)),
             *(
