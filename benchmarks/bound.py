@@ -35,7 +35,7 @@ def operations(engine, rows: int) -> tuple[float, float]:
     uses += [(part, 1) for _, part in model.matrices(model.tapes[HEAD])]
     for layer, k in forward.experts:
         own = 1 if layer == forward.narrowed and not model.drafts else rows
-        uses += [(part, own * k) for part in model.layout.experts[layer.index][0].parts if part.tiled]
+        uses += [(part, own * k) for part in model.layout.experts[layer.number][0].parts if part.tiled]
     for part, times in uses:
         counts[part.encoding.quantized] += times * math.prod(part.tensor.head_shape)
     return 2 * counts[True], 2 * (counts[False] + forward.attention_products(np.arange(1.0, rows + 1)).sum())

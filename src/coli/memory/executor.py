@@ -101,13 +101,13 @@ class Executor:
         return known
 
     def of_experts(self, layer: ExpertLayer, what: str) -> int:
-        table, log = self.memory.cache.hits.of_layer(layer.index)
+        table, log = self.memory.cache.hits.of_layer(layer.number)
         if what == "table length":
             return len(table) if self.experts.skips_hits else 0
         arrays: dict[str, Any] = {
             "table": table,
             "log": log,
-            "fields": self.experts.layout(layer.index).fields,
+            "fields": self.experts.layout(layer.number).fields,
         }
         return int(arrays[what].ctypes.data)
 
@@ -173,8 +173,8 @@ class Run:
     def _serve(self, wanted: Any) -> None:
         experts, execution, weights = self._executor.experts, self.execution, self._memory.weights
         match wanted:
-            case ExpertLayer(index):
-                self._pending = experts.start(index, FusedMoe(experts.layout(index), execution.call()))
+            case ExpertLayer(number):
+                self._pending = experts.start(number, FusedMoe(experts.layout(number), execution.call()))
             case Join() if self._pending:
                 self._pending.finish()
                 self._pending = None
@@ -183,7 +183,7 @@ class Run:
                 topk_ids = call["topk_ids"]
                 if layer == execution.tape.narrowed and not certain:
                     topk_ids = topk_ids[call["slots"][:, WANTED] > 0]
-                experts.expect(layer.index, topk_ids, certain or len(topk_ids) >= LEAST_CHUNK_ROWS)
+                experts.expect(layer.number, topk_ids, certain or len(topk_ids) >= LEAST_CHUNK_ROWS)
             case Loaded(record):
                 self._bind(record, weights.layer(record))
             case IfAtHand(record):

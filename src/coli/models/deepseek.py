@@ -447,7 +447,7 @@ def _layer_spec(
         ),
         "o": matrix("attn.wo_b", hidden, groups * narrow),
         "router": layer.router("ffn.gate", count, hidden),
-        **layer.mlp("ffn.shared_experts", hidden, width, NUMBERED)._asdict(),
+        **layer.mlp("ffn.shared_experts", hidden, width, NUMBERED).tensors,
     }
     if not hashed:
         dense["router_bias"] = vector("ffn.gate.bias", count, published="F32")

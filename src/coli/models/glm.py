@@ -228,10 +228,10 @@ def _layer_spec(config: GlmConfig, index: int, indexes: bool, routes: bool) -> L
         count, routed = config.n_routed_experts, layer if is_mtp else layer._replace(role=Role.EXPERT)
         dense["router"] = layer.router("mlp.gate", count, hidden)
         dense["router_bias"] = layer.vector("mlp.gate.e_score_correction_bias", count, published="F32")
-        dense |= layer.mlp("mlp.shared_experts", hidden, width * config.n_shared_experts)._asdict()
+        dense |= layer.mlp("mlp.shared_experts", hidden, width * config.n_shared_experts).tensors
         experts = [routed.mlp(f"mlp.experts.{n}", hidden, width) for n in range(count)]
     else:
-        dense |= layer.mlp("mlp", hidden, config.intermediate_size)._asdict()
+        dense |= layer.mlp("mlp", hidden, config.intermediate_size).tensors
     if is_mtp:
         dense["join"] = unquantized.matrix("eh_proj", hidden, 2 * hidden)
         dense["embedding_norm"] = layer.vector("enorm.weight", hidden)

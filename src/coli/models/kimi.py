@@ -218,10 +218,10 @@ def _layer_spec(config: KimiConfig, index: int, prefix: str) -> LayerSpec:
     dense["output_gate"] = matrix("self_attn.g_proj", outputs, hidden)
     dense["o"] = matrix("self_attn.o_proj", hidden, outputs)
     if index < config.first_k_dense_replace:
-        return LayerSpec(dense | layer.mlp("mlp", hidden, config.intermediate_size)._asdict(), [])
+        return LayerSpec(dense | layer.mlp("mlp", hidden, config.intermediate_size).tensors, [])
 
     moe, count = "block_sparse_moe", config.num_experts
-    dense |= layer.mlp(f"{moe}.shared_experts", hidden, width * config.num_shared_experts)._asdict() | {
+    dense |= layer.mlp(f"{moe}.shared_experts", hidden, width * config.num_shared_experts).tensors | {
         "router": layer.router(f"{moe}.gate", count, hidden),
         "router_bias": vector(f"{moe}.gate.e_score_correction_bias", count, published="F32"),
         "narrow": matrix(f"{moe}.routed_expert_down_proj", narrow, hidden),

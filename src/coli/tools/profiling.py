@@ -116,7 +116,7 @@ class Profile:
         for layer, k in forward.experts:
             choices = round((steps if layer == forward.narrowed else rows) * k * cpu_share)
             self.work[EXPERTS].add(
-                layout.experts[layer.index][0].parts, choices, cpu_experts // len(forward.experts)
+                layout.experts[layer.number][0].parts, choices, cpu_experts // len(forward.experts)
             )
         self.work[ATTENTION].float_products = float(forward.attention_products(keys).sum())
         # The rows of a step share what they read, which is the most for its last.

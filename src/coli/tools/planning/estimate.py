@@ -111,7 +111,7 @@ class CostModel:
     def _routed(self) -> list[Record]:
         """As many experts as one token uses."""
         uses = self.model.tapes[FORWARD].experts
-        return [record for layer, k in uses for record in self.layout.experts[layer.index][:k]]
+        return [record for layer, k in uses for record in self.layout.experts[layer.number][:k]]
 
     def _matrices(self, *tapes: str) -> list[tuple[Record, Part]]:
         return [matrix for name in tapes for matrix in self.model.matrices(self.model.tapes[name])]

@@ -67,8 +67,8 @@ def shift_ids(ids: Tensor, by: int) -> Tensor:
 class ExpertLayer(NamedTuple):
     """A layer's experts. With "fields", "table", "table length" or "log" it makes the key of a register."""
 
-    index: int  # type: ignore[assignment]
-    count: int  # type: ignore[assignment]
+    number: int
+    experts: int
     width: int
     encoding: Encoding  # any that takes their inputs
     activation: Activation
@@ -95,7 +95,7 @@ class Routed:
             raise ValueError(f"the ids {topk_ids} and the weights {topk_weights} don't agree")
         graph, k, size = x.graph, topk_ids.size, layer.encoding.activation_bytes
         self._join, self._sums = Join(layer, k), graph.empty(x.size + 1, dtype=np.int64)
-        fields = graph.register((layer, "fields")), 3 * layer.count, fused_moe.EXPERT_FIELDS
+        fields = graph.register((layer, "fields")), 3 * layer.experts, fused_moe.EXPERT_FIELDS
         self._operands = (
             *(fields, layer.width, lambda: layer.activation.address),
             *(x.contiguous(), topk_ids, topk_weights.contiguous()),
@@ -103,10 +103,10 @@ class Routed:
             *(self._sums, graph.empty(k, dtype=np.int64)),
             *(
                 graph.empty(n, dtype=np.int64, by_row=False)
-                for n in (layer.count + 1, layer.count, layer.count, 2)
+                for n in (layer.experts + 1, layer.experts, layer.experts, 2)
             ),
         )
-        log = graph.register((layer, "log")), hits.LOGGED_PASSES + 1, layer.count + 1
+        log = graph.register((layer, "log")), hits.LOGGED_PASSES + 1, layer.experts + 1
         total = graph.cell(interpreter.HITS)
         graph.add(fused_moe.begin, *self._operands, layer.table(graph), log, total, whole=True, on_exit=layer)
 
