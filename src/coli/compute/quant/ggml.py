@@ -1,11 +1,16 @@
 """GGUF's types of tensor, and their rearrangement into tiles. No value changes."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
+from llvmlite import ir
 
+from coli.compute.cpu.isa import INTS, filled
 from coli.compute.cpu.jit import Bytes, Rows
-from coli.compute.encodings import F32, TILE, Encoding
+from coli.compute.encodings import E4M3, F32, GGUF_ENCODINGS, TILE, Encoding
+from coli.compute.quant.ggml_blocks import BLOCKS
+from coli.compute.quant.transpose import Moves, Transposer, Vector, in_quads, vectors_from
 
 
 @dataclass(frozen=True)
@@ -20,16 +25,18 @@ class GgmlType:
         return columns // self.block_columns * self.block_bytes
 
 
-TYPES = {
-    kind.id: kind
-    for kind in (GgmlType(0, "F32", 1, 4, F32), GgmlType(8, "Q8_0", 32, 34, Encoding("Q8_0", 8, 32)))
+I32 = GgmlType(26, "I32", 1, 4, F32)  # for tables of ids, which coli holds as floats
+TYPES = {I32.id: I32} | {
+    block.id: GgmlType(block.id, name, block.columns, block.size, GGUF_ENCODINGS[name])
+    for name, block in BLOCKS.items()
+    if block.signs is None
 }
 BY_NAME = {kind.name: kind for kind in TYPES.values()}
 
 _RETIRED = {4: "Q4_2", 5: "Q4_3", 31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8"}
 _RETIRED |= {36: "IQ4_NL_4_4", 37: "IQ4_NL_4_8", 38: "IQ4_NL_8_8"}
-_UNREAD = {9: "Q8_1", 15: "Q8_K", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64"}
-_UNREAD |= {34: "TQ1_0", 35: "TQ2_0"}
+_UNREAD = {9: "Q8_1", 15: "Q8_K", 24: "I8", 25: "I16", 27: "I64", 28: "F64"}
+_UNREAD |= {34: "TQ1_0", 35: "TQ2_0", 41: "Q1_0"}
 # Runs of ids, by their first.
 _IK_RUNS = {
     97: "Q8_0_X4 Q8_1_X4 Q8_2_X4",
@@ -63,23 +70,56 @@ def type_name(number: int) -> str:
     return _UNREAD.get(number, f"{number} (which is none of llama.cpp's)")
 
 
-def repack(rows: Bytes, kind: GgmlType, columns: int, out: Bytes | None = None) -> Bytes:
-    """The tiles of `rows` [n, row bytes]. It all runs on the calling thread, which may be a reader's."""
-    encoding = kind.encoding
-    tiles, groups, block = encoding.tiled_shape(len(rows), columns)
-    out = np.empty(tiles * groups * block, np.uint8) if out is None else out[: tiles * groups * block]
-    whole = np.zeros((tiles * TILE, kind.row_bytes(groups * encoding.group)), np.uint8)
-    whole[: len(rows), : rows.shape[1]] = rows
-    codes, target = whole.reshape(tiles, TILE, groups, -1), out.reshape(tiles, groups, block)
-    if encoding.quantized:
-        encoding.scales(target)[:] = codes[..., :2].view(np.float16)[..., 0].swapaxes(1, 2)
-        codes = codes[..., 2:].reshape(tiles, TILE, groups, -1, 4, 2).swapaxes(4, 5)
-    words = codes.reshape(tiles, TILE, groups, -1, 4).transpose(0, 2, 3, 1, 4)
-    target[..., : encoding.code_bytes] = words.reshape(tiles, groups, -1)
+def repack(rows: Bytes, kind: GgmlType, columns: int, out: Bytes | None = None, factor: float = 1.0) -> Bytes:
+    """The tiles of `rows` [n, row bytes], which may lie apart. An encoding that has a factor ends with it.
+
+    It all runs on the calling thread, which may be a reader's.
+    """
+    if columns % kind.block_columns or rows.shape[1:] != (kind.row_bytes(columns),) or rows.dtype != np.uint8:
+        raise ValueError(f"{rows.dtype} {rows.shape} aren't rows of {columns} columns in {kind.name}")
+    if kind == I32:
+        return repack(dequantize(rows, kind, columns).view(np.uint8), BY_NAME["F32"], columns, out)
+    encoding, size = kind.encoding, kind.encoding.size(len(rows), columns)
+    out = np.empty(size, np.uint8) if out is None else out[:size]
+    end, blocks = size - encoding.factor_bytes, -(-columns // max(encoding.group, kind.block_columns))
+    _transposer(kind.name)([rows], blocks, out[:end])
+    if encoding.factor_bytes:
+        out[end:size].view(np.float32)[:TILE] = np.full(TILE, factor)
     return out
 
 
 def dequantize(rows: Bytes, kind: GgmlType, columns: int) -> Rows:
     """The values of `rows` [n, row bytes]."""
-    tiles = repack(rows, kind, columns).reshape(kind.encoding.tiled_shape(len(rows), columns))
+    if kind.encoding == F32:  # most vectors, of which a tile would be nearly all padding
+        return rows.copy().view(np.int32 if kind == I32 else np.float32).astype(np.float32, copy=False)
+    shape = kind.encoding.tiled_shape(len(rows), columns)
+    tiles = repack(rows, kind, columns)[: np.prod(shape)].reshape(shape)
     return np.ascontiguousarray(kind.encoding.decode_rows(tiles, np.arange(len(rows)))[:, :columns])
+
+
+@cache
+def _transposer(name: str) -> Transposer:
+    block, encoding = BLOCKS[name], GGUF_ENCODINGS[name]
+    if block.scales is None:
+        words = np.arange(encoding.group * encoding.bits).reshape(-1, 32)
+        return Transposer(
+            Moves(encoding.group * block.size, encoding.block_bytes, (*vectors_from(0, words),))
+        )
+    vectors, groups = list[Vector](), len(block.scales)
+    for group, codes in enumerate(np.split(block.codes, groups)):
+        start = group * encoding.block_bytes
+        if block.sub_scales is not None:
+            vectors += vectors_from(start, in_quads(block.sub_scales))
+        vectors += vectors_from(start + encoding.sub_scale_bytes, in_quads(codes))
+        scales = (
+            block.scales[group, None] if block.minimum is None else np.vstack([block.scales, block.minimum])
+        )
+        mend = _without_nan if encoding.byte_scales == E4M3 else None
+        vectors += vectors_from(start + encoding.scales_start, scales, mend)
+    return Transposer(Moves(block.size, groups * encoding.block_bytes, tuple(vectors)))
+
+
+def _without_nan(b: ir.IRBuilder, scales: ir.Value) -> ir.Value:
+    """To ggml, E4M3's positive NaN is zero, and its sign means nothing."""
+    is_nan = b.icmp_unsigned("==", scales, filled(INTS, 0x7F))
+    return b.select(is_nan, INTS(None), b.and_(scales, filled(INTS, 0x7F)))
