@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+from functools import cache
 
 import gpus
 import pytest
@@ -68,6 +69,22 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture(scope="session")
 def container(checkpoint, tmp_path_factory):
     return coli.convert(checkpoint, tmp_path_factory.mktemp("container"), progress=Progress()).folder
+
+
+@pytest.fixture(scope="session")
+def container_of(tmp_path_factory):
+    """Any family's tiny model, with an MTP head if it can have one."""
+    import drafting
+    import giants
+    import tiny
+
+    @cache
+    def convert(family):
+        source = tmp_path_factory.mktemp(family)
+        drafting.save(tiny.model(family), source) if family == "glm" else giants.save(family, source)
+        return coli.convert(source, tmp_path_factory.mktemp(family), progress=Progress()).folder
+
+    return convert
 
 
 @pytest.fixture(scope="session")

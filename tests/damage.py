@@ -29,7 +29,7 @@ def stream_everything(monkeypatch):
     """Engines then hold no expert, not the embedding, and only some dense layers."""
 
     def plan(needs, _budget, _cache, _ctx, _slots):
-        needs = replace(needs, runtime=0, row=max(needs.layers) // 100, embedding=0)
+        needs = replace(needs, runtime=0, ubatch_row=0, row=max(needs.layers) // 100, embedding=0)
         roomy = replace(make_plan(needs, 10**12, 0, 128), staging_slots=3)
         return replace(roomy, budget_bytes=roomy.bytes_in_use() - 2 * max(needs.layers))
 

@@ -140,6 +140,7 @@ CONFIGS = {
         "mtp_config": {"num_nextn_predict_layers": 4, "local_layer_ids": [0, 2]},
     },
 }
+FAMILIES = [*tiny.FAMILIES, *CONFIGS]
 
 
 def config(family, **changes):

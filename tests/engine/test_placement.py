@@ -1,5 +1,6 @@
 """Placement changes speed, never output."""
 
+import mmap
 import multiprocessing
 import random
 import sys
@@ -9,21 +10,19 @@ from concurrent.futures import ThreadPoolExecutor
 import giants
 import numpy as np
 import pytest
-from support import random_tokens, same_bits
+from support import random_tokens, same_bits, watching_experts
 
 import coli
-from coli.compute.cpu import fused, matmul
+from coli.compute.cpu import matmul
 from coli.compute.cpu.thread_pool import thread_pool
+from coli.engine.runner import ForwardPass
 from coli.engine.speculation.ngrams import NGrams
 from coli.memory.reader import Reader
+from coli.models.base import FORWARD
 from coli.models.batch import Sequence
 
 TOKENS = random_tokens(140)
-
-
-WIDE = (
-    192  # of the models whose matrices fill their tiles, as real ones do. Only those take the fused kernels.
-)
+WIDE = 192  # of the models whose matrices fill their tiles, as real ones do
 _TILED = {"hidden_size": WIDE, "num_attention_heads": 6, "head_dim": 32}
 TILED = {
     "granite": _TILED | {"num_local_experts": 16},
@@ -33,11 +32,6 @@ TILED = {
     "dspark": {"hidden_size": WIDE, "moe_intermediate_size": 48},
     "kimi": {"hidden_size": WIDE},
     "inkling": {"hidden_size": WIDE, "head_dim": 32},
-}
-FUSED = {
-    **dict.fromkeys(("granite", "qwen"), (fused._normed_products, fused._add_product, fused._normed_top_k)),
-    "olmoe": (fused._normed_products, fused._add_product),
-    **dict.fromkeys(("glm", "dspark", "kimi", "inkling"), (matmul._multiply_all,)),
 }
 
 
@@ -74,32 +68,22 @@ def folder(case, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def expected(folder):
-    """On one thread, and with each step of a fused kernel by itself."""
-    with coli.load(folder, threads=1) as engine, pytest.MonkeyPatch.context() as patch:
-        for module in fused, matmul:
-            patch.setattr(module, "share_inputs", lambda *_: False)
-        return engine.logits(TOKENS)
+    """On one thread, and with each node of the graph by itself."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("coli.compute.graph.lowering.fuse", lambda nodes, _output: list(nodes))
+        with coli.load(folder, threads=1) as engine:
+            assert most_joined_matrices(engine) == 1
+            return engine.logits(TOKENS)
 
 
 @pytest.fixture(autouse=True)
-def worker_tasks(case, monkeypatch):
-    """Each test of a tiled model must reach all its fused kernels. This counts the helpers' tasks in each."""
-    kernels, tasks = FUSED[case[0]] if case[3] == "tiled" else (), {}
+def default_threads(case, monkeypatch):
+    monkeypatch.setenv("COLI_THREADS", "2" if case[3] == "tiled" else "1")
 
-    def watched(kernel, run):
-        def watch(*arguments):
-            before = thread_pool.worker_tasks
-            run(*arguments)
-            if any(np.shape(each)[1:] == (WIDE,) for each in arguments):  # and not the check at the start
-                tasks[kernel] = tasks.get(kernel, 0) + thread_pool.worker_tasks - before
 
-        return watch
-
-    for kernel in kernels:
-        monkeypatch.setitem(vars(kernel), "run", watched(kernel, kernel.run))
-    monkeypatch.setenv("COLI_THREADS", "2" if kernels else "1")
-    yield tasks
-    assert tasks.keys() == set(kernels)
+def most_joined_matrices(engine):
+    nodes = engine.runner.model.tapes[FORWARD].nodes
+    return max(len(node.on_exit) for node in nodes if node.operation is matmul.multiply)
 
 
 def in_chunks(engine, size):
@@ -126,12 +110,17 @@ def test_any_cache_threads_and_chunks(folder, expected, slots, threads, chunk):
             assert same_bits(in_chunks(engine, size), expected)
 
 
-def test_helper_threads_take_part_in_each_fused_kernel(folder, expected, worker_tasks):
+def test_helper_threads_take_part_in_a_fused_tape(folder, expected):
     """On a busy machine, a helper may get no core for many steps."""
     with coli.load(folder, threads=3) as engine:
+        assert most_joined_matrices(engine) > 1
         for _ in range(1000):
-            assert same_bits(engine.logits(TOKENS), expected)
-            if all(worker_tasks.values()):
+            with engine.runner.sequence() as sequence:
+                before = thread_pool.worker_tasks
+                hidden = engine.runner.forward([(sequence, TOKENS)])
+                helped = thread_pool.worker_tasks - before
+            assert same_bits(engine.runner.logits(hidden), expected)
+            if helped:
                 return
     pytest.fail("No helper thread took a task.")
 
@@ -162,27 +151,52 @@ def test_sequences_in_one_ragged_batch(folder, expected):
     assert same_bits(logits[:70], expected[:70]) and same_bits(logits[71], expected[100])
 
 
-def test_the_last_experts_run_only_for_rows_whose_output_is_taken(folder, expected, monkeypatch):
+def test_the_last_experts_run_only_for_rows_whose_output_is_taken(case, folder, expected):
+    seen, keeps_expert_outputs = [], case[0] == "inkling"  # for its convolution
     with (
         coli.load(folder, draft=0) as engine,
         engine.runner.sequence() as one,
         engine.runner.sequence() as two,
+        watching_experts(engine, lambda _layer, moe: seen.append(len(moe.x))),
     ):
-        runner, model, seen = engine.runner, engine.runner.model, []
-        start = model.experts.start
-        monkeypatch.setattr(
-            model.experts, "start", lambda n, x, *rest: seen.append(len(x)) or start(n, x, *rest)
-        )
+        runner = engine.runner
         hidden = runner.forward([(one, TOKENS[:70]), (two, TOKENS[:9])], outputs=[1, 3])
         assert same_bits(runner.logits(hidden[[69, 76, 77, 78]]), expected[[69, 6, 7, 8]])
-        assert set(seen[:-1]) == {79} and seen[-1] == (79 if model.keeps_expert_outputs else 4)
+        assert set(seen[:-1]) == {79} and seen[-1] == (79 if keeps_expert_outputs else 4)
         assert same_bits(runner.next_logits(one, TOKENS[70:90]), expected[89])
         assert same_bits(runner.next_logits(one, TOKENS[90:91]), expected[90])
-        if not model.keeps_expert_outputs:
+        if not keeps_expert_outputs:
             assert np.isnan(hidden[:69]).all()
             seen.clear()
             answer(engine, TOKENS[::-1], 1)
             assert max(seen) == len(TOKENS) and seen[-1] == 1
+
+
+def test_micro_batches_that_part_sequences_anywhere(folder, expected, monkeypatch):
+    for name in ("UBATCH_STEP", "MOST_UBATCH_ROWS"):
+        monkeypatch.setattr(f"coli.compute.graph.lowering.{name}", 23)
+    with coli.load(folder) as engine:
+        runner, (one, two) = engine.runner, (Sequence(engine.runner.pool) for _ in range(2))
+        assert runner.model.tapes[FORWARD].sizes.ubatch_rows == 23
+        hidden = runner.forward([(one, TOKENS[:30]), (two, TOKENS)], outputs=[30, 50])
+        assert same_bits(runner.logits(hidden[:30]), expected[:30])
+        assert same_bits(runner.logits(hidden[-50:]), expected[-50:])
+
+
+def test_a_paused_prefill_gives_up_half_of_its_arena_to_a_decode(folder, expected):
+    with coli.load(folder) as engine:
+        runner, (long, short) = engine.runner, (Sequence(engine.runner.pool) for _ in range(2))
+        prefill = ForwardPass(runner, [(long, TOKENS)])
+        while (hidden := prefill.run(lambda _: False, whole=False)) is None:
+            paused = runner.model.executor.paused()
+            (idle := paused.idle_memory)[:] = 0xFF
+            assert 2 * (len(paused.arena) - len(idle)) <= len(TOKENS) * engine.plan.needs.row
+            done = len(short.tokens)
+            assert same_bits(runner.next_logits(short, [TOKENS[done]]), expected[done])
+            assert sys.platform != "linux" or not idle[mmap.PAGESIZE :].any()
+            idle[:] = 0xFF
+        assert same_bits(runner.logits(hidden), expected)
+        assert len(short.tokens) == runner.model.config.num_hidden_layers
 
 
 def test_a_restored_snapshot(folder, expected):

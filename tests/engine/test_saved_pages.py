@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from killing import leftovers
-from support import Notices, copy, edit_json, random_tokens
+from support import Notices, copy, edit_json, random_tokens, same_bits
 
 from coli.checkpoint.container.container import read_manifest
 from coli.engine.loader.opening import open_model
@@ -35,6 +35,10 @@ def state(tokens):
     return values
 
 
+def recurrent_at(length):
+    return np.arange(length, length + 12, dtype=np.uint8)
+
+
 def as_pages(values):
     return list(values.view(np.uint8).reshape(-1, PAGE_BYTES))
 
@@ -48,7 +52,7 @@ class Store(SavedPrefixes):
         self.folder, self.notices = home / "state-v2", Notices()
         super().__init__(home, key, "tiny", PAGE_BYTES, erase_others, cap, self.notices)
 
-    def put(self, tokens, prompt_end=0, **recurrent):
+    def put(self, tokens, prompt_end=0, recurrent=None):
         self.save(tokens, as_pages(state(tokens)), recurrent, prompt_end)
 
     def get(self, tokens, have=0):
@@ -109,7 +113,7 @@ def test_tokens_cannot_be_guessed_one_at_a_time(store):
 
 def test_no_file_holds_tokens_or_state_in_the_clear(store):
     store.put(TOKENS, prompt_end=150)
-    store.put(TOKENS[:100], ring=state(TOKENS)[:100])
+    store.put(TOKENS[:100], recurrent=state(TOKENS)[:100].view(np.uint8))
     content = b"".join(path.read_bytes() for path in store.folder.rglob("*") if path.is_file())
     assert not any(value.tobytes() in content for value in state(TOKENS)[:200])
     for link in saved.chain_of(store._root, TOKENS):
@@ -214,26 +218,26 @@ def test_a_disk_that_refuses_costs_one_notice(store, tmp_path, monkeypatch):
 
 
 def test_recurrent_state_is_restored_only_where_it_was_saved(store):
-    rings = {n: np.arange(6, dtype=np.float16).reshape(3, 2).T + n for n in (10, 70, 128, 150)}
-    for length, ring in rings.items():
-        store.put(TOKENS[:length], ring=ring, count=np.array(length))
+    for length in (10, 70, 128, 150):
+        store.put(TOKENS[:length], recurrent=recurrent_at(length))
     for asked, have, expected in ((9, 0, 0), (69, 3, 10), (127, 10, 70), (149, 70, 128), (200, 0, 150)):
-        assert store.get(TOKENS[:asked], have) == expected == store.recurrent.get("count", 0)
+        assert store.get(TOKENS[:asked], have) == expected
         if expected:
-            ring = store.recurrent["ring"]
-            assert ring.dtype == np.float16 and ring.flags.writeable and (ring == rings[expected]).all()
+            assert store.recurrent.flags.writeable and same_bits(store.recurrent, recurrent_at(expected))
+        else:
+            assert store.recurrent is None
     assert store.get([*TOKENS[:140], 999, *TOKENS[141:]]) == 128
 
 
 def test_a_damaged_page_or_snapshot_leaves_the_last_snapshot_before_it(tmp_path):
     whole, restored = Store(tmp_path / "whole"), []
     for length in (10, 70, 128, 150):
-        whole.put(TOKENS[:length], count=np.array(length))
+        whole.put(TOKENS[:length], recurrent=recurrent_at(length))
     for n in range(len(whole.files())):
         store = Store(Path(shutil.copytree(tmp_path / "whole", tmp_path / str(n))))
         flip(store.files()[n], -20)
         restored.append(store.get(TOKENS))
-        assert restored[-1] == store.recurrent["count"]
+        assert same_bits(store.recurrent, recurrent_at(restored[-1]))
     # The first page; the second or the last snapshot; any earlier snapshot.
     assert sorted(restored) == [10, 128, 128, 150, 150, 150]
 

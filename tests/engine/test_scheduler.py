@@ -5,6 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from coli.compute.cpu.operation import array_at
+from coli.compute.cpu.paging import NEW, OLD, POSITION, SNAPSHOT, START, Span
 from coli.engine.prefix_cache.tree import PrefixCache
 from coli.engine.scheduler import Request, Scheduler
 from coli.memory.pages import PagePool, pages_for
@@ -15,6 +17,16 @@ PAGE, CTX = 64, 320
 
 def states(tokens):
     return np.cumsum((np.array(tokens, np.int64) + 1) * (np.arange(len(tokens)) + 7) ** 3)
+
+
+def recur(mapping, expected):
+    """As a tape does for one sequence, by the addresses in its tables."""
+    words = np.array(mapping.words)
+    slots, sequence = words[: -mapping.width].reshape(mapping.rows, -1), words[-mapping.width :]
+    assert (array_at(sequence[OLD], (3,), np.int64) == expected[sequence[START] :][:3]).all()
+    for position, address in [*slots[:, [POSITION, SNAPSHOT]], (slots[-1, POSITION], sequence[NEW])]:
+        if address:
+            array_at(address, (3,), np.int64)[:] = expected[position + 1 :][:3]
 
 
 class World:
@@ -36,12 +48,11 @@ class World:
         assert 0 < sum(count for _, count in scheduled) <= rows and len(scheduler.running) <= scheduler.slots
         for request, count in scheduled:
             sequence, start = request.sequence, len(request.sequence.tokens)
-            batch = Batch([(sequence, request.tokens[start : start + count])])
-            for ubatch in batch.ubatches(50) if self.pool.most_states else ():
-                expected = np.append([0, 0, 0], states(request.tokens))
-                for run in ubatch.runs:
-                    own = expected[run.start : run.start + run.count + 3]
-                    assert (run.after_buffer("last", own[3:], 3) == own).all()
+            sequence.grow(start + count)
+            span = Span(request.tokens[start : start + count], start, sequence.pages)
+            batch = Batch([(sequence, span)], 3 * 8 if self.pool.most_states else 0, marking=True)
+            if self.pool.most_states:
+                recur(batch.slots, np.append([0, 0, 0], states(request.tokens)))
             batch.commit()
             self.memory[self.places(sequence, start, start + count)] = states(sequence.tokens)[start:]
             self.computed += count

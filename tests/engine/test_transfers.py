@@ -70,7 +70,7 @@ def test_pages_that_wait_are_neither_overwritten_nor_uncounted(load, monkeypatch
 
         def finish_a_write():
             waits.append(pool.extent)
-            assert len({id(next(iter(each.values()))) for each in transfers.unwritten}) <= pool.most_states
+            assert len(set(map(id, transfers.unwritten))) <= pool.most_states
             gate.open.set()
             finish()
             gate.open.clear()

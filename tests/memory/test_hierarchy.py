@@ -16,9 +16,11 @@ import tiny
 from support import Notices, random_tokens, same_bits
 
 import coli
+from coli.engine.runner import ForwardPass
 from coli.memory import files
 from coli.memory.arena import allocate, release
 from coli.memory.direct import UncachedFile
+from coli.memory.needs import REQUEST_BYTES
 from coli.memory.plan import make_plan
 from coli.tools import benchmark
 
@@ -45,7 +47,7 @@ def squeezed(folder, monkeypatch, tmp_path):
     def load(share, **settings):
         def plan(needs, _budget, cache, _ctx, _slots):
             experts = sum(count * size for count, size in needs.experts)
-            needs = replace(needs, runtime=0, row=max(needs.layers) // 100, embedding=0)
+            needs = replace(needs, runtime=0, ubatch_row=0, row=max(needs.layers) // 100, embedding=0)
             roomy = replace(make_plan(needs, 10**12, cache, 448), chunk_rows=150, staging_slots=3)
             lacking = max(0, 1 - share) * needs.dense + min(1, 2 - share) * experts
             return replace(roomy, budget_bytes=int(roomy.bytes_in_use() - lacking))
@@ -92,6 +94,28 @@ def test_weights_give_way_and_come_back_under_slow_and_short_reads(squeezed, exp
             assert same_bits(in_steps(engine, count), expected)
     if share > 1:
         assert min(held) < held[0] == held[len(STEPS)] and held[4] < held[5]
+
+
+@pytest.mark.parametrize("streams", ["ynynyn", "nynyny", "yyynnn", "nnyyyn"])
+def test_layers_begin_and_stop_streaming_while_a_prefill_is_paused(squeezed, expected, streams):
+    with (
+        squeezed(2, prefetch=True) as engine,
+        engine.runner.sequence() as long,
+        engine.runner.sequence() as short,
+    ):
+        runner, memory = engine.runner, engine.runner.memory
+        prefill = ForwardPass(runner, [(long, TOKENS[:100])])
+        for done, streaming in enumerate(streams):
+            assert prefill.run(lambda _: False, whole=False) is None
+            memory.paused_rows = prefill.rows
+            runner.reserve.release("all")
+            if streaming == "y":
+                runner.reserve.hold("all", REQUEST_BYTES + engine.plan.request_bytes, "It")
+            for token in (2 * done, 2 * done + 1):
+                assert same_bits(runner.next_logits(short, [TOKENS[token]]), expected[token])
+            assert memory.weights.all_resident == (streaming == "n")
+            memory.paused_rows = 0
+        assert same_bits(runner.logits(prefill.run(lambda _: False, whole=False)), expected[:100])
 
 
 def test_streamed_layers_are_read_once_a_token_and_counted(squeezed):

@@ -24,7 +24,7 @@ def tight(container, monkeypatch):
     """All weights fit while the context is empty. Its rows are made large, and stand for a context."""
 
     def plan(needs, _budget, cache, _ctx, _slots):
-        roomy = make_plan(replace(needs, row=CONTEXT // 512, grammars=0), 10**12, cache, 1024)
+        roomy = make_plan(replace(needs, ubatch_row=0, row=CONTEXT // 512, grammars=0), 10**12, cache, 1024)
         return replace(roomy, budget_bytes=roomy.budget_bytes - roomy.spare_bytes + SPARE)
 
     monkeypatch.setattr("coli.engine.loader.planner.make_plan", plan)

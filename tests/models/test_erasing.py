@@ -1,6 +1,5 @@
 """A page that is saved holds the KV of its own tokens, and nothing that was in the pool before."""
 
-import giants
 import numpy as np
 import pytest
 from support import random_tokens
@@ -11,9 +10,8 @@ TOKENS = random_tokens(150)
 
 
 @pytest.mark.parametrize("family", ["granite", "olmoe", "qwen", "glm", "deepseek", "kimi", "inkling"])
-def test_an_erased_page_depends_on_its_own_tokens_alone(family, tmp_path):
-    folder = coli.convert(giants.save(family, tmp_path / "source"), tmp_path / "q4").folder
-    with coli.load(folder, draft=0, ctx=256) as engine:
+def test_an_erased_page_depends_on_its_own_tokens_alone(family, container_of):
+    with coli.load(container_of(family), draft=0, ctx=256) as engine:
         runner, pool = engine.runner, engine.runner.pool
 
         def pages(length, stale, computed):

@@ -241,8 +241,8 @@ def test_recurrent_state_stays_within_the_plan_and_the_least_of_it_serves_everyo
         guesses = runner.model.most_draft_tokens
         with runner.sequence() as sequence:
             for first in range(0, 260, 29):
-                ForwardPass(runner, [(sequence, TOKENS[:29])], [guesses]).run(lambda: True)
-                sizes.append(sum(array.nbytes for array in sequence.recurrent.values()))
+                ForwardPass(runner, [(sequence, TOKENS[:29])], [guesses]).run(lambda _: True, whole=True)
+                sizes.append(sequence.recurrent.nbytes)
                 assert len(sequence.tokens) == first + 29
         assert 0.8 * engine.plan.needs.recurrent < max(sizes) <= engine.plan.needs.recurrent
     monkeypatch.setattr(

@@ -12,6 +12,7 @@ from support import Notices, copy, edit_json, error_in_range, random_tokens, sam
 
 import coli
 from coli import ColiError
+from coli.checkpoint.layout import Layout
 from coli.checkpoint.precision import Precision
 from coli.checkpoint.weight_spec import DRAFT, DRAFT_INDEXER, INDEXER, Role
 from coli.compute.cpu.matmul import Matrix
@@ -92,7 +93,8 @@ def test_the_weight_spec_sums_to_colibris_containers(full_size):
 
 def test_the_default_precision_and_the_kv_of_a_token(full_size):
     assert str(Precision.choose(full_size.spec)) == "experts q4, dense q4"
-    assert full_size.model_class(full_size.config, 2).page_bytes == 64 * 2 * 47_616
+    layout = Layout(full_size.spec, Precision.choose(full_size.spec))
+    assert full_size.model_class(full_size.config, layout).page_bytes == 64 * 2 * 47_616
 
 
 def test_the_latents_norms_take_the_configs_epsilon_and_the_indexers_its_own(tmp_path):

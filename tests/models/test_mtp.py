@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from itertools import islice
 
 import colibri_files
 import drafting
@@ -19,13 +20,12 @@ import coli
 from coli.memory.learning.history import History
 from coli.memory.learning.traces import read_trace
 from coli.memory.plan import BudgetTooSmall, make_plan
-from coli.models.batch import Batch, Sequence
-from coli.models.glm import Glm
+from coli.models.batch import Sequence
 from coli.tools.doctor.context import Context
 from coli.utils.settings import Settings
 
 LAYERS, EXPERTS, CHOSEN = 5, 7, 3
-TOKENS = random_tokens(151)  # far beyond index_topk, in three pages and two micro-batches of dense_rows
+TOKENS = random_tokens(151)  # far beyond index_topk, in three pages
 
 
 class Reference:
@@ -97,14 +97,17 @@ def fed(engine, tokens):
     return sequence, engine.runner.forward([(sequence, tokens[:-1])])
 
 
-def run(engine, method, spans, hidden, following):
+def run(engine, name, spans, hidden, following):
+    """One of the head's graphs. A span is a sequence, its first position, and how many tokens it takes."""
+    tokens = iter(map(int, following))
+    spans = [(sequence, start, list(islice(tokens, count))) for sequence, start, count in spans]
     with engine.runner.memory.serving(len(following), timed=False):
-        return method(engine.runner.model, Batch.at(spans), hidden, np.array(following))
+        return engine.runner.model.run(name, spans, hidden)
 
 
 def drafted_logits(engine, tokens):
     sequence, hidden = fed(engine, tokens)
-    drafted = run(engine, Glm.draft, [(sequence, 0, len(hidden))], hidden, tokens[1:])
+    drafted = run(engine, "draft", [(sequence, 0, len(hidden))], hidden, tokens[1:])
     sequence.release()
     return engine.runner.model.logits(drafted)
 
@@ -115,7 +118,7 @@ def test_a_whole_sequence_and_the_same_bits_a_token_at_a_time(exact, reference):
         engine.runner.pool.memory[:] = 0
         sequence, hidden = fed(engine, TOKENS)
         steps = [
-            run(engine, Glm.draft, [(sequence, t, 1)], hidden[t : t + 1], TOKENS[t + 1 : t + 2])
+            run(engine, "draft", [(sequence, t, 1)], hidden[t : t + 1], TOKENS[t + 1 : t + 2])
             for t in range(len(hidden))
         ]
         assert same_bits(engine.runner.model.logits(np.concatenate(steps)), whole)
@@ -134,14 +137,14 @@ def test_chains_of_several_sequences_after_noted_prompts_and_rejected_drafts(exa
             sequence.pages.append(runner.pool.take())
         spans = [(sequence, 0, len(sequence.tokens)) for sequence in sequences]
         following = [token for prompt in prompts for token in prompt[1:]]
-        run(engine, Glm.write_mtp_kv, spans, np.concatenate(hiddens), following)
+        run(engine, "write KV", spans, np.concatenate(hiddens), following)
         assert not any(runner.cache.policies[LAYERS].take_usage())
 
         def chained(chains):
             hidden, logits = np.array([rows[-1] for rows in hiddens]), []
             for step, tokens in enumerate([[prompt[-1] for prompt in prompts], *chains.T]):
                 spans = [(sequence, len(sequence.tokens) - 1 + step, 1) for sequence in sequences]
-                logits.append(runner.model.logits(hidden := run(engine, Glm.draft, spans, hidden, tokens)))
+                logits.append(runner.model.logits(hidden := run(engine, "draft", spans, hidden, tokens)))
             return np.stack(logits, axis=1)
 
         chained(chains[::-1])
@@ -155,9 +158,9 @@ def test_the_main_logits_keep_their_bits_whatever_the_mtp_head_is_given(guessabl
     with coli.load(guessable, draft=1) as engine:
         assert engine.plan.needs.page == page + 64 * 2 * (36 + 8 + 12)
         sequence, hidden = fed(engine, TOKENS[:71])
-        assert np.isfinite(run(engine, Glm.draft, [(sequence, 100, 1)], hidden[:1], [5])).all()  # after zeros
-        run(engine, Glm.write_mtp_kv, [(sequence, 0, 128)], np.full((128, 72), np.nan, "f"), TOKENS[:128])
-        assert np.isnan(run(engine, Glm.draft, [(sequence, 70, 1)], hidden[:1], [5])).all()
+        assert np.isfinite(run(engine, "draft", [(sequence, 100, 1)], hidden[:1], [5])).all()  # after zeros
+        run(engine, "write KV", [(sequence, 0, 128)], np.full((128, 72), np.nan, "f"), TOKENS[:128])
+        assert np.isnan(run(engine, "draft", [(sequence, 70, 1)], hidden[:1], [5])).all()
         later = engine.runner.forward([(sequence, TOKENS[70:90])])
         assert same_bits(engine.runner.logits(later), expected[70:])
 
@@ -176,7 +179,7 @@ def test_without_its_indexer_it_attends_to_all_keys(source, tmp_path):
     reference = Reference(source, index_topk=1024)
     with coli.load(colibris(source, tmp_path / "model", lambda name: 8 * ("lm_head" in name))) as engine:
         sequence, hidden = fed(engine, TOKENS)
-        drafted = run(engine, Glm.draft, [(sequence, 0, len(hidden))], hidden, TOKENS[1:])
+        drafted = run(engine, "draft", [(sequence, 0, len(hidden))], hidden, TOKENS[1:])
     logits = drafted @ reference.main.lm_head.weight.numpy(force=True).T
     assert error_in_range(logits, reference.logits(TOKENS)) < 1e-4
 
@@ -206,7 +209,10 @@ def test_placement_changes_no_draft_and_other_passes_read_nothing_of_it(guessabl
     def squeezed(needs, _budget, cache, _ctx, _slots):
         experts = sum(count * size for count, size in needs.experts)
         roomy = make_plan(
-            replace(needs, runtime=0, row=max(needs.layers) // 100, embedding=0), 10**12, cache, 448
+            replace(needs, runtime=0, ubatch_row=0, row=max(needs.layers) // 100, embedding=0),
+            10**12,
+            cache,
+            448,
         )
         lacking = (1 - cached) * experts + (0 if cached else max(needs.layers))
         return replace(roomy, budget_bytes=int(roomy.bytes_in_use() - lacking))
@@ -345,7 +351,7 @@ def test_copied_pages_hold_all_that_drafts_need(guessable):
         pages = runner.pool.memory[: 5 * runner.pool.page_bytes].reshape(5, -1)
         pages[:] = 0
         first, hidden = fed(engine, TOKENS)
-        run(engine, Glm.write_mtp_kv, [(first, 0, len(hidden))], hidden, TOKENS[1:])
+        run(engine, "write KV", [(first, 0, len(hidden))], hidden, TOKENS[1:])
         before = pages[first.pages]
 
         def continued(kept):
@@ -353,7 +359,7 @@ def test_copied_pages_hold_all_that_drafts_need(guessable):
             second.tokens, second.pages = other[:kept], [first.pages[0], runner.pool.take()]
             pages[second.pages[1]] = pages[first.pages[1]]
             hidden = runner.forward([(second, other[kept:-1])])
-            drafted = run(engine, Glm.draft, [(second, kept, len(hidden))], hidden, other[kept + 1 :])
+            drafted = run(engine, "draft", [(second, kept, len(hidden))], hidden, other[kept + 1 :])
             return runner.model.logits(drafted)
 
         assert same_bits(continued(69), expected[69:])

@@ -8,7 +8,10 @@ import pytest
 import releases
 
 import coli
+from coli.checkpoint.layout import Layout
+from coli.checkpoint.precision import Precision
 from coli.checkpoint.weight_spec import MXFP4, Role
+from coli.compute.encodings import Q4, Q8
 from coli.models import Family
 from coli.tools.synthetic.published import published_shards
 from coli.tools.synthetic.recipe import Recipe
@@ -100,7 +103,8 @@ def test_any_value_of_any_key_is_taken_or_refused_with_a_message(family):
     for content in changed(giants.CONFIGS[family]):
         try:
             found = Family.of(content, "edited")
-            outcomes.add(found.model_class(found.config, 2).recurrent_bytes >= 0)
+            model = found.model_class(found.config, Layout(found.spec, Precision(Q4, Q8, Q8)))
+            outcomes.add((model.with_mtp_head() if found.spec.draft else model).state.recurrent_bytes >= 0)
         except coli.ColiError:
             outcomes.add("refused")
     assert outcomes == {True, "refused"}

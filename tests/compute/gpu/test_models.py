@@ -107,10 +107,10 @@ def test_a_paused_forward_pass_begins_again_after_a_loss(kind, container, monkey
     with load(container, kind) as engine:
         runner, device = engine.runner, engine.vram.gpus[0].gpu.device
         paused = ForwardPass(runner, [(Sequence(runner.pool), TOKENS)])
-        assert paused.run(lambda: False) is None
+        assert paused.run(lambda _: False, whole=False) is None
         gpus.lose(device, monkeypatch)
         assert same_bits(engine.logits(TOKENS), expected)
-        assert same_bits(runner.logits(paused.run(lambda: True)), expected)
+        assert same_bits(runner.logits(paused.run(lambda _: True, whole=False)), expected)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

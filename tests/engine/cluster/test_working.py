@@ -66,19 +66,19 @@ def test_float_inputs_bind_the_workers(pair, container):
 
 
 def test_a_layer_costs_one_round_trip_to_each_worker_all_at_once(pair, container, monkeypatch):
-    flying, result = [], _Layer.result
+    flying, finish = [], _Layer.finish
 
     def watched(layer):
         flying.append([part.member.name for part, _ in layer._calls.values()])
         assert not layer._waiting
-        return result(layer)
+        return finish(layer)
 
     with coli.load(container, cluster=pair.address, draft=0) as engine:
         calls, call = [], link.WorkerLink.call
         monkeypatch.setattr(
             link.WorkerLink, "call", lambda *given, **more: calls.append(0) or call(*given, **more)
         )
-        monkeypatch.setattr(_Layer, "result", watched)
+        monkeypatch.setattr(_Layer, "finish", watched)
         answer(engine)
     assert len(calls) == sum(map(len, flying)) and max(map(len, flying)) == 2
     assert all(len(names) == len(set(names)) for names in flying)
