@@ -21,14 +21,15 @@ def synth(
         str | None, Option("--disk", metavar="SIZE", help="Stay within this, by letting experts share bytes.")
     ] = None,
     layout: Annotated[
-        str, Option("--layout", metavar="container|published|colibri", help="Whose files to write.")
+        str, Option("--layout", metavar="container|published|colibri|gguf", help="Whose files to write.")
     ] = "container",
     experts: Annotated[
         str | None,
         Option(
             "--experts",
             metavar=f"{EXPERT_ENCODINGS}|mxfp4|nvfp4",
-            help="Their encoding. Default: as published if that is 4-bit, else q4.",
+            help="Their encoding. Default: as published if that is 4-bit, else q4. "
+            "For gguf, a type such as Q4_K; default: Q4_0.",
         ),
     ] = None,
     dense: Annotated[
@@ -36,7 +37,7 @@ def synth(
         Option(
             "--dense",
             metavar=DENSE_ENCODINGS,
-            help="That part's encoding. Default: what the whole model would get.",
+            help="That part's encoding. Default: what the whole model would get, or Q8_0 for gguf.",
         ),
     ] = None,
     no_draft_layer: Annotated[bool, Option("--no-draft-layer", help="Leave the MTP head out.")] = False,

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coli.checkpoint.gguf.architectures import architecture_of
-from coli.checkpoint.gguf.architectures.base import EXPERT_NAMES, Converted
+from coli.checkpoint.gguf.architectures.base import COPIED_FOR_A_HEAD, EXPERT_NAMES, Converted
 from coli.checkpoint.gguf.architectures.metadata import refusal, shown
 from coli.checkpoint.gguf.files import Gguf
 from coli.checkpoint.gguf.header import GgufTensor
@@ -33,7 +33,6 @@ _SPARE = (
     r".*\.input_scale",  # for activations in four bits
     r"blk\.\d+\.nextn\.(embed_tokens|shared_head_head)\.weight",  # copies of the model's own
 )
-_COPIED_FOR_THE_HEAD = r"(token_embd|output|output_norm)\.(weight|scale)"
 
 
 class TensorSource(NamedTuple):
@@ -111,7 +110,7 @@ class Sources:
             )
         own.refuse_unused((*_SPARE, *architecture.spare))
         if files[-1] is not own:
-            files[-1].refuse_unused((*_SPARE, *architecture.spare, _COPIED_FOR_THE_HEAD))
+            files[-1].refuse_unused((*_SPARE, *architecture.spare, *COPIED_FOR_A_HEAD))
 
     def dense(self, tensor: TensorSpec) -> TensorSource:
         return self._dense[tensor]

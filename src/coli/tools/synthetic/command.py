@@ -1,10 +1,10 @@
-"""`synth`: from a config and the user's options to a folder in one of three layouts."""
+"""`synth`: from a config and the user's options to a folder in one of four layouts."""
 
 import json
 import os
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -16,6 +16,7 @@ from coli.checkpoint.precision import Precision
 from coli.checkpoint.sidecars import CONFIG, QUANTIZATION_CONFIG
 from coli.models import Family
 from coli.tools.synthetic.colibri import colibri_shards, without_template
+from coli.tools.synthetic.gguf import Types, architecture_for, gguf_files, write_files
 from coli.tools.synthetic.original import Original
 from coli.tools.synthetic.published import index_of, published_shards
 from coli.tools.synthetic.recipe import VERSION, Recipe
@@ -26,7 +27,7 @@ from coli.utils.files import read_text
 from coli.utils.progress import Progress, StderrProgress
 from coli.utils.units import format_size, parse_size
 
-LAYOUTS = ("container", "published", "colibri")
+LAYOUTS = ("container", "published", "colibri", "gguf")
 
 
 class Synthesized(NamedTuple):
@@ -35,7 +36,7 @@ class Synthesized(NamedTuple):
     layers: int
     expert_count: int  # in all layers but the MTP head
     stored_experts: int  # how many of them have bytes of their own
-    precision: Precision | None  # of a container
+    precision: Precision | Types | None  # of a container or a GGUF
     size_bytes: int
     files_written: int  # 0 if the folder was whole already
 
@@ -62,6 +63,10 @@ def synth(
     folder, progress = Path(destination).expanduser(), progress or StderrProgress()
     original = Original.find(os.fspath(config))
     content = original.cut(layers, draft_layer) | {"coli_synthetic": True}
+    if layout == "gguf":
+        return _synth_gguf(
+            content, original.name, folder, disk, Types.named(experts, dense), int(seed), progress
+        )
     family = Family.of(content, original.name)
     spec, recipe = family.spec, Recipe(family, int(seed))
     release, small = with_quantization(content, original.folder), original.small_files()
@@ -85,13 +90,35 @@ def synth(
     else:
         shards, small = colibri_shards(family, recipe), without_template(small)
     size = sum(shard.size for shard in shards.values()) + sum(map(len, small.values()))
+    _require_within(disk, size, layout)
+    written = write_folder(folder, shards, small, progress)
+    return Synthesized(folder, layout, len(spec.layers), count, count, None, size, written)
+
+
+def _synth_gguf(
+    content: dict[str, Any],
+    name: str,
+    folder: Path,
+    disk: int | None,
+    types: Types,
+    seed: int,
+    progress: Progress,
+) -> Synthesized:
+    architecture = architecture_for(content)
+    family = Family.of(content | dict(architecture.fixed), name)
+    files = gguf_files(architecture, family, Recipe(family, seed), types, _digest(VERSION, content, seed))
+    size, layers = sum(file.size for file in files), family.spec.layers
+    _require_within(disk, size, "gguf")
+    count, written = sum(len(layer.experts) for layer in layers), write_files(folder, files, progress)
+    return Synthesized(folder, "gguf", len(layers), count, count, types, size, written)
+
+
+def _require_within(disk: int | None, size: int, layout: str) -> None:
     if disk is not None and size > disk:
         raise ColiError(
             f"In the {layout} layout this model takes {format_size(size)}, more than the {format_size(disk)} "
             "allowed, and experts can't share bytes there. Keep fewer --layers, or raise --disk."
         )
-    written = write_folder(folder, shards, small, progress)
-    return Synthesized(folder, layout, len(spec.layers), count, count, None, size, written)
 
 
 def _check_options(disk: int | None, layout: str, experts: str | None, dense: str | None, seed: int) -> None:
@@ -99,7 +126,7 @@ def _check_options(disk: int | None, layout: str, experts: str | None, dense: st
     check_number("--seed", seed, 0, 2**64 - 1, whole=True)
     if layout not in LAYOUTS:
         raise ColiError(f"There is no layout {layout!r}. Choose one of {', '.join(LAYOUTS)}.")
-    if layout != "container" and (experts or dense):
+    if layout not in ("container", "gguf") and (experts or dense):
         raise ColiError(f"The {layout} layout has encodings of its own. Leave out --experts and --dense.")
 
 

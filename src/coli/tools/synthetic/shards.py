@@ -3,7 +3,9 @@
 import math
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +19,7 @@ from coli.utils.progress import Advance, Progress
 
 LARGEST_SHARD_BYTES = 5 * 10**9
 UNFINISHED = "config.unfinished.json"  # the config, until everything else is there
+FEWER_LAYERS = "keep fewer --layers"
 _LOCK = ".coli-synth.lock"
 _NOT_WORK = {_LOCK, scratch_name(UNFINISHED), ".DS_Store", "lost+found"}
 _CACHED_BYTES = 1 << 26  # then the drive starts on them, and doesn't idle until the page cache is full
@@ -47,15 +50,18 @@ class SyntheticShard:
         self.size = len(self.header) + end
 
     def write(self, path: Path, advance: Advance) -> None:
-        released = 0
-        with atomic_file(path) as out:
-            advance(out.write(self.header))
-            for tensor in self.tensors:
-                for piece in tensor.pieces():
-                    advance(out.write(piece))
-                    if out.tell() - released >= _CACHED_BYTES and sys.platform == "linux":
-                        os.posix_fadvise(out.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-                        released = out.tell()
+        pieces = (piece for tensor in self.tensors for piece in tensor.pieces())
+        write_pieces(path, chain([self.header], pieces), advance)
+
+
+def write_pieces(path: Path, pieces: Iterable[bytes], advance: Advance) -> None:
+    released = 0
+    with atomic_file(path) as out:
+        for piece in pieces:
+            advance(out.write(piece))
+            if out.tell() - released >= _CACHED_BYTES and sys.platform == "linux":
+                os.posix_fadvise(out.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                released = out.tell()
 
 
 def sharded(groups: list[list[ShardTensor]]) -> list[SyntheticShard]:
@@ -76,24 +82,36 @@ def write_folder(
     folder: Path, shards: Mapping[str, SyntheticShard], small: Mapping[str, bytes], progress: Progress
 ) -> int:
     """Write what is missing, and return how many files that was. The config tells one model from another."""
+
+    def is_own(names: set[str]) -> bool:
+        return {(folder / name).read_bytes() for name in names & {CONFIG, UNFINISHED}} == {small[CONFIG]}
+
+    with claimed(folder, is_own):
+        return _complete(folder, shards, small, progress)
+
+
+@contextmanager
+def claimed(folder: Path, is_own: Callable[[set[str]], bool]) -> Iterator[None]:
+    """Lock a folder that is new or empty, or whose files, by those names, are an earlier try's."""
+
+    def require_own() -> None:
+        if folder.exists() and not folder.is_dir():
+            raise ColiError(f"{folder} is a file. Give a new or empty folder.")
+        names = {path.name for path in folder.iterdir()} - _NOT_WORK if folder.exists() else set()
+        if names and not is_own(names):
+            raise ColiError(
+                f"{folder} already holds other files, or another model. Give a new or empty folder."
+            )
+
     with writing(folder):
-        _require_own(folder, small[CONFIG])
+        require_own()
         folder.mkdir(parents=True, exist_ok=True)
         try:
             with FileLock(folder / _LOCK, timeout=0):
-                _require_own(folder, small[CONFIG])
-                return _complete(folder, shards, small, progress)
+                require_own()
+                yield
         except Timeout as error:
             raise ColiError(f"Another process is writing {folder}. Wait until it has finished.") from error
-
-
-def _require_own(folder: Path, config: bytes) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise ColiError(f"{folder} is a file. Give a new or empty folder.")
-    names = {path.name for path in folder.iterdir()} - _NOT_WORK if folder.exists() else set()
-    configs = {(folder / name).read_bytes() for name in names & {CONFIG, UNFINISHED}}
-    if names and configs != {config}:
-        raise ColiError(f"{folder} already holds other files, or another model. Give a new or empty folder.")
 
 
 def _complete(
@@ -113,7 +131,7 @@ def _complete(
         path.with_name(scratch_name(path.name)).unlink(missing_ok=True)  # its space counts as free
     total = sum(shard.size for shard in to_write.values())
     needed = total + sum(len(small[name]) for name in missing)
-    require_space(folder, needed, "The synthetic model", "keep fewer --layers")
+    require_space(folder, needed, "The synthetic model", FEWER_LAYERS)
     write_atomically(folder / UNFINISHED, small[CONFIG])
     with progress.task("Writing random weights", total) as advance:
         for path, shard in to_write.items():

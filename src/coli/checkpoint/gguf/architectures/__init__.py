@@ -22,7 +22,7 @@ ARCHITECTURES: list[Architecture] = [
     GLM,
     Granite("granitemoe", "granitemoe", _MULTIPLIERS, width="intermediate_size", pairs_neighbours=True),
     KIMI,
-    GroupedQuery("olmoe", "olmoe", width="intermediate_size"),
+    GroupedQuery("olmoe", "olmoe", fixed={"norm_topk_prob": False}, width="intermediate_size"),
     GroupedQuery("qwen3moe", "qwen3_moe", fixed={"norm_topk_prob": True}),
 ]
 _GIVE_THE_MODEL = "Give the file of the model itself."

@@ -18,6 +18,7 @@ Fields = dict[str, Any]  # those of a family's config class
 Change = Callable[[NDArray[np.float32]], NDArray[np.float32]]
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
+COPIED_FOR_A_HEAD = EMBEDDING, HEAD, "output_norm.weight"
 SIGMOID, SQRT_SOFTPLUS = 2, 4  # values of expert_gating_func
 
 KEYS = {
@@ -88,6 +89,15 @@ class Converted(NamedTuple):
     undo: Change = np.asarray
 
 
+class HeadFile(NamedTuple):
+    """One that holds only an MTP head."""
+
+    prefix: str  # of its name
+    architecture: str
+    metadata: dict[str, Any]
+    copies: tuple[str, ...] = ()  # of the model's tensors
+
+
 @dataclass(frozen=True)
 class Architecture:
     name: str  # llama.cpp's
@@ -142,6 +152,10 @@ class Architecture:
     def config(self, fields: Fields) -> dict[str, Any]:
         """As a config.json would have them."""
         return {"model_type": self.model_type} | fields
+
+    def head_file(self, fields: Fields) -> HeadFile | None:
+        """Unless the converter keeps the MTP head with the model."""
+        return None
 
     def drafts_for(self, head: Gguf, gguf: Gguf) -> bool:
         """Whether that file holds an MTP head for this one: the block after the model's last."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from coli.checkpoint.gguf.architectures.base import (
+    COPIED_FOR_A_HEAD,
     INDEXER_KEYS,
     NAMES,
     ROPE_KEYS,
@@ -11,6 +12,7 @@ from coli.checkpoint.gguf.architectures.base import (
     Architecture,
     Converted,
     Fields,
+    HeadFile,
     has_mtp_head,
     in_block,
     same_sizes,
@@ -20,6 +22,7 @@ from coli.checkpoint.gguf.files import Gguf
 from coli.checkpoint.weight_spec import LayerSpec, TensorSpec
 
 _DSPARK, _STAGES = "dflash", 3
+_RATIOS = "attention.compress_ratios"
 _YARN = {
     "factor": Key("rope.scaling.factor", float),
     "original_max_position_embeddings": Key("rope.scaling.original_context_length"),
@@ -38,7 +41,7 @@ class _DeepSeek(Architecture):
     drafts = True
 
     def derived(self, metadata: Metadata, fields: Fields, head: Gguf | None) -> Fields:
-        derived: Fields = {"compress_ratios": metadata.by_layer("attention.compress_ratios")}
+        derived: Fields = {"compress_ratios": metadata.by_layer(_RATIOS)}
         if metadata.values.get("rope.scaling.type") == "yarn":
             derived |= {name: metadata.get(*key) for name, key in _YARN.items()}
         if not (head and _is_dspark(head)):
@@ -60,7 +63,7 @@ class _DeepSeek(Architecture):
             **(yarn and yarn | {"rope.scaling.type": "yarn"}),
             "attention.head_count_kv": 1,
             "attention.value_length": fields["head_dim"],
-            "attention.compress_ratios": fields["compress_ratios"],
+            _RATIOS: fields["compress_ratios"],
             "embedding_length_out": fields["hc_mult"] * fields["hidden_size"],
             "expert_shared_count": 1,
             "expert_weights_norm": True,
@@ -72,6 +75,19 @@ class _DeepSeek(Architecture):
         yarn = {name: fields[name] for name in _YARN if name in fields}
         rest = {name: value for name, value in fields.items() if name not in yarn}
         return super().config(rest | ({"rope_scaling": {"type": "yarn"} | yarn} if yarn else {}))
+
+    def head_file(self, fields: Fields) -> HeadFile:
+        metadata, layers = self.metadata(fields), fields["num_hidden_layers"]
+        if not fields["dspark_block_size"]:
+            ratios = [*fields["compress_ratios"][:layers], 0]
+            metadata |= {"block_count": layers + 1, "nextn_predict_layers": 1, _RATIOS: ratios}
+            return HeadFile("mtp-", self.name, metadata, COPIED_FOR_A_HEAD)
+        del metadata["embedding_length_out"]
+        tapped = fields["dspark_target_layer_ids"] or range(layers)[-_STAGES:]
+        metadata |= {"block_count": _STAGES, "hash_layer_count": 0, _RATIOS: [0] * _STAGES}
+        metadata |= {"block_size": fields["dspark_block_size"], "target_layers": [n + 1 for n in tapped]}
+        metadata["tokenizer.ggml.mask_token_id"] = fields["dspark_noise_token_id"]
+        return HeadFile("dspark-", _DSPARK, metadata)
 
     def drafts_for(self, head: Gguf, gguf: Gguf) -> bool:
         if not _is_dspark(head):

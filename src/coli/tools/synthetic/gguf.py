@@ -1,0 +1,205 @@
+"""A synthetic GGUF, as llama.cpp's converter and quantiser would lay it out."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from coli.checkpoint.gguf.architectures import ARCHITECTURES, SYNTHETIC, config_of
+from coli.checkpoint.gguf.architectures.base import EXPERT_NAMES, Architecture, Converted
+from coli.checkpoint.gguf.files import Gguf
+from coli.checkpoint.gguf.header import GgufTensor, parse_header
+from coli.checkpoint.gguf.sources import Sources
+from coli.checkpoint.gguf.writing import ALIGNMENT, encode_header
+from coli.checkpoint.weight_spec import LayerSpec, Role, TensorSpec
+from coli.compute.quant.ggml import BY_NAME, GgmlType
+from coli.compute.quant.ggml_random import random_blocks
+from coli.models import Family
+from coli.tools.synthetic.recipe import Recipe
+from coli.tools.synthetic.shards import FEWER_LAYERS, claimed, write_pieces
+from coli.tools.synthetic.text import text_metadata
+from coli.utils.errors import ColiError
+from coli.utils.files import require_space, scratch_name
+from coli.utils.progress import Advance, Progress
+
+MODEL = "model.gguf"
+_PIECE_BYTES = 1 << 20
+
+
+class Types(NamedTuple):
+    experts: GgmlType
+    dense: GgmlType
+
+    @classmethod
+    def named(cls, experts: str | None, dense: str | None) -> "Types":
+        known = {name: kind for name, kind in BY_NAME.items() if name != "I32"}
+        names = experts or "Q4_0", dense or "Q8_0"
+        if unknown := [name for name in names if name.upper() not in known]:
+            raise ColiError(f"There is no GGUF type {unknown[0]!r}. Choose one of {', '.join(known)}.")
+        return cls(*(known[name.upper()] for name in names))
+
+    def of(self, tensor: TensorSpec, columns: int, routed: bool = False) -> GgmlType:
+        """Rows that its blocks don't fill get a type with smaller ones, as from llama-quantize."""
+        kind = self.experts if routed else self.dense
+        if tensor.role is Role.FRAGILE and kind.block_columns > 1:
+            kind = BY_NAME["Q8_0"]
+        smaller = BY_NAME["Q4_0" if 8 * kind.block_bytes < 6 * kind.block_columns else "Q8_0"]
+        return next(each for each in (kind, smaller, BY_NAME["F32"]) if columns % each.block_columns == 0)
+
+    def __str__(self) -> str:
+        return f"experts {self.experts.name}, dense {self.dense.name}"
+
+
+class _Tensor(NamedTuple):
+    entry: GgufTensor
+    pieces: Callable[[], Iterable[bytes]]
+
+
+class SyntheticGguf:
+    def __init__(self, name: str, metadata: dict[str, Any], tensors: Iterable[_Tensor]) -> None:
+        self._tensors = {tensor.entry.name: tensor for tensor in tensors}.values()  # two may be joined in one
+        entries = [tensor.entry for tensor in self._tensors]
+        self.name, self.header = name, encode_header(metadata, entries)
+        self.size = len(self.header) + sum(entry.size + -entry.size % ALIGNMENT for entry in entries)
+
+    def parsed(self) -> Gguf:
+        def read(start: int, size: int) -> bytes:
+            return self.header[start : start + size].ljust(size)
+
+        return Gguf.gather(Path(self.name), partial(parse_header, read, self.size))
+
+    def begins(self, path: Path) -> bool:
+        with path.open("rb") as file:
+            return file.read(len(self.header)) == self.header
+
+    def write(self, path: Path, advance: Advance) -> None:
+        def pieces() -> Iterator[bytes]:
+            yield self.header
+            for tensor in self._tensors:
+                yield from tensor.pieces()
+                yield bytes(-tensor.entry.size % ALIGNMENT)
+
+        write_pieces(path, pieces(), advance)
+
+
+def architecture_for(content: dict[str, Any]) -> Architecture:
+    for architecture in ARCHITECTURES:
+        if architecture.model_type == content["model_type"]:
+            return architecture
+    raise ColiError(f"llama.cpp has no architecture for {content['model_type']}. Choose another --layout.")
+
+
+def gguf_files(
+    architecture: Architecture, family: Family, recipe: Recipe, types: Types, revision: str
+) -> list[SyntheticGguf]:
+    """The model, and its MTP head if llama.cpp keeps that apart."""
+    spec, fields, maker = family.spec, asdict(family.config), _Maker(recipe, types)
+    label = {"general.name": "Synthetic: random weights", SYNTHETIC: True, f"{SYNTHETIC}.revision": revision}
+    shared = label | text_metadata(fields["vocab_size"])
+
+    def file(name: str, kind: str, own: dict[str, Any], tensors: list[_Tensor]) -> SyntheticGguf:
+        prefixed = {
+            key if key.startswith("tokenizer.") else f"{kind}.{key}": each for key, each in own.items()
+        }
+        return SyntheticGguf(name, {"general.architecture": kind} | prefixed | shared, tensors)
+
+    def layer(number: int, layer: LayerSpec) -> list[_Tensor]:
+        dense = maker.dense(architecture.dense(layer, number, fields))
+        return [*dense, *maker.experts(layer, architecture.blocks(layer, number))]
+
+    outer = list(maker.dense(architecture.outer(spec, fields)))
+    layers, heads = [layer(number, each) for number, each in enumerate(spec.all_layers)], []
+    if spec.draft and (apart := architecture.head_file(fields)):
+        copies = [tensor for tensor in outer if tensor.entry.name in apart.copies]
+        heads = [file(apart.prefix + MODEL, apart.architecture, apart.metadata, copies + layers.pop())]
+    tensors = outer + [tensor for each in layers for tensor in each]
+    files = [file(MODEL, architecture.name, architecture.metadata(fields), tensors), *heads]
+    try:
+        model, head, *_ = *(each.parsed() for each in files), None
+        assert model
+        Sources(model, Family.of(config_of(model, head), MODEL).spec, head)
+    except ColiError as error:
+        raise ColiError(
+            f"GGUF's metadata for {architecture.name} can't describe this config. Choose another --layout."
+        ) from error
+    return files
+
+
+def write_files(folder: Path, files: list[SyntheticGguf], progress: Progress) -> int:
+    """Write those that are missing or cut off, and return how many that was."""
+
+    def is_own(names: set[str]) -> bool:
+        begun = {file.name for file in files if file.name in names and file.begins(folder / file.name)}
+        return names <= begun | {scratch_name(file.name) for file in files}
+
+    with claimed(folder, is_own):
+        sizes = {path.name: path.stat().st_size for path in folder.iterdir()}
+        missing = [file for file in files if sizes.get(file.name) != file.size]
+        for file in missing:
+            (folder / scratch_name(file.name)).unlink(missing_ok=True)  # its space counts as free
+        require_space(
+            folder, total := sum(file.size for file in missing), "The synthetic model", FEWER_LAYERS
+        )
+        if missing:
+            with progress.task("Writing random weights", total) as advance:
+                for file in reversed(missing):  # so that the model is there only with its MTP head
+                    file.write(folder / file.name, advance)
+    return len(missing)
+
+
+class _Maker(NamedTuple):
+    recipe: Recipe
+    types: Types
+
+    def dense(self, tensors: Iterable[tuple[TensorSpec, Converted]]) -> Iterator[_Tensor]:
+        for tensor, converted in tensors:
+            if converted.name and self.recipe.shaped(tensor):
+                kind = BY_NAME["I32" if tensor.published == "I64" else "F32"]
+                yield _tensor(converted.name, converted.shape, kind, partial(self._values, tensor, converted))
+            elif converted.name:
+                kind = self.types.of(tensor, converted.shape[-1])
+                yield from self._matrices(converted.name, converted.shape, kind, [tensor])
+
+    def experts(self, layer: LayerSpec, blocks: range) -> Iterator[_Tensor]:
+        for index, block in enumerate(blocks):
+            count = len(layer.experts) // len(blocks)
+            experts = layer.experts[index * count :][:count]
+            for name, stack in zip(EXPERT_NAMES.values(), zip(*experts, strict=True), strict=True):
+                rows, columns = stack[0].matrix_shape
+                kind = self.types.of(stack[0], columns, routed=True)
+                yield from self._matrices(name.format(block), (count, rows, columns), kind, list(stack))
+
+    def _values(self, tensor: TensorSpec, converted: Converted) -> Iterator[bytes]:
+        values = converted.change(self.recipe.values(tensor))
+        yield values.astype(np.int32 if tensor.published == "I64" else np.float32).tobytes()
+
+    def _matrices(
+        self, name: str, shape: tuple[int, ...], kind: GgmlType, stack: list[TensorSpec]
+    ) -> Iterator[_Tensor]:
+        rows, columns = math.prod(shape[:-1]) // len(stack), shape[-1]
+        step, factored = max(_PIECE_BYTES // kind.row_bytes(columns), 1), bool(kind.encoding.factor_bytes)
+
+        def pieces() -> Iterator[bytes]:
+            for tensor in stack:
+                random, deviation = (
+                    self.recipe.random(tensor),
+                    1 if factored else self.recipe.deviation(tensor),
+                )
+                for start in range(0, rows, step):
+                    yield random_blocks(kind, min(step, rows - start), columns, deviation, random).tobytes()
+
+        yield _tensor(name, shape, kind, pieces)
+        if factored:
+            factors = np.array([self.recipe.deviation(tensor) for tensor in stack], np.float32)
+            name = name.removesuffix("weight") + "scale"
+            yield _tensor(name, factors.shape, BY_NAME["F32"], lambda: [factors.tobytes()])
+
+
+def _tensor(
+    name: str, shape: tuple[int, ...], kind: GgmlType, pieces: Callable[[], Iterable[bytes]]
+) -> _Tensor:
+    return _Tensor(GgufTensor(name, shape, kind, Path(), 0), pieces)
