@@ -1,0 +1,237 @@
+"""Each architecture's metadata and names, their dialects, and what is refused. tests/peers has the converter."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import gguf as official
+import giants
+import numpy as np
+import pytest
+import tiny
+from support import random_tokens, same_bits
+
+import coli
+from coli import ColiError
+from coli.checkpoint.gguf.architectures import config_of
+from coli.checkpoint.gguf.files import Gguf
+from coli.checkpoint.gguf.mtp_head import mtp_head_beside
+from coli.checkpoint.gguf.sources import Sources
+from coli.checkpoint.weight_spec import INDEXER
+from coli.compute.quant.ggml import BY_NAME
+from coli.models import Family
+from coli.utils.progress import Progress
+
+TOKENS = random_tokens(20)
+CHANGES = {
+    "granite": {},
+    "olmoe": {},
+    "qwen": {},
+    "glm": {"num_nextn_predict_layers": 1, "num_hidden_layers": 8},
+    "deepseek": {"hidden_size": 64},
+    "dspark": {"hidden_size": 64},
+    "kimi": {"num_attention_heads": 3},
+}
+
+
+def config(family):
+    if family in giants.CONFIGS:
+        return giants.config(family, **CHANGES[family])
+    config_class, own = tiny.FAMILIES[family]
+    return config_class(**tiny.SIZES | own | CHANGES[family]).to_dict()
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    root = tmp_path_factory.mktemp("architectures")
+    for family in CHANGES:
+        (path := root / f"{family}.json").write_text(json.dumps(config(family)))
+        coli.synth(path, root / family, layout="gguf", progress=Progress())
+    return {family: root / family / "model.gguf" for family in CHANGES}
+
+
+def edited(path, keys=None, without=(), **copies):
+    """With other keys of its architecture, without tensors that have those words, and with copies of some."""
+    gguf = Gguf.open(path)
+    prefix = gguf.metadata["general.architecture"]
+    metadata = gguf.metadata | {k if "general" in k else f"{prefix}.{k}": v for k, v in (keys or {}).items()}
+    tensors = {name: each for name, each in gguf.tensors.items() if not any(word in name for word in without)}
+    tensors |= {name: gguf.tensors[other]._replace(name=name) for name, other in copies.items()}
+    return replace(gguf, metadata={k: v for k, v in metadata.items() if v is not None}, tensors=tensors)
+
+
+def opened(gguf, head=None):
+    family = Family.of(config_of(gguf, head), "tiny")
+    return family.config, Sources(gguf, family.spec, head)
+
+
+def write_qwen_as_ollama(folder, path):
+    """Under the gguf package's names. Layer 0 has gate and up fused, and layer 1 has Q, K and V."""
+    content, published = giants.read(folder)
+    names = official.get_tensor_name_map(official.MODEL_ARCH.QWEN3MOE, 2)
+    tensors = {n: t.numpy() for n, t in published.items() if ".experts." not in n}
+    for stem, key in (
+        (f"model.layers.{n}.mlp.experts", key) for n in (0, 1) for key in ("gate", "up", "down")
+    ):
+        stack = [published[f"{stem}.{expert}.{key}_proj.weight"] for expert in range(7)]
+        tensors[f"{stem}.{key}_proj.weight"] = np.stack(stack)
+    tensors = {names.get_name(name, (".weight",)): values for name, values in tensors.items()}
+    halves = [tensors.pop(f"blk.0.ffn_{key}_exps.weight") for key in ("gate", "up")]
+    tensors["blk.0.ffn_gate_up_exps.weight"] = np.concatenate(halves, axis=1)
+    tensors["blk.1.attn_qkv.weight"] = np.concatenate([tensors.pop(f"blk.1.attn_{x}.weight") for x in "qkv"])
+    tensors["v.patch_embed.weight"] = np.ones((4, 4), np.float32)
+
+    writer = official.GGUFWriter(path, "qwen3moe")
+    writer.add_block_count(2)
+    writer.add_context_length(content["max_position_embeddings"])
+    writer.add_embedding_length(content["hidden_size"])
+    writer.add_head_count(content["num_attention_heads"])
+    writer.add_head_count_kv([content["num_key_value_heads"]] * 2)
+    writer.add_key_length(content["head_dim"])
+    writer.add_expert_count(7)
+    writer.add_expert_used_count(content["num_experts_per_tok"])
+    writer.add_layer_norm_rms_eps(content["rms_norm_eps"])
+    writer.add_rope_freq_base(content["rope_parameters"]["rope_theta"])
+    writer.add_bool("qwen3moe.norm_top_k_prob", content["norm_topk_prob"])
+    writer.add_uint32("qwen3moe.vision.block_count", 3)
+    for name, values in tensors.items():
+        writer.add_tensor(name, values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def test_ollamas_dialect_and_fused_tensors_give_the_bits_of_the_safetensors(tmp_path):
+    source = giants.save("qwen", tmp_path / "source", norm_topk_prob=False)
+    container = coli.convert(
+        source, tmp_path / "exact", experts="f32", dense="f32", progress=Progress()
+    ).folder
+    with coli.load(write_qwen_as_ollama(source, tmp_path / "blob")) as ours, coli.load(container) as exact:
+        assert same_bits(ours.logits(TOKENS), exact.logits(TOKENS))
+
+
+@pytest.mark.parametrize("family", CHANGES)
+def test_the_config_survives_the_metadata(files, family):
+    gguf, original = Gguf.open(files[family]), Family.of(config(family), "tiny")
+    parsed, sources = opened(gguf, mtp_head_beside(gguf))
+    assert sources.spec.tensors() and not sources.spec.omitted
+    assert [(t.name, t.shape) for t in sources.spec.tensors()] == [
+        (t.name, t.shape) for t in original.spec.tensors()
+    ]
+    said_otherwise = {"index_topk_freq", "index_skip_topk_offset", "mlp_layer_types"}  # by lists and counts
+    for name in vars(parsed).keys() - said_otherwise:
+        assert getattr(parsed, name) == getattr(original.config, name), name
+
+
+def test_granites_rows_are_put_back_from_llamas_order_in_bands_too(files):
+    _, sources = opened(Gguf.open(files["granite"]))
+    source = sources.dense(sources.spec.layers[0].dense["q"])
+    published = np.arange(72 * 4, dtype=np.uint8).reshape(72, 4)
+    published[:, 0] = range(72)
+    held = published.reshape(6, 2, 6, 4).swapaxes(1, 2).reshape(72, 4)  # a head's halves take turns
+    bands = [band.arrange(held[band.rows]) for band in source.bands(1)]
+    assert [len(band) for band in bands] == [48, 24]
+    assert same_bits(np.concatenate(bands), published) and same_bits(source.arrange(held), published)
+
+
+@pytest.mark.parametrize(
+    ("family", "keys", "words"),
+    [
+        ("qwen", {"rope.scaling.type": "yarn"}, "sets qwen3moe.rope.scaling.type to 'yarn'"),
+        ("qwen", {"rope.scaling.factor": 4.0}, "rope.scaling.factor to 4.0"),
+        ("qwen", {"rope.dimension_count": 10}, "rope.dimension_count to 10.* in which it is 20"),
+        ("qwen", {"attention.causal": False}, "attention.causal to False"),
+        ("qwen", {"attention.head_count_kv": np.array([2, 1])}, r"\[2, 1\] for .*head_count_kv"),
+        ("olmoe", {"attention.sliding_window": 512}, "sliding_window to 512.* without it"),
+        ("olmoe", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("olmoe", {"embedding_length": None}, "lacks the key olmoe.embedding_length"),
+        ("olmoe", {"embedding_length": "wide"}, "'wide' for olmoe.embedding_length, which must be a whole"),
+        ("olmoe", {"embedding_length": 96}, "token_embd.weight in the shape"),
+        ("olmoe", {"attention.layer_norm_rms_epsilon": float("nan")}, "nan for .* must be a number"),
+        ("olmoe", {"block_count": 2**31 - 1}, "counts 2,147,483,647 layers"),
+        ("olmoe", {"block_count": 1}, "has the tensor 'blk.1."),
+        ("olmoe", {"expert_count": 2**30}, "expert_count to 1073741824"),
+        ("granite", {"expert_shared_feed_forward_length": 64}, "expert_shared_feed_forward_length"),
+        ("glm", {"expert_group_count": 8}, "expert_group_count to 8"),
+        ("glm", {"expert_gating_func": 1}, "expert_gating_func to 1"),
+        ("deepseek", {"rope.scaling.yarn_attn_factor": 1.3}, "yarn_attn_factor"),
+        ("deepseek", {"swiglu_clamp_shexp": 2.0}, "swiglu_clamp_shexp"),
+        ("kimi", {"attention.head_count_kv": 1}, "must be a list"),
+        ("olmoe", {"general.architecture": "gptoss"}, "architecture 'gptoss', which coli doesn't.* qwen3moe"),
+        ("olmoe", {"general.architecture": "clip"}, "is a vision tower"),
+        ("olmoe", {"general.type": "adapter"}, "is a LoRA adapter"),
+        ("olmoe", {"general.architecture": 3}, "names no architecture"),
+    ],
+)
+def test_metadata_that_coli_would_get_wrong_is_refused(files, family, keys, words):
+    with pytest.raises(ColiError, match=words):
+        opened(edited(files[family], keys))
+
+
+def test_a_dense_model_is_refused_by_name(files):
+    with pytest.raises(ColiError, match=r"dense model \('llama'\)"):
+        opened(edited(files["olmoe"], {"general.architecture": "llama"}, ["_exps", "gate_inp"]))
+
+
+@pytest.mark.parametrize(
+    "name", ["blk.0.attn_q.bias", "rope_freqs.weight", "blk.1.ffn_up_shexp.weight", "blk.0.ffn_up_exps.scale"]
+)
+def test_a_tensor_that_would_be_ignored_is_refused(files, name):
+    with pytest.raises(ColiError, match=f"has the tensor '{name}', which coli doesn't implement"):
+        opened(edited(files["granite"], **{name: "output_norm.weight"}))
+
+
+def test_a_missing_tensor_is_named(files):
+    with pytest.raises(ColiError, match="lacks the tensor blk.1.attn_k_norm.weight"):
+        opened(edited(files["qwen"], without=["1.attn_k_norm"]))
+
+
+def test_what_changes_nothing_is_passed_over(files):
+    keys = {"rope.scaling.type": "none", "expert_shared_feed_forward_length": 0, "pooling_type": 0}
+    spare = dict.fromkeys(["blk.0.attn_kv_b.weight", "blk.8.nextn.embed_tokens.weight"], "output.weight")
+    assert opened(edited(files["glm"], keys, **spare))[0] == opened(Gguf.open(files["glm"]))[0]
+
+
+def test_glms_indexers_in_files_that_do_not_list_them(files):
+    def indexing(length, without=(), **copies):
+        keys = {"attention.indexer.types": None, "context_length": length}
+        spec = opened(edited(files["glm"], keys, without, **copies))[1].spec
+        return [number for number, layer in enumerate(spec.layers) if layer.indexer], spec.omitted
+
+    own = [name for name in Gguf.open(files["glm"]).tensors if name.startswith("blk.0.indexer")]
+    repeated = {name.replace("0", str(number)): name for name in own for number in range(8)}
+    assert indexing(2**20) == ([0, 1, 4, 7], ())
+    assert indexing(2**20, **repeated) == ([0, 1, 2, 6], ())  # GLM-5.2's
+    assert indexing(200_000, **repeated) == (list(range(8)), ())
+    assert INDEXER in indexing(2**20, ["indexer"])[1]
+
+
+def test_a_head_that_is_counted_but_stripped_is_left_out(files):
+    assert opened(edited(files["glm"], without=["blk.8."]))[1].spec.draft is None
+
+
+def test_only_a_whole_head_of_the_same_model_is_taken_from_beside_it(files, tmp_path):
+    (folder := tmp_path / "Q4_0").mkdir()
+    gguf, head = Gguf.open(shutil.copy(files["deepseek"], folder / "a.gguf")), "mtp-model.gguf"
+    shutil.copy(files["glm"], folder / "mtp-another.gguf")
+    (folder / "mtp-begun.gguf").write_bytes(files["deepseek"].with_name(head).read_bytes()[:-100])
+    assert mtp_head_beside(gguf) is None and opened(gguf)[1].spec.draft is None
+    shutil.copy(files["deepseek"].with_name(head), tmp_path)
+    assert mtp_head_beside(gguf).path == tmp_path / head
+    assert "join_hidden" in opened(gguf, mtp_head_beside(gguf))[1].spec.draft.dense
+    with pytest.raises(ColiError, match="holds only an MTP head"):
+        opened(Gguf.open(tmp_path / head))
+
+
+def test_the_halves_of_deepseeks_joint_must_be_whole_blocks(files):
+    gguf, name = Gguf.open(files["deepseek"]), "blk.4.nextn.eh_proj.weight"
+    head = mtp_head_beside(gguf)
+    sources = opened(gguf, head)[1]
+    rows = np.arange(4 * 34, dtype=np.uint8)[None]
+    halves = [sources.dense(sources.spec.draft.dense[key]) for key in ("join_embedding", "join_hidden")]
+    assert [half.arrange(rows).tolist() for half in halves] == [[[*range(68)]], [[*range(68, 136)]]]
+    head.tensors[name] = head.tensors[name]._replace(type=BY_NAME["Q4_K"])
+    with pytest.raises(ColiError, match="joins two matrices within a block"):
+        opened(gguf, head)

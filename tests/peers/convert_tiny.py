@@ -1,0 +1,29 @@
+"""Runs llama.cpp's converter once for each command line in a JSON list, with one import of torch.
+
+It knows tokenizers by a hash of their output, so it is told what the tiny one is. Nothing else is changed.
+"""
+
+import json
+import multiprocessing
+import sys
+
+import convert_hf_to_gguf
+from conversion import base, glm, kimi_k3
+from transformers import AutoTokenizer  # noqa: F401 - slow to import, so before the forks
+
+base.TextModel.get_vocab_base_pre = lambda *_: "olmo"
+glm.GlmMoeDsaModel.set_vocab = kimi_k3.KimiK3Model.set_vocab = base.TextModel._set_vocab_gpt2
+
+
+def convert(arguments):
+    sys.argv[1:] = arguments
+    convert_hf_to_gguf.main()
+
+
+for arguments in json.loads(sys.argv[1]):
+    # Its classes remember their options, so each run has a process of its own.
+    process = multiprocessing.get_context("fork").Process(target=convert, args=[arguments])
+    process.start()
+    process.join()
+    if process.exitcode:
+        sys.exit(f"The converter failed on {arguments}.")

@@ -1,0 +1,166 @@
+"""Each family's tiny model, put through llama.cpp's own converter and quantiser."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import drafting
+import fp4
+import fp4_releases
+import giants
+import numpy as np
+import pytest
+import tiny
+import torch
+from support import edit_json, error_in_range, random_tokens, same_bits
+
+import coli
+from coli.models.base import DraftRequest
+from coli.models.batch import Sequence
+from coli.utils.progress import Progress
+
+TOKENS, CHAIN = random_tokens(151), random_tokens(3, seed=1)
+# Rows of 256 take K-quants and those of 64 their fallbacks. Heads of 24 and 40 rows don't fill their tiles.
+WIDE = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 4, "intermediate_size": 64}
+LATENT = {"q_lora_rank": 64, "kv_lora_rank": 40, "qk_nope_head_dim": 32, "v_head_dim": 24}
+EXPERTS = {"moe_intermediate_size": 64}
+DEEPSEEK = EXPERTS | {"hidden_size": 256, "num_attention_heads": 4, "head_dim": 32, "o_lora_rank": 24}
+DELTA_RULE = giants.KIMI_TEXT["linear_attn_config"] | {"num_heads": 4}  # llama.cpp has one count of heads
+KIMI = WIDE | LATENT | EXPERTS | {"routed_expert_hidden_size": 64, "linear_attn_config": DELTA_RULE}
+
+# By case, the checkpoint, and each file that the converter writes with its options.
+CASES = {
+    "granite": ("granite", {"model": []}),
+    "granite, fused qkv": ("granite", {"model": ["--fuse-qkv"]}),
+    "olmoe": ("olmoe", {"model": []}),
+    "qwen": ("qwen", {"model": []}),
+    "qwen, tied, fused qkv": ("tied qwen", {"model": ["--fuse-qkv"]}),
+    "glm": ("glm", {"model": []}),
+    "glm, head apart": ("glm", {"model": ["--no-mtp"], "mtp-model": ["--mtp"]}),
+    "glm, nvfp4": ("glm in nvfp4", {"model": []}),
+    "kimi": ("kimi", {"model": []}),
+    "kimi, mxfp4": ("kimi in mxfp4", {"model": []}),
+    "deepseek": ("deepseek", {"model": [], "mtp-model": ["--mtp"]}),
+    "dspark": ("dspark", {"model": [], "dspark-model": ["--dspark"]}),
+}
+DRAFTING = "glm", "glm, head apart", "deepseek", "dspark"
+ALL_FLOATS = (
+    "granite",
+    "granite, fused qkv",
+    "olmoe",
+    "qwen",
+    "qwen, tied, fused qkv",
+    "glm",
+    "glm, head apart",
+)
+
+
+def deepseek(family, folder):
+    """The converter takes only MXFP4 experts, and makes the MTP head's joint Q8_0, which these fit."""
+    config, tensors = giants.read(giants.save(family, folder, **DEEPSEEK))
+    random = np.random.default_rng(0)
+    for name, weights in list(tensors.items()):
+        if ".experts." in name:
+            codes, scales = map(torch.tensor, fp4.random_matrix(random, "mxfp4", *weights.shape))
+            tensors[name] = codes.view(torch.int8)
+            tensors[name.removesuffix("weight") + "scale"] = scales.view(torch.float8_e8m0fnu)
+        elif name.endswith(("e_proj.weight", "h_proj.weight")):
+            tensors[name] = (weights * 512).round().clamp(-127, 127) / 512
+            tensors[name][:, ::32] = 127 / 512
+    quantization = {"quantization_config": fp4_releases.QUANTIZATION["deepseek"], "expert_dtype": "fp4"}
+    return giants.write(
+        folder, config | quantization | {"norm_topk_prob": True, "rms_norm_eps": 1e-6}, tensors
+    )
+
+
+def checkpoint(name, folder):
+    folder.mkdir()
+    match name:
+        case "granite":
+            return giants.save(name, folder, **WIDE | {"num_key_value_heads": 2})
+        case "olmoe":
+            return giants.save(name, folder, **WIDE)
+        case "qwen" | "tied qwen":
+            sizes = WIDE | EXPERTS | {"num_key_value_heads": 2, "head_dim": 32}
+            return giants.save("qwen", folder, **sizes, tie_word_embeddings=name != "qwen")
+        case "glm":
+            return drafting.save(tiny.model(name, **WIDE | LATENT | EXPERTS), folder)
+        case "glm in nvfp4":
+            return fp4_releases.release("glm", folder, **WIDE | LATENT | EXPERTS)[0]
+        case "deepseek" | "dspark":
+            return deepseek(name, folder)
+    folder = (
+        giants.save(name, folder, **KIMI)
+        if name == "kimi"
+        else fp4_releases.release("kimi", folder, **KIMI)[0]
+    )
+    edit_json(folder / "config.json", architectures=["KimiK3ForConditionalGeneration"])
+    return folder
+
+
+@pytest.fixture(scope="module")
+def converted(llama, tmp_path_factory):
+    """By case, the checkpoint and the GGUF."""
+    root, found, commands = tmp_path_factory.mktemp("converted"), {}, []
+    checkpoints = {name: checkpoint(name, root / name) for name in {name for name, _ in CASES.values()}}
+    for case, (name, files) in CASES.items():
+        (folder := root / "gguf" / case).mkdir(parents=True)
+        found[case] = source, _ = checkpoints[name], folder / "model.gguf"
+        for file, options in files.items():
+            options = [*options, "--target-model-dir", source] if "--dspark" in options else options
+            commands.append([source, "--outtype", "f32", "--outfile", folder / f"{file}.gguf", *options])
+    paths = os.pathsep.join(map(str, (llama.source, llama.source / "gguf-py", llama.folder / "packages")))
+    command = (
+        sys.executable,
+        "-B",
+        Path(__file__).with_name("convert_tiny.py"),
+        json.dumps(commands, default=str),
+    )
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": paths}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return found
+
+
+def outputs(model, drafts=False, **settings):
+    """The logits, and then those of a chain of draft tokens."""
+    with coli.load(model, draft=len(CHAIN) * drafts, progress=Progress(), **settings) as engine:
+        logits, runner = engine.logits(TOKENS), engine.runner
+        if not drafts:
+            return [logits]
+        sequence = Sequence(runner.pool)
+        hidden = runner.forward([(sequence, TOKENS)])
+        sequence.grow(len(TOKENS) + 1 + len(CHAIN))
+        with runner.memory.serving(len(TOKENS), timed=False):
+            runner.model.write_mtp_kv([(sequence, 0, TOKENS[1:])], hidden[:-1])
+        with runner.memory.serving(1, timed=False):
+            steps = runner.model.propose([DraftRequest(sequence, hidden[-1], CHAIN, len(CHAIN))])
+            return [logits, np.concatenate([step.copy() for step in steps])]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_converted_model_gives_the_logits_and_drafts_of_its_safetensors(converted, case, tmp_path):
+    source, gguf = converted[case]
+    experts = "f32" if case in (*ALL_FLOATS, "kimi") else None  # or as published
+    container = coli.convert(source, tmp_path, experts=experts, dense="f32", progress=Progress()).folder
+    ours, expected = (outputs(model, case in DRAFTING, float_inputs=True) for model in (gguf, container))
+    for got, wanted in zip(ours, expected, strict=True):
+        print(case, error_in_range(got, wanted), same_bits(got, wanted))
+        assert same_bits(got, wanted) if case in ALL_FLOATS else error_in_range(got, wanted) < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_K_M"])
+@pytest.mark.parametrize("case", ["granite", "olmoe", "qwen", "glm", "kimi", "deepseek"])
+def test_the_quantised_model_runs_on_the_values_that_llama_cpp_finds_in_it(
+    llama, converted, case, kind, tmp_path
+):
+    quantised, floats = tmp_path / "quantised.gguf", tmp_path / "floats.gguf"
+    llama.run("llama-quantize", "--allow-requantize", converted[case][1], quantised, kind, 1)
+    llama.run("llama-quantize", "--allow-requantize", "--pure", quantised, floats, "F32", 1)
+    assert quantised.stat().st_size < floats.stat().st_size / 2
+    (exact,), (expected,) = outputs(quantised, float_inputs=True), outputs(floats)
+    (usual,) = outputs(quantised)
+    errors = [np.median(abs(logits - expected).max(1)) / np.ptp(expected) for logits in (exact, usual)]
+    print(case, kind, errors)
+    assert errors[0] < 2e-3 and errors[1] < 0.05
