@@ -46,6 +46,18 @@ def compared(
     return {f"{name} at least {least} times {peer}": statistics.median(ratios) >= least}
 
 
+def against_the_best(speeds: dict[str, list[tuple[float, float]]], **least: float) -> dict[str, bool]:
+    """By engine, each round's prefill and decode. The peer with the best median is the one to beat."""
+    targets = {}
+    for index, work in enumerate(("prefill", "decode")):
+        peers = {name: [pair[index] for pair in rounds] for name, rounds in speeds.items()}
+        ours, best = peers.pop("coli"), max(peers, key=lambda name: statistics.median(peers[name]))
+        for name, theirs in peers.items():
+            met = compared(work, list(zip(ours, theirs, strict=True)), least[work], name)
+            targets |= met if name == best else {}
+    return targets
+
+
 def conclude(targets: dict[str, bool]) -> None:
     for target, met in targets.items():
         print(f"{'met' if met else 'MISSED'}: {target}")

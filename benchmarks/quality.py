@@ -26,6 +26,12 @@ CHUNKS, LENGTH = 8, 512
 PLAIN_Q3 = Encoding("q3", 3, codebook=(-63, -38, -22, -9, 3, 15, 29, 49))  # eight fitted levels, no trellis
 
 
+def texts_of(file: Path | None) -> list[str]:
+    return (
+        [file.read_text("utf-8-sig")] if file else ["\n".join(topics.values()), inspect.getsource(argparse)]
+    )
+
+
 def chunks_of(texts: list[str], tokenizer) -> list[list[int]]:
     chunks = []
     for text in texts:
@@ -44,6 +50,13 @@ def predictions(logits_of, chunks: list[list[int]]) -> torch.Tensor:
     )
 
 
+def divergence(name: str, own: torch.Tensor, reference: torch.Tensor) -> float:
+    kl = torch.nn.functional.kl_div(own, reference, log_target=True, reduction="batchmean").item()
+    same = (own.argmax(-1) == reference.argmax(-1)).float().mean()
+    print(f"{name}: KL {kl:.5f}, same top token {same:.1%}", flush=True)
+    return kl
+
+
 def in_llama(perplexity: str, gguf: str, chunks: list[list[int]], reference: torch.Tensor) -> float:
     """llama-perplexity takes its tokens from the reference's file, so both engines score the same ones."""
     vocabulary, values = reference.shape[1], reference.numpy()
@@ -59,7 +72,8 @@ def in_llama(perplexity: str, gguf: str, chunks: list[list[int]], reference: tor
         )
     kl, same = (re.search(rf"{name}: +([\d.]+)", report)[1] for name in ("Mean +KLD", "Same top p"))
     size = Path(gguf).stat().st_size
-    print(f"{Path(gguf).name}, {size / 1e6:.1f} MB: KL {float(kl):.4f}, same top token {same}%")
+    name = f"llama.cpp on {Path(gguf).name}, {size / 1e6:.1f} MB"
+    print(f"{name}: KL {float(kl):.5f}, same top token {same}%", flush=True)
     return float(kl)
 
 
@@ -74,21 +88,14 @@ def simulate_gs64(model) -> None:
 
 @torch.no_grad()
 def main(source: str, text: Path | None, llama: list[str] | None, calibration: Path | None) -> None:
-    texts = (
-        [text.read_text("utf-8-sig")] if text else ["\n".join(topics.values()), inspect.getsource(argparse)]
-    )
-    chunks = chunks_of(texts, transformers.AutoTokenizer.from_pretrained(source))
+    chunks = chunks_of(texts_of(text), transformers.AutoTokenizer.from_pretrained(source))
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
 
     def in_torch(chunk: list[int]) -> torch.Tensor:
         return model(torch.tensor([chunk])).logits[0]
 
     def measure(name: str, logits_of) -> float:
-        own = predictions(logits_of, chunks)
-        kl = torch.nn.functional.kl_div(own, reference, log_target=True, reduction="batchmean").item()
-        same = (own.argmax(-1) == reference.argmax(-1)).float().mean()
-        print(f"{name}: KL {kl:.4f}, same top token {same:.1%}", flush=True)
-        return kl
+        return divergence(name, predictions(logits_of, chunks), reference)
 
     reference = predictions(in_torch, chunks)
     simulate_gs64(model)

@@ -1,4 +1,4 @@
-"""coli against llama.cpp with mmap, in alternation, on a synthetic model five times the free RAM."""
+"""coli against its peers with mmap, in alternation, on a synthetic GGUF five times the free RAM."""
 
 import argparse
 import json
@@ -10,8 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-import random_gguf
-from common import COLI, compared, conclude, machine
+from common import COLI, against_the_best, conclude, machine
 
 import coli
 
@@ -26,18 +25,18 @@ CONFIG = {
     "intermediate_size": 2048,
     "max_position_embeddings": 4096,
 }
+# ik_llama.cpp has no OLMoE.
+SAME_SIZES_IN_QWEN = CONFIG | {"model_type": "qwen3_moe", "moe_intermediate_size": 2048}
 HELD_AT_ONCE = 100_000_000
 
 
-def make_models(folder: Path) -> tuple[Path, Path]:
-    folder.mkdir(parents=True, exist_ok=True)
-    config, ours, theirs = folder / "config.json", folder / "container", folder / "q4_0.gguf"
-    config.write_text(json.dumps(CONFIG))
-    coli.synth(config, ours, dense="q4")
-    if not theirs.exists():
-        random_gguf.write(CONFIG, unfinished := theirs.with_suffix(".unfinished"))
-        unfinished.rename(theirs)
-    return ours, theirs
+def make_models(folder: Path, content: dict, container: bool) -> tuple[Path, Path]:
+    """coli's, and its peers'."""
+    (folder := folder / content["model_type"]).mkdir(parents=True, exist_ok=True)
+    (config := folder / "config.json").write_text(json.dumps(content))
+    kind = "Q4_0" if container else "Q4_K"
+    gguf = coli.synth(config, folder / kind, layout="gguf", experts=kind, dense=kind).folder / "model.gguf"
+    return coli.synth(config, folder / "container", dense="q4").folder if container else gguf, gguf
 
 
 def drop_from_page_cache(files: list[Path]) -> None:
@@ -59,17 +58,24 @@ def run(*command: object):
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("folder", type=Path, help="for the two models, 43 GB in all; they are kept")
+parser.add_argument("folder", type=Path, help="for the models, 22 GB each; they are kept")
 parser.add_argument("llama_bench", help="the binary, built for this CPU")
+parser.add_argument("--ik", metavar="LLAMA_BENCH", help="ik_llama.cpp's too; the model is then a Qwen3-MoE")
+parser.add_argument("--container", action="store_true", help="coli runs its own q4, and its peers Q4_0")
 parser.add_argument("--threads", type=int, default=2)
 parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument("--tokens", type=int, default=128)
 arguments = parser.parse_args()
-container, gguf = make_models(arguments.folder)
+model, gguf = make_models(
+    arguments.folder, SAME_SIZES_IN_QWEN if arguments.ik else CONFIG, arguments.container
+)
 files, work = (
-    [gguf, *container.glob("*.safetensors")],
+    [gguf, *model.glob("*.safetensors")],
     ("-p", 512, "-n", arguments.tokens, "-t", arguments.threads),
 )
+# Repacking would copy every weight into memory.
+peers = {"llama.cpp": (arguments.llama_bench, "--repack", 0)}
+peers |= {"ik_llama.cpp": (arguments.ik, "-rtr", 0)} if arguments.ik else {}
 
 drop_from_page_cache(files)
 held, free = [], gguf.stat().st_size / 5
@@ -77,18 +83,16 @@ while psutil.virtual_memory().available > free + HELD_AT_ONCE / 2:
     held.append(np.ones(HELD_AT_ONCE, np.uint8))
 print(f"{machine()}; synthetic weights; {psutil.virtual_memory().available / 1e9:.2f} GB free", flush=True)
 
-prefill, decode = [], []
+speeds = {name: [] for name in ("coli", *peers)}
 for _ in range(arguments.rounds):
-    drop_from_page_cache(files)
-    ours, our_bytes = run(*COLI, "bench", "-m", container, *work, "--history=off", "--json")
-    drop_from_page_cache(files)
-    # Repacking would copy every weight into memory.
-    theirs, their_bytes = run(arguments.llama_bench, "-m", gguf, *work, "--repack", 0, "-r", 1, "-o", "json")
-    prefill.append((ours["prefill_tok_s"], theirs[0]["avg_ts"]))
-    decode.append((ours["decode_tok_s"], theirs[1]["avg_ts"]))
-    print(
-        f"coli read {our_bytes / 1e9:.1f} GB, at a hit rate of {ours['hit_rate']:.0%}; "
-        f"llama.cpp read {their_bytes / 1e9:.1f} GB; tok/s {np.round([prefill[-1], decode[-1]], 1).tolist()}",
-        flush=True,
-    )
-conclude(compared("decode", decode, 3) | compared("prefill", prefill, 3))
+    for name, rounds in speeds.items():
+        drop_from_page_cache(files)
+        if name == "coli":
+            result, read = run(*COLI, "bench", "-m", model, *work, "--history=off", "--json")
+            rounds.append((result["prefill_tok_s"], result["decode_tok_s"]))
+        else:
+            result, read = run(*peers[name], "-m", gguf, *work, "-r", 1, "-o", "json")
+            rounds.append((result[0]["avg_ts"], result[1]["avg_ts"]))
+        hits = f", at a hit rate of {result['hit_rate']:.0%}" if name == "coli" else ""
+        print(f"{name} read {read / 1e9:.1f} GB{hits}; tok/s {np.round(rounds[-1], 2).tolist()}", flush=True)
+conclude(against_the_best(speeds, prefill=3, decode=3 if arguments.container else 2.2))

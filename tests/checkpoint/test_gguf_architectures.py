@@ -1,4 +1,4 @@
-"""Each architecture's metadata and names, their dialects, and what is refused. tests/peers has the converter."""
+"""Each architecture's metadata and names, their dialects, and what is refused."""
 
 import json
 import shutil
@@ -184,7 +184,7 @@ def test_a_tensor_that_would_be_ignored_is_refused(files, name):
 
 
 def test_a_missing_tensor_is_named(files):
-    with pytest.raises(ColiError, match="lacks the tensor blk.1.attn_k_norm.weight"):
+    with pytest.raises(ColiError, match=r"lacks the tensor blk\.1\.attn_k_norm"):
         opened(edited(files["qwen"], without=["1.attn_k_norm"]))
 
 
