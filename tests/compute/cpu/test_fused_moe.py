@@ -1,3 +1,5 @@
+from itertools import accumulate
+
 import numpy as np
 import pytest
 import torch
@@ -5,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import same_bits
 
-from coli.compute.cpu.activations import swiglu
-from coli.compute.cpu.fused_moe import ExpertLayout, FusedMoe
+from coli.compute.cpu.activations import reglu, swiglu
+from coli.compute.cpu.fused_moe import ExpertLayout, FusedMoe, Projection
 from coli.compute.cpu.matmul import Matrix
 from coli.compute.cpu.thread_pool import thread_pool
 from coli.compute.encodings import F32, Q4, Q8
@@ -16,15 +18,24 @@ EXPERTS, CHOSEN = 5, 3
 
 
 class Layer:
-    def __init__(self, encoding, hidden, width, rows):
+    def __init__(self, encoding, hidden, width, rows, biased=(False,) * 3, gated=True):
         random, shapes = np.random.default_rng(rows), [(width, hidden), (width, hidden), (hidden, width)]
         weights = [random.standard_normal(shape, np.float32) / shape[1] ** 0.5 for shape in shapes * EXPERTS]
         self.matrices = [Matrix(quantize(w, encoding), encoding, *w.shape) for w in weights]
-        self.memory = np.concatenate([matrix.tiles.ravel() for matrix in self.matrices])
-        size = encoding.size(width, hidden)
-        self.layout = ExpertLayout(
-            [tuple((encoding, n * size) for n in range(3))] * EXPERTS, hidden, width, swiglu()
-        )
+        self.biases = [
+            random.standard_normal(len(w), np.float32) * has
+            for w, has in zip(weights, biased * EXPERTS, strict=True)
+        ]
+        parts = [
+            [each.tiles.ravel() for each in self.matrices],
+            [each.view(np.uint8) for each in self.biases],
+        ]
+        records = [[*parts[0][n : n + 3], *parts[1][n : n + 3]] for n in range(0, 3 * EXPERTS, 3)]
+        self.memory, self.gated = np.concatenate([np.concatenate(record) for record in records]), gated
+        starts = [0, *accumulate(map(len, records[0]))]
+        gate, up, down = (Projection(encoding, starts[n], starts[3 + n] * biased[n]) for n in range(3))
+        form, activation = (gate if gated else up, up, down), swiglu() if gated else reglu()
+        self.layout = ExpertLayout([form] * EXPERTS, hidden, width, activation)
         self.x = random.standard_normal((rows, hidden), np.float32)
         self.topk_ids = random.random((rows, EXPERTS)).argsort()[:, :CHOSEN].copy()
         self.topk_weights = random.random((rows, CHOSEN), np.float32)
@@ -32,18 +43,20 @@ class Layer:
     def run(self, waves=None, rows=slice(None)):
         moe = FusedMoe.of(self.layout, self.x[rows], self.topk_ids[rows], self.topk_weights[rows])
         for wave in waves or [moe.experts]:
-            moe.add(self.memory, wave, [expert * self.layout.size for expert in wave])
+            moe.add(self.memory, wave, [expert * len(self.memory) // EXPERTS for expert in wave])
         return moe.result()
 
     def reference(self):
         total = np.zeros(self.x.shape)
         for expert in range(EXPERTS):
-            gate, up, down = self.matrices[3 * expert : 3 * expert + 3]
-            intermediate = torch.nn.functional.silu(torch.tensor(gate(self.x))).numpy() * up(self.x)
-            total += down(intermediate) * (self.topk_weights * (self.topk_ids == expert)).sum(
-                1, keepdims=True
-            )
+            gate, up = (self.project(3 * expert + n, self.x) for n in range(2))
+            silu = torch.nn.functional.silu(torch.tensor(gate)).numpy()
+            outputs = self.project(3 * expert + 2, silu * up if self.gated else up.clip(0) ** 2)
+            total += outputs * (self.topk_weights * (self.topk_ids == expert)).sum(1, keepdims=True)
         return total
+
+    def project(self, n, x):
+        return self.matrices[n](x) + self.biases[n]
 
 
 @pytest.mark.parametrize("encoding", [Q4, Q8, F32], ids=lambda e: e.name)
@@ -59,6 +72,17 @@ def test_the_sum_is_right_and_has_the_same_bits_in_any_order(encoding, hidden, w
     thread_pool.use(2)
     assert same_bits(layer.run([order[:1], order[1:3], order[3:]]), together)
     assert same_bits(layer.run(rows=slice(-1, None)), together[-1:])
+
+
+@settings(max_examples=20)
+@given(*[st.integers(1, 600)] * 2, st.integers(1, 80), st.tuples(*[st.booleans()] * 3), st.booleans())
+def test_any_matrix_may_have_a_bias_and_the_gate_may_be_missing(hidden, width, rows, biased, gated):
+    layer = Layer(F32, hidden, width, rows, biased, gated)
+    thread_pool.use(1)
+    together, expected = layer.run(), layer.reference()
+    assert abs(together - expected).max() < 1e-5 * (abs(expected).max() + 1e-3)
+    thread_pool.use(2)
+    assert same_bits(layer.run([[4], [1, 3, 0, 2]]), together)
 
 
 def test_experts_are_listed_once_with_the_most_chosen_first():

@@ -10,13 +10,14 @@ import tiny
 from support import ROOT
 
 import coli
-from coli.compute.cpu.activations import clamped_swiglu, situ, swiglu
+from coli.compute.cpu.activations import swiglu
 from coli.compute.encodings import ENCODINGS, F32, MXFP4, NVFP4, Q4
 from coli.compute.gpu import cubins
 from coli.compute.gpu.discovery import KERNELS_FOLDER
 from coli.compute.gpu.kernels.intermediate import Intermediate
 from coli.compute.gpu.kernels.matmul import MANY_ROWS, Product
 from coli.compute.gpu.kernels.program import MOST_ARGUMENTS
+from coli.compute.selfcheck import ACTIVATIONS
 from coli.tools.storage import stored
 from coli.utils.progress import Progress
 from coli.utils.settings import Settings
@@ -26,8 +27,9 @@ if not os.environ.get("CI"):
 
 CAPABILITIES = [(7, 5), (8, 0), (8, 6), (8, 9), (9, 0)]
 PRODUCTS = [Product(encoding, rows) for encoding in ENCODINGS.values() for rows in (1, MANY_ROWS)]
+PRODUCTS += [Product(MXFP4, MANY_ROWS, biased=True)]
 INTERMEDIATES = [Intermediate(swiglu(), F32), Intermediate(swiglu(), Q4), Intermediate(swiglu(), NVFP4)]
-INTERMEDIATES += [Intermediate(clamped_swiglu(10.0), MXFP4), Intermediate(situ(4.0, 25.0), MXFP4)]
+INTERMEDIATES += [Intermediate(activation, MXFP4) for activation in ACTIVATIONS[1:]]
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ class Recipe:
         """`stream` is the size of the residual's values where the layer begins."""
         residual, norm = self._setting("residual_multiplier"), FIRST_NORM * math.sqrt(stream)
         # The routed and the shared experts each do half.
-        blocks = bool(layer.experts) + ("down" in map(_unstaged, layer.dense))
+        blocks = 2 if layer.experts and "down" in map(_unstaged, layer.dense) else 1
         down = math.sqrt((self._growth**2 - 1) / blocks) / (SWIGLU_GAIN * FIRST_NORM**2 * residual)
         gains = {
             "o": ATTENTION_SHARE * stream / residual * math.sqrt((self._growth**2 - 1) / NEW_VARIANCE),
