@@ -1,6 +1,6 @@
 PYTHON := scripts/python test
 # The NEON kernels, and tiny models from their conversion to their logits.
-ARM_TESTS := not stale and not shapes and not generic and not sixteen_bit
+ARM_TESTS := not stale and not shapes and not generic and not sixteen_bit and not two_cores
 
 .PHONY: test peers gpu arm lint format docs check-docs
 
@@ -16,7 +16,8 @@ gpu:
 
 arm:
 	@scripts/arm -m pytest \
-		tests/compute/cpu tests/compute/test_quantize.py tests/compute/test_selfcheck.py \
+		tests/compute/cpu tests/compute/graph/test_fusion.py \
+		tests/compute/test_quantize.py tests/compute/test_selfcheck.py \
 		tests/checkpoint/test_released.py tests/models/test_families.py -k "$(ARM_TESTS)" $(ARGS)
 
 lint:

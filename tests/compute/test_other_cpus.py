@@ -39,8 +39,9 @@ def python_for(cpu, features, *arguments, **variables):
 def test_the_kernels_pass_their_tests_on_a_lesser_cpu(cpu, features):
     chosen = "not shapes" + " and not generic" * bool(features)  # a CPU with a tuned set never runs those
     files = "tests/compute/cpu", "tests/compute/test_quantize.py", "tests/compute/test_selfcheck.py"
-    others = "--ignore=tests/compute/cpu/test_stale.py"  # it names its own CPUs
-    output = python_for(cpu, features, "-m", "pytest", *files, others, "-k", chosen, NUMBA_OPT="1")
+    # The first names its own CPUs, and the second has no arithmetic.
+    others = (f"--ignore=tests/compute/cpu/test_{name}.py" for name in ("stale", "workers"))
+    output = python_for(cpu, features, "-m", "pytest", *files, *others, "-k", chosen, NUMBA_OPT="1")
     assert re.search(r"\d+ passed", output)
 
 

@@ -113,3 +113,9 @@ def test_shapes_that_do_not_fit_are_refused(function, message):
     x, _, matrix = inputs(2, (Q4, 16))
     with pytest.raises(ValueError, match=message):
         Traced(lambda x: function(x, linear(x.graph, matrix)), x)
+
+
+def test_steps_that_broadcast_along_different_axes_stay_apart():
+    x = inputs(5)[0].reshape(5, 4, 5, 5)
+    found = of_rows(lambda x, a, b: x * a + b, x, x[:, :, :1, :1], x[:, 0, 0])
+    assert same_bits(found, x * x[:, :, :1, :1] + x[:, :1, :1])

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support import same_bits
 from traced import Traced
 
 from coli.compute.graph.ops import recurrent
@@ -61,6 +62,17 @@ RECURRENT = {
 def test_recurrent_state(name, draft_tokens):
     traced = Traced(RECURRENT[name], rows(100, 4, 20), seed=draft_tokens, draft_tokens=draft_tokens)
     traced.expect_the_same_in_any_schedule(chunks=(1, 1, 2, 3, 7, 30))
+
+
+def test_what_is_kept_is_recalled_by_the_next_pass_of_its_sequence():
+    def running_sum(x):
+        recurrent.keep("", total := recurrent.recall("", x.graph, 20) + x)
+        return total
+
+    traced = Traced(running_sum, x := rows(6, 20))
+    even, odd = traced.sequence(), traced.sequence()
+    found = np.array([traced.forward((even, [n]), (odd, [n + 1])) for n in (0, 2, 4)])
+    assert same_bits(found[:, :, 0], x.reshape(3, 2, 20).cumsum(0))
 
 
 def test_a_name_has_one_size_and_one_place():
