@@ -127,11 +127,11 @@ class _Blocks(NamedTuple):
 
 def _fill_matrix(disk: Disk, part: Part, source: TensorSource, out: Bytes) -> None:
     tensor, columns = _tensor(source), part.tensor.matrix_shape[1]
+    factor = disk.borrow(_factor_extent(*source.factor)).view("<f4")[0] if source.factor else 1.0
     for band in _bands(source):
-        tiles = repack(band.arrange(_borrow(disk, tensor, band.rows)), tensor.type, columns, out)
+        rows = band.arrange(_borrow(disk, tensor, band.rows))
+        tiles = repack(rows, tensor.type, columns, out, float(factor))
         out = out[len(tiles) - part.encoding.factor_bytes :]  # only the last band's factor stays
-    if source.factor:
-        out.view(np.float32)[:] = disk.borrow(_factor_extent(*source.factor)).copy().view(np.float32)
 
 
 def _vector(disk: Disk, source: TensorSource) -> Floats:
@@ -150,7 +150,8 @@ def _scratch_bytes(records: list[_Blocks]) -> int:
     for part, source in (pair for record in records for pair in record.located()):
         if source.tensor:
             size = len((next(_bands(source)) if part.tiled else source).rows) * source.tensor.row_bytes
-            copied = size * bool(source.converted) if part.tiled else part.stop - part.start
+            moved = part.tensor.heads or (source.converted and source.converted.order is not None)
+            copied = size * bool(moved) if part.tiled else part.stop - part.start
             read, copies = max(read, size), max(copies, 2 * copied)
     return read + 2 * ALIGNMENT + copies
 
