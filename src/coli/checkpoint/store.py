@@ -1,5 +1,6 @@
 """What the memory hierarchy needs of a model on disk, whoever's format it is in."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -30,6 +31,10 @@ class Stored(Protocol):
     def extents(self) -> list["Extent"]:
         """All that `fill` may read."""
 
+    @property
+    def pieces(self) -> Sequence["Stored"]:
+        """Between them they fill the same buffer, and threads may do so side by side."""
+
     def fill(self, disk: Disk, buffer: Bytes) -> None: ...
 
 
@@ -48,6 +53,8 @@ class Extent(NamedTuple):
     @property
     def extents(self) -> list["Extent"]:
         return [self]
+
+    pieces = extents
 
     def fill(self, disk: Disk, buffer: Bytes) -> None:
         disk.read(self, buffer)

@@ -5,7 +5,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from enum import IntEnum
@@ -19,6 +19,8 @@ from coli.utils.settings import READ_THREADS
 
 IDLE_DEPTH = 2  # optional reads begin while fewer than this are under way, so the drive never runs dry
 _WATCH_SECONDS = 0.5
+
+Job = Callable[[], object]
 
 
 class Stalled(EngineFailure):
@@ -36,12 +38,20 @@ class Priority(IntEnum):
 
 
 class Read:
-    __slots__ = ("begun", "done", "error", "job", "priority")
+    """Its jobs may run side by side."""
 
-    def __init__(self, job: Callable[[], object], priority: Priority) -> None:
-        self.job, self.priority = job, priority
+    __slots__ = ("begun", "done", "error", "failure", "jobs", "priority", "unfinished")
+
+    def __init__(self, jobs: Sequence[Job], priority: Priority) -> None:
+        self.jobs, self.unfinished, self.priority = jobs, len(jobs), priority
         self.begun = self.done = False
+        self.failure: BaseException | None = None  # of a job, while others may still write to the buffer
         self.error: BaseException | None = None
+
+    def end_job(self, failure: BaseException | None) -> None:
+        self.unfinished, self.failure = self.unfinished - 1, self.failure or failure
+        if not (self.unfinished or self.done):
+            self.error, self.done = self.failure, True
 
     @property
     def arrived(self) -> bool:
@@ -58,7 +68,8 @@ class ReadQueue:
     def __init__(self, reader: Reader, threads: int = READ_THREADS) -> None:
         self.reader, self.threads = reader, threads
         self._queues = [deque[Read]() for _ in Priority]
-        self._running: dict[Read, int] = {}  # and their threads
+        self._begun = deque[tuple[Read, Job]]()  # the other jobs of reads that have begun, which go first
+        self._running: dict[int, tuple[Read, Job]] = {}  # by thread
         self._closed = False
         self.stalled = False  # no read is accepted until the owner has left its buffers, and cleared this
         self.waited = 0.0  # seconds that `wait` has taken
@@ -71,14 +82,16 @@ class ReadQueue:
         self._started = 0
 
     def submit(self, record: Stored, buffer: Bytes, priority: Priority = Priority.NEEDED) -> Read:
-        return self.run(partial(record.fill, self.reader, buffer), priority)
+        return self._add(Read([partial(each.fill, self.reader, buffer) for each in record.pieces], priority))
 
-    def run(self, job: Callable[[], object], priority: Priority = Priority.NEEDED) -> Read:
+    def run(self, job: Job, priority: Priority = Priority.NEEDED) -> Read:
+        return self._add(Read([job], priority))
+
+    def _add(self, read: Read) -> Read:
         if self.stalled:
             raise Stalled
-        read = Read(job, priority)
         with self._work:
-            self._queues[priority].append(read)
+            self._queues[read.priority].append(read)
             self._wake()
         return read
 
@@ -114,9 +127,10 @@ class ReadQueue:
         if not (threads := self.reader.abandon_stalled()):
             return self.reader.refuse_if_stalled()
         self.stalled = True
-        for read in [read for read, thread in self._running.items() if thread in threads]:
-            del self._running[read]
+        for thread in threads & self._running.keys():
+            read, _ = self._running.pop(thread)
             read.error, read.done, self._started = Stalled(), True, self._started - 1
+        self._begun = deque(each for each in self._begun if not each[0].done)
         raise Stalled
 
     def finish(self, read: Read) -> None:
@@ -132,7 +146,8 @@ class ReadQueue:
     def drain(self) -> None:
         """Abandon every read."""
         with self._work:
-            reads = [*(read for queue in self._queues for read in queue), *self._running]
+            reads = [read for queue in self._queues for read in queue]
+            reads += [read for read, _ in (*self._begun, *self._running.values())]
         self.abandon(reads)
 
     def _wake(self) -> None:
@@ -141,8 +156,11 @@ class ReadQueue:
         while self._started < self.threads:
             threading.Thread(target=self._serve, name=f"coli-reader-{self._started}", daemon=True).start()
             self._started += 1
-        if self._turn():
+        if self._has_work():
             self._work.notify()
+
+    def _has_work(self) -> bool:
+        return len(self._running) < self.threads if self._begun else bool(self._turn())
 
     def _turn(self) -> deque[Read] | None:
         """The queue whose first read may begin."""
@@ -155,37 +173,47 @@ class ReadQueue:
         return None
 
     def _serve(self) -> None:
-        while read := self._take():
-            try:
-                read.job()
-            except BaseException as error:
-                read.error = error
+        thread = threading.get_ident()
+        while self._take(thread):
+            failure = self._work_on(thread)
             with self._finished:
-                read.done, read.job = True, int  # the job holds on to a buffer
-                if self._running.pop(read, None) is None:
+                if thread not in self._running:  # it had stalled
                     return
-                self._finished.notify_all()
+                read = self._running.pop(thread)[0]
+                read.end_job(failure)
+                if read.done:
+                    self._finished.notify_all()
 
-    def _take(self) -> Read | None:
+    def _work_on(self, thread: int) -> BaseException | None:
+        """Apart, so that no idle thread holds on to a job and its buffer."""
+        read, job = self._running[thread]
+        try:
+            if not read.failure:
+                job()
+        except BaseException as error:
+            return error
+        return None
+
+    def _take(self, thread: int) -> bool:
         with self._work:
             while not self._closed:
-                if queue := self._turn():
-                    read = queue.popleft()
-                    read.begun = True
-                    self._running[read] = threading.get_ident()
-                    if self._turn():
+                if self._has_work():
+                    if not self._begun and (queue := self._turn()):
+                        read = queue.popleft()
+                        self._begun += [(read, job) for job in read.jobs]
+                        read.begun, read.jobs = True, ()
+                    self._running[thread] = self._begun.popleft()
+                    if self._has_work():
                         self._work.notify()
-                    return read
+                    return True
                 self._work.wait()
-        return None
+        return False
 
     def _forked(self) -> None:
         self._start_afresh()
         self.reader.forked()
-        while self._running:
-            read, _ = self._running.popitem()
-            read.begun = False
-            self._queues[read.priority].appendleft(read)
+        self._begun += self._running.values()
+        self._running.clear()
 
     def close(self) -> None:
         with suppress(ColiError):  # a stalled read is left behind
@@ -194,6 +222,7 @@ class ReadQueue:
             self._closed = True
             for queue in self._queues:
                 queue.clear()
+            self._begun.clear()
             self._work.notify_all()
         self.reader.close()
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import xxhash
 
@@ -182,6 +182,10 @@ class _Scattered(NamedTuple):
     def extents(self) -> list[Extent]:
         tensors = (self.packed[part.tensor.name] for part in self.parts)
         return [extent for tensor in tensors for extent in (tensor.codes, tensor.scales) if extent]
+
+    @property
+    def pieces(self) -> list[Self]:
+        return [self]
 
     def fill(self, disk: Disk, buffer: Bytes) -> None:
         for part in self.parts:

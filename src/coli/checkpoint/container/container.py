@@ -6,7 +6,7 @@ import shlex
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from coli.checkpoint.layout import MANIFEST, Layout, Record
 from coli.checkpoint.precision import Precision
@@ -178,6 +178,10 @@ class _Absent(NamedTuple):
     @property
     def extents(self) -> list[Extent]:
         return []
+
+    @property
+    def pieces(self) -> list[Self]:
+        return [self]
 
     def fill(self, disk: Disk, buffer: Bytes) -> None:
         raise ColiError(f"{self.folder} is a share that lacks {self.name}. Give the whole model.")

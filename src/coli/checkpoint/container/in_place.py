@@ -1,7 +1,7 @@
 """A container that leaves MXFP4 and NVFP4 experts in their published shards, and reads them there."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from numpy.typing import NDArray
 
@@ -66,6 +66,10 @@ class _Published(NamedTuple):
     @property
     def extents(self) -> list[Extent]:
         return _joined(self._matrices())
+
+    @property
+    def pieces(self) -> list[Self]:
+        return [self]
 
     def _matrices(self) -> list[_Matrix]:
         matrices = []

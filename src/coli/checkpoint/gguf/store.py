@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import xxhash
@@ -22,7 +22,7 @@ from coli.compute.encodings import F32, TILE, Encoding
 from coli.compute.quant.ggml import dequantize, repack
 from coli.utils.files import FETCH_AGAIN, reading
 
-BAND_BYTES = 4 << 20  # read at once
+BAND_BYTES = 8 << 20  # read at once; smaller reads leave the drive idle more often
 _SAMPLED_TENSORS = 128
 _GOLDEN = (5**0.5 - 1) / 2
 
@@ -116,6 +116,11 @@ class _Blocks(NamedTuple):
         sources = [source for _, source in self.located()]
         rows = [_extent(source.tensor, source.rows) for source in sources if source.tensor]
         return rows + [_factor_extent(*source.factor) for source in sources if source.factor]
+
+    @property
+    def pieces(self) -> list[Self]:
+        """So one matrix is repacked while the next is read, even if only one expert is missing."""
+        return [self._replace(parts=(part,)) for part in self.parts]
 
     def fill(self, disk: Disk, buffer: Bytes) -> None:
         for part, source in self.located():
