@@ -34,7 +34,7 @@ def refused(source, pattern):
         (WEIGHTS, lambda content: content[:100], "inside its header.*Download"),
         (WEIGHTS, lambda content: content[:-2000], "2 kB shorter.*Download"),
         (WEIGHTS, lambda _: POINTER, "LFS pointer.*git lfs pull"),
-        (WEIGHTS, lambda _: b"GGUF\3" + bytes(99), "GGUF.*original model"),
+        (WEIGHTS, lambda _: b"GGUF\3" + bytes(99), "is a GGUF file. Give that file itself"),
         (WEIGHTS, lambda _: b"PK\3\4" + bytes(99), "PyTorch archive.*original model"),
         (WEIGHTS, lambda _: b"<html>Not found</html>", "not a safetensors file. Download"),
         (WEIGHTS, lambda content: content.replace(b"[301,72]", b"[301,71]"), "embed_tokens.*don't agree"),
@@ -104,9 +104,10 @@ def test_a_dense_model(tmp_path):
 
 
 def test_other_things_than_a_checkpoint(tmp_path):
-    (tmp_path / "model.gguf").write_bytes(b"GGUF" + bytes(99))
-    refused(tmp_path, "only GGUF weights")
-    refused(tmp_path / "model.gguf", "is a GGUF file")
+    (tmp_path / "mmproj.gguf").write_bytes(b"GGUF" + bytes(99))
+    refused(tmp_path, "holds GGUF files, and no safetensors")
+    (tmp_path / "notes").write_text("A model")
+    refused(tmp_path / "notes", "is a file")
     refused(tmp_path / "nothing", "There is no folder")
 
 

@@ -1,4 +1,5 @@
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -48,3 +49,24 @@ def test_an_error_belongs_to_its_read_alone(reads):
     with pytest.raises(ZeroDivisionError):
         reads.finish(reads.run(lambda: 1 / 0))
     reads.finish(reads.run(int))
+
+
+def in_pieces(*fills):
+    return SimpleNamespace(pieces=[SimpleNamespace(fill=lambda *_, fill=fill: fill()) for fill in fills])
+
+
+def test_the_pieces_of_a_prefetch_run_side_by_side(reads):
+    together = threading.Barrier(3, timeout=30)
+    reads.finish(reads.submit(in_pieces(*[together.wait] * 3), None, Priority.PREFETCH))
+
+
+def test_a_read_fails_only_once_no_piece_can_write_to_its_buffer(reads):
+    reads.threads, begun, gate, late = 2, threading.Event(), threading.Event(), []
+    pieces = lambda: (begun.set(), gate.wait(30)), lambda: begun.wait(30) / 0, lambda: late.append(1)
+    read = reads.submit(in_pieces(*pieces), None)
+    reads.finish(reads.run(int))
+    assert read.failure and not (read.done or read.error or reads.cancel(read))
+    gate.set()
+    with pytest.raises(ZeroDivisionError):
+        reads.finish(read)
+    assert not late

@@ -119,7 +119,9 @@ def test_parts_that_are_missing_or_misplaced(parts, tmp_path):
         with pytest.raises(ColiError, match=message):
             Gguf.open(path)
 
-    refused("part 3 of 4, but its name.*MODEL-00001-of-00004", renamed := parts[2].rename(tmp_path / "b.gguf"))
+    refused(
+        "part 3 of 4, but its name.*MODEL-00001-of-00004", renamed := parts[2].rename(tmp_path / "b.gguf")
+    )
     refused("00003-of-00004.gguf is missing. It is a part of a-00001")
     parts[2].write_bytes(parts[1].read_bytes())
     refused("00003-of-00004.gguf says that it is part 2 of 4")

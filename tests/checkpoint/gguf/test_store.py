@@ -1,0 +1,196 @@
+"""A GGUF that runs where it lies, and the container that is made of one."""
+
+import json
+import os
+import shutil
+import sys
+import tracemalloc
+from contextlib import closing
+
+import gguf
+import gguf_files
+import numpy as np
+import psutil
+import pytest
+from support import Notices, contents, random_tokens, same_bits
+
+import coli
+from coli.checkpoint.gguf import store as gguf_store
+from coli.engine.loader.gguf import open_gguf
+from coli.memory.arena import allocate
+from coli.memory.direct import UncachedFile
+from coli.memory.reader import Reader
+from coli.memory.weights import tensor_of
+from coli.utils.errors import ColiError
+from coli.utils.progress import Progress
+
+TOKENS = random_tokens(40)
+CHAT = [{"role": "user", "content": "ab é"}]
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    return gguf_files.write(tmp_path_factory.mktemp("whole") / "a.gguf", layers=5)
+
+
+@pytest.fixture(scope="module")
+def split(tmp_path_factory):
+    """The same weights. Some layers' gate, up and down lie in different parts."""
+    return gguf_files.write(tmp_path_factory.mktemp("split") / "a.gguf", layers=5, in_a_part=11)
+
+
+@pytest.fixture(scope="module")
+def expected(whole):
+    return logits(whole)
+
+
+def logits(model, **settings):
+    with coli.load(model, **settings) as engine:
+        return engine.logits(TOKENS)
+
+
+def matrices(store, record):
+    buffer = allocate(record.size)
+    buffer[:] = 0xFF
+    with closing(Reader("")) as reader:
+        for piece in store.stored(record).pieces[::-1]:
+            piece.fill(reader, buffer)
+    tensors = {
+        part.key: tensor_of(part, buffer[part.start : part.stop]) for part in record.parts if part.tiled
+    }
+    return {key: matrix.take(np.arange(matrix.rows)) for key, matrix in tensors.items()}
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_each_record_has_the_values_that_the_package_reads(tmp_path, monkeypatch, fused):
+    monkeypatch.setattr(gguf_store, "BAND_BYTES", 11_000)
+    path = gguf_files.write(tmp_path / "a.gguf", experts=3, fused=fused)
+    theirs = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(path).tensors}
+    layout = (store := open_gguf(path)[1]).layout
+    assert np.array_equal(matrices(store, layout.outer)["head"], theirs["output.weight"])
+    for layer, records in enumerate(layout.experts):
+        own = {n.split(".")[2]: values for n, values in theirs.items() if n.startswith(f"blk.{layer}.")}
+        if fused:
+            own["ffn_gate_exps"], own["ffn_up_exps"] = np.split(own["ffn_gate_up_exps"], 2, axis=1)
+        for number, record in enumerate(records):
+            for key, values in matrices(store, record).items():
+                assert np.array_equal(values, own[f"ffn_{key}_exps"][number])
+        unpaired = own["attn_q"].reshape(4, -1, 2, 256).swapaxes(1, 2).reshape(256, 256)
+        assert np.array_equal(matrices(store, layout.dense[layer])["q"], unpaired)
+
+
+def test_nvfp4s_factors_go_with_their_experts(tmp_path, monkeypatch):
+    monkeypatch.setattr(gguf_store, "BAND_BYTES", 11_000)
+    factors, name = np.array([0.5, 2, 8], np.float32), "blk.0.ffn_down_exps"
+    add = {"change": lambda writer: writer.add_tensor(f"{name}.scale", factors)}
+    path = gguf_files.write(tmp_path / "a.gguf", ["NVFP4"], layers=1, experts=3, **add)
+    theirs = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(path).tensors}
+    store = open_gguf(path)[1]
+    for number, record in enumerate(store.layout.experts[0]):
+        found = matrices(store, record)
+        assert np.array_equal(found["down"], theirs[f"{name}.weight"][number] * factors[number])
+        assert np.array_equal(found["up"], theirs["blk.0.ffn_up_exps.weight"][number])
+
+
+def test_an_expert_is_three_reads_of_little_more_than_its_bytes(split, monkeypatch):
+    store, sizes, read = open_gguf(split)[1], [], UncachedFile.read_into
+    monkeypatch.setattr(UncachedFile, "read_into", lambda *all: sizes.append(len(all[1])) or read(*all))
+    matrices(store, record := store.layout.experts[2][5])
+    assert len(sizes) == 3 and 0 <= sum(sizes) - store.stored(record).disk_bytes < 3 * 2 * 4096
+
+
+def test_a_large_matrix_passes_through_the_scratch_that_is_counted(tmp_path, monkeypatch):
+    monkeypatch.setattr(gguf_store, "BAND_BYTES", 50_000)
+    store = open_gguf(gguf_files.write(tmp_path / "a.gguf", ["Q8_0"], layers=1, vocabulary=8000))[1]
+    matrices(store, store.layout.dense[0])  # which loads the kernel
+    buffer = allocate(store.layout.outer.size)
+    with closing(Reader("")) as reader:
+        tracemalloc.start()
+        for record in (store.layout.outer, store.layout.dense[0], store.layout.experts[0][0]):
+            store.stored(record).fill(reader, buffer)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak + len(reader._scratch.buffer) <= store.scratch_bytes < len(buffer) / 10
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts with Linux, on a sparse file")
+def test_opening_a_giant_reads_its_header_and_a_few_samples(tmp_path):
+    sizes = {"layers": 4, "experts": 64, "hidden": 8192, "width": 160 * 1024}
+    path = gguf_files.write(tmp_path / "a.gguf", ["Q4_K"], hollow=True, **sizes)
+    before = psutil.Process().io_counters().read_chars
+    store = open_gguf(path)[1]
+    assert psutil.Process().io_counters().read_chars - before < 1e6
+    assert path.stat().st_size > 500e9 and len(store.layout.experts[3]) == 64
+    path.unlink()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"expert_cache": 0}, {"expert_cache": "3MB", "prefetch": True, "threads": 2}, {"direct": False}],
+    ids=str,
+)
+def test_layers_of_unlike_sizes_in_parts_under_any_placement(split, expected, settings):
+    assert np.isfinite(expected).all() and same_bits(logits(split, **settings), expected)
+
+
+def test_the_embedding_on_disk_and_streamed_layers(split, expected):
+    with coli.load(split) as engine:
+        weights = engine.runner.memory.weights
+        held, weights.embedding = weights.embedding, None
+        weights.stream([0, 2, 3])
+        assert same_bits(engine.logits(TOKENS), expected) and not weights.all_resident
+        assert same_bits(weights.embed(np.arange(300)), held.take(np.arange(300)))
+
+
+def test_a_run_writes_only_what_it_learns_and_only_at_home(whole, tmp_path):
+    before = contents(whole.parent)
+    for cached in (0, len(TOKENS) - 1):
+        with coli.load(whole.parent, home=tmp_path, save_state=True) as engine:
+            assert any(map(any, engine.runner.memory._history.usage)) == bool(cached)
+            assert list(engine.generate(TOKENS, max_tokens=2))[-1].stats.cached_tokens == cached
+    assert contents(whole.parent) == before and not (tmp_path / "models").exists()
+
+
+def test_a_fine_tune_with_the_same_header_is_another_model(tmp_path):
+    revisions = [open_gguf(gguf_files.write(tmp_path / f"{n}", seed=n // 2))[1].revision for n in range(3)]
+    assert revisions[0] == revisions[1] != revisions[2]
+
+
+@pytest.mark.parametrize(("how", "message"), [("r+b", "has changed while in use"), ("wb", "cut off")])
+def test_a_file_that_changes_in_use_ends_the_answer(whole, tmp_path, how, message):
+    os.utime(path := shutil.copy(whole, tmp_path / "a.gguf"), (0, 0))
+    with coli.load(path, expert_cache=0) as engine:
+        with path.open(how) as file:
+            file.write(b"G")
+        with pytest.raises(ColiError, match=message):
+            engine.logits(TOKENS)
+
+
+def test_a_plain_mirror_with_one_of_the_parts(split, expected, tmp_path):
+    shutil.copy(sorted(split.parent.iterdir())[2], tmp_path)
+    with coli.load(split, mirror=[tmp_path], disk_weights=[1, 9], expert_cache=0) as engine:
+        assert same_bits(engine.logits(TOKENS), expected)
+        assert all(engine.runner.reader.bytes_by_drive.values())
+
+
+def text_settings(model):
+    with coli.load(model) as engine:
+        return list(engine.tokenizer.encode_chat(CHAT)), engine.stop_ids, engine.sampling, engine.precision
+
+
+def test_a_container_is_the_same_model(split, expected, tmp_path):
+    folder = coli.convert(split, tmp_path, progress=Progress()).folder
+    assert same_bits(logits(folder), expected) and text_settings(folder) == text_settings(split)
+    assert text_settings(folder)[2].repetition_penalty == 1.25
+    assert json.loads((folder / "coli.json").read_text())["format_version"] == 6
+    made = contents(folder)
+    (folder / "experts-001.safetensors").unlink()
+    with pytest.raises(ColiError, match=r"Run `coli convert \S+00001-of-\d+\.gguf \S+`: it redoes"):
+        coli.load(folder)
+    assert coli.convert(split, folder, progress=Notices()).files_written == 1 and contents(folder) == made
+
+
+@pytest.mark.parametrize("option", [{"experts": "q4"}, {"delete_source": True}, {"importance": "file"}])
+def test_a_conversion_changes_neither_the_values_nor_the_file(whole, tmp_path, option):
+    with pytest.raises(ColiError, match="keeps its own types and is only read"):
+        coli.convert(whole, tmp_path, **option)
