@@ -194,6 +194,18 @@ def test_what_changes_nothing_is_passed_over(files):
     assert opened(edited(files["glm"], keys, **spare))[0] == opened(Gguf.open(files["glm"]))[0]
 
 
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("kimi", {"rope.freq_base": 10000.0, "attention.value_length": 74}),
+        ("deepseek", {"nextn_predict_layers": 1, "swiglu_clamp_shexp": None}),  # with no block for a head
+        ("deepseek", {"swiglu_clamp_exp": np.ones(4, np.float32), "rope.freq_base_swa": 160000.0}),
+    ],
+)
+def test_keys_as_published_files_have_them(files, family, keys):
+    assert opened(edited(files[family], keys))[0] == opened(Gguf.open(files[family]))[0]
+
+
 def test_glms_indexers_in_files_that_do_not_list_them(files):
     def indexing(length, without=(), **copies):
         keys = {"attention.indexer.types": None, "context_length": length}

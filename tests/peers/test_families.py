@@ -46,15 +46,9 @@ CASES = {
     "dspark": ("dspark", {"model": [], "dspark-model": ["--dspark"]}),
 }
 DRAFTING = "glm", "glm, head apart", "deepseek", "dspark"
-ALL_FLOATS = (
-    "granite",
-    "granite, fused qkv",
-    "olmoe",
-    "qwen",
-    "qwen, tied, fused qkv",
-    "glm",
-    "glm, head apart",
-)
+IN_FOUR_BITS = "glm, nvfp4", "kimi, mxfp4", "deepseek", "dspark"
+# Kimi's decays pass through a logarithm, and the joint of DeepSeek's MTP head through Q8_0's kernel.
+ROUNDED = {("kimi", "logits"), ("kimi, mxfp4", "logits"), ("deepseek", "drafts")}
 
 
 def deepseek(family, folder):
@@ -142,12 +136,11 @@ def outputs(model, drafts=False, **settings):
 @pytest.mark.parametrize("case", CASES)
 def test_the_converted_model_gives_the_logits_and_drafts_of_its_safetensors(converted, case, tmp_path):
     source, gguf = converted[case]
-    experts = "f32" if case in (*ALL_FLOATS, "kimi") else None  # or as published
+    experts = None if case in IN_FOUR_BITS else "f32"
     container = coli.convert(source, tmp_path, experts=experts, dense="f32", progress=Progress()).folder
     ours, expected = (outputs(model, case in DRAFTING, float_inputs=True) for model in (gguf, container))
-    for got, wanted in zip(ours, expected, strict=True):
-        print(case, error_in_range(got, wanted), same_bits(got, wanted))
-        assert same_bits(got, wanted) if case in ALL_FLOATS else error_in_range(got, wanted) < 1e-4
+    for what, got, wanted in zip(("logits", "drafts"), ours, expected, strict=False):
+        assert error_in_range(got, wanted) < 1e-4 if (case, what) in ROUNDED else same_bits(got, wanted)
 
 
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_K_M"])

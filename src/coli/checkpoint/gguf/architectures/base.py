@@ -110,6 +110,7 @@ class Architecture:
     count: str = "num_experts"  # the field with the number of experts
     width: str = "moe_intermediate_size"  # and with their intermediate size
 
+    inert: ClassVar[tuple[str, ...]] = ()  # how the keys begin that llama.cpp ignores in it
     spare: ClassVar[tuple[str, ...]] = ()  # patterns of the names of tensors that may go unused
     drafts: ClassVar[bool] = False  # whether it may have an MTP head
 
@@ -119,12 +120,10 @@ class Architecture:
         """`head` is a file that holds only the MTP head."""
         metadata = Metadata(gguf)
         fields = {name: metadata.get(*key) for name, key in (KEYS | dict(self.keys)).items()}
-        blocks, drafting = metadata.get("block_count"), metadata.get("nextn_predict_layers", int, 0)
-        if not drafting < blocks <= len(gguf.tensors):
-            raise refusal(gguf, f"counts {blocks - drafting:,} layers, and has {len(gguf.tensors):,} tensors")
-        count, _, width = metadata.shape(EXPERT_NAMES["down"].format(blocks - drafting - 1), 3)
+        layers = _layers(metadata)
+        count, _, width = metadata.shape(EXPERT_NAMES["down"].format(layers - 1), 3)
         fields |= {
-            "num_hidden_layers": blocks - drafting,
+            "num_hidden_layers": layers,
             "vocab_size": metadata.shape(EMBEDDING, 2)[0],
             "tie_word_embeddings": HEAD not in gguf.tensors,
             self.count: count,
@@ -132,7 +131,7 @@ class Architecture:
         }
         fields = dict(self.fixed) | fields
         fields |= self.derived(metadata, fields, head)
-        metadata.check_unread(self.metadata(fields))
+        metadata.check_unread(self.metadata(fields), self.inert)
         return fields
 
     def derived(self, metadata: Metadata, fields: Fields, head: Gguf | None) -> Fields:
@@ -159,10 +158,8 @@ class Architecture:
 
     def drafts_for(self, head: Gguf, gguf: Gguf) -> bool:
         """Whether that file holds an MTP head for this one: the block after the model's last."""
-        metadata = Metadata(gguf)
-        layers = metadata.get("block_count") - metadata.get("nextn_predict_layers", int, 0)
         alike = head.metadata["general.architecture"] == self.name and same_sizes(head, gguf)
-        return alike and has_mtp_head(head, layers)
+        return alike and has_mtp_head(head, _layers(Metadata(gguf)))
 
     # Tensors.
 
@@ -191,6 +188,17 @@ class Architecture:
             name = _BESIDE_LATENTS[key]
         # The converter cuts a matrix into heads, and transposes them, just as coli does.
         return Converted(name.format(block), tensor.head_shape if tensor.heads else tensor.shape)
+
+
+def _layers(metadata: Metadata) -> int:
+    """The blocks may count an MTP head, held or not. Some files announce one that they don't count."""
+    gguf, blocks = metadata.gguf, metadata.get("block_count")
+    layers = blocks - metadata.get("nextn_predict_layers", int, 0)
+    if NAMES["input_norm"].format(layers) in gguf.tensors and not has_mtp_head(gguf, layers):
+        layers = blocks
+    if not 0 < layers <= len(gguf.tensors):
+        raise refusal(gguf, f"counts {layers:,} layers, and has {len(gguf.tensors):,} tensors")
+    return int(layers)
 
 
 def same_sizes(head: Gguf, gguf: Gguf) -> bool:

@@ -38,6 +38,7 @@ def _is_dspark(head: Gguf) -> bool:
 
 class _DeepSeek(Architecture):
     spare = (r"blk\.\d+\.exp_probs_b_vl\.bias", r"conf_proj\..*")  # for images, and for a draft's length
+    inert = ("rope.freq_base_swa",)
     drafts = True
 
     def derived(self, metadata: Metadata, fields: Fields, head: Gguf | None) -> Fields:

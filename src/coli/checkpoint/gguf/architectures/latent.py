@@ -1,6 +1,6 @@
 """Families with multi-head latent attention: GLM-5 and Kimi K3."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,7 +34,8 @@ _CONTEXT_OF_GLM_5_2 = 2**20
 
 
 class _Latent(Architecture):
-    spare = (r"blk\.\d+\.attn_kv_b\.weight",)  # ik_llama.cpp keeps it beside its two halves
+    # ik_llama.cpp keeps it beside its two halves.
+    spare: ClassVar[tuple[str, ...]] = (r"blk\.\d+\.attn_kv_b\.weight",)
 
     def derived(self, metadata: Metadata, fields: Fields, head: Gguf | None) -> Fields:
         return {"qk_nope_head_dim": metadata.get("attention.key_length_mla") - fields["qk_rope_head_dim"]}
@@ -98,6 +99,8 @@ _DELTA_RULE = "num_heads", "head_dim", "short_conv_kernel_size", "gate_lower_bou
 
 
 class _Kimi(_Latent):
+    inert = "rope.", "attention.value_length"  # nothing is rotated, and early files have a wrong length
+
     def derived(self, metadata: Metadata, fields: Fields, head: Gguf | None) -> Fields:
         attends = metadata.by_layer("attention.head_count_kv")
         return super().derived(metadata, fields, head) | {

@@ -88,10 +88,10 @@ class Metadata:
             raise refusal(self.gguf, f"has {tensor} in the shape {shape}, not in {dimensions} dimensions")
         return shape
 
-    def check_unread(self, implied: dict[str, Any]) -> None:
+    def check_unread(self, implied: dict[str, Any], inert: tuple[str, ...]) -> None:
         """What is left must follow from what was read, or change nothing. 0 switches a thing off."""
         for name, given in self.values.items():
-            if name in self._read or name.startswith(_INERT):
+            if name in self._read or name.startswith(_INERT + inert):
                 continue
             value = _for_all_layers(given)
             allowed = (
@@ -115,8 +115,10 @@ class Metadata:
     def _checked(self, name: str, value: Any, kind: type) -> Any:
         if type(value) is int and (kind is float or (kind is bool and value in (0, 1))):
             value = kind(value)
-        fits = type(value) is kind and (kind is not int or 0 <= value < 2**31)
-        if not fits or (kind is float and not math.isfinite(value)):
+        wild = (type(value) is int and not 0 <= value < 2**31) or (
+            type(value) is float and not math.isfinite(value)
+        )
+        if wild or type(value) is not kind:
             raise self._wrong(name, value, _WANTED[kind])
         return value
 
