@@ -9,10 +9,10 @@ import inspect
 import struct
 import sys
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum
 from functools import cached_property
-from typing import Any, get_type_hints
+from typing import Any, NamedTuple, get_type_hints
 
 import numpy as np
 from llvmlite import ir
@@ -51,10 +51,6 @@ def float_word(value: float) -> int:
     return word
 
 
-def word_count(kind: Any) -> int:
-    return 1 + int(getattr(kind, "ndim", 0))
-
-
 def _numba_type(annotation: Any) -> Any:
     if annotation in (int, float):
         return types.int64 if annotation is int else types.float64
@@ -64,11 +60,18 @@ def _numba_type(annotation: Any) -> Any:
     return annotation.__metadata__[0]
 
 
-def _flattened(names: Any, kinds: Any) -> Iterator[tuple[str, Any]]:
+class Parameter(NamedTuple):
+    name: str
+    dtype: np.dtype[Any]
+    ndim: int  # 0 for a number
+    words: slice
+
+
+def _parameters(names: Iterable[str], kinds: Iterable[Any]) -> Iterator[tuple[str, Any]]:
     for name, kind in zip(names, kinds, strict=True):
         if isinstance(kind, types.BaseNamedTuple):
-            yield from _flattened(kind.fields, kind)
-        else:
+            yield from _parameters(kind.fields, kind)
+        elif name != "pool":
             yield name, kind
 
 
@@ -97,18 +100,17 @@ class Operation:
         return {name: _numba_type(parameter.annotation) for name, parameter in parameters.items()}
 
     @cached_property
-    def operands(self) -> list[tuple[str, Any]]:
-        """Each one's name and Numba's type. Named tuples are flattened."""
-        return [each for each in _flattened(self.signature, self.signature.values()) if each[0] != "pool"]
+    def parameters(self) -> list[Parameter]:
+        """A named tuple stands for its fields."""
+        found, first = [], 0
+        for name, kind in _parameters(self.signature, self.signature.values()):
+            dtype, ndim = getattr(kind, "dtype", kind).name, getattr(kind, "ndim", 0)
+            found.append(Parameter(name, np.dtype(dtype), ndim, slice(first, first := first + 1 + ndim)))
+        return found
 
     @cached_property
-    def words(self) -> dict[str, tuple[slice, Any]]:
-        """Those of an operand of each name, and its NumPy type if it is an array."""
-        found, first = {}, 0
-        for name, kind in self.operands:
-            stop = first + word_count(kind)
-            found[name], first = (slice(first, stop), stop > first + 1 and np.dtype(kind.dtype.name)), stop
-        return found
+    def by_name(self) -> dict[str, Parameter]:
+        return {parameter.name: parameter for parameter in self.parameters}
 
     @cached_property
     def entry(self) -> Any:
@@ -124,14 +126,13 @@ class Operation:
     def bind(self, *arguments: Any, owner: object = None) -> "Call":
         """For Python to call it. The arrays must be contiguous, and of the parameters' types."""
         words = array("q")
-        for (name, kind), argument in zip(self.operands, flattened(arguments), strict=True):
-            if isinstance(kind, types.Array):
-                fits = argument.ndim == kind.ndim and argument.dtype == kind.dtype.name
-                if not (fits and argument.flags.c_contiguous):
-                    raise ValueError(f"{self}'s {name} must be a contiguous {kind}")
+        for (name, dtype, ndim, _), argument in zip(self.parameters, flattened(arguments), strict=True):
+            if not ndim:
+                words.append(float_word(argument) if dtype.kind == "f" else argument)
+            elif argument.ndim == ndim and argument.dtype == dtype and argument.flags.c_contiguous:
                 words.extend((argument.ctypes.data, *argument.shape))
             else:
-                words.append(float_word(argument) if isinstance(kind, types.Float) else argument)
+                raise ValueError(f"{self}'s {name} must be contiguous {dtype} with {ndim} axes")
         return Call(self, words, (arguments, owner))
 
 
@@ -147,7 +148,7 @@ class Call:
 
     def __getitem__(self, name: str) -> Any:
         """An integer or an array among the operands."""
-        words, dtype = self._operation.words[name]
+        _, dtype, _, words = self._operation.by_name[name]
         first, *shape = self._words[words]
         return array_at(first, tuple(shape), dtype) if shape else first
 

@@ -5,9 +5,10 @@ is a tensor too, the same for every row. Slices are views, and arithmetic broadc
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -123,7 +124,7 @@ class Graph:
 
 
 class Tensor:
-    __slots__ = ("buffer", "dtype", "graph", "offset", "shape", "strides")
+    __slots__ = ("buffer", "dtype", "graph", "is_dense", "offset", "shape", "strides")
 
     def __init__(
         self,
@@ -142,26 +143,19 @@ class Tensor:
             np.dtype(dtype),
             offset,
         )
-        self.strides = self._dense_strides() if strides is None else strides
+        dense = _dense_strides(shape, self.dtype.itemsize)
+        self.strides = dense if strides is None else strides
+        # Whether a row's values follow each other.
+        self.is_dense = strides is None or all(
+            length == 1 or one == other for length, one, other in zip(shape, dense, strides, strict=True)
+        )
 
     def __repr__(self) -> str:
         return f"Tensor{self.shape}"
 
-    def _dense_strides(self) -> tuple[int, ...]:
-        return tuple(self.dtype.itemsize * math.prod(self.shape[n + 1 :]) for n in range(len(self.shape)))
-
     @property
     def size(self) -> int:
         return math.prod(self.shape)
-
-    @property
-    def is_dense(self) -> bool:
-        """Whether a row's values follow each other."""
-        dense = self._dense_strides()
-        return dense == self.strides or all(
-            length == 1 or one == other
-            for length, one, other in zip(self.shape, dense, self.strides, strict=True)
-        )
 
     @property
     def fills_buffer(self) -> bool:
@@ -230,6 +224,11 @@ class Tensor:
     __radd__, __rmul__ = __add__, __mul__
 
 
+@cache
+def _dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple(itemsize * math.prod(shape[n + 1 :]) for n in range(len(shape)))
+
+
 def apply(code: int, *arguments: Tensor | float) -> Tensor:
     """One step of arithmetic. Lowering joins it with its neighbours."""
     graph = next(each.graph for each in arguments if isinstance(each, Tensor))
@@ -246,16 +245,16 @@ def assign(out: Tensor, formula: Formula) -> None:
     out.graph.add(elementwise.evaluate, formula, out)
 
 
-def tensors_in(operand: Any) -> Iterator[Tensor]:
-    if isinstance(operand, Tensor):
-        yield operand
-    elif isinstance(operand, list | tuple):
-        for item in operand:
-            if isinstance(item, Tensor):
-                yield item
-            elif isinstance(item, list | tuple):
-                yield from tensors_in(item)
+def tensors_in(operands: Iterable[Any]) -> list[Tensor]:
+    """At any depth."""
+    found = []
+    for item in operands:
+        if type(item) is Tensor:
+            found.append(item)
+        elif isinstance(item, (list, tuple)):
+            found += tensors_in(item)
+    return found
 
 
-def graph_of(operand: Any) -> Graph:
-    return next(tensors_in(operand)).graph
+def graph_of(operands: Iterable[Any]) -> Graph:
+    return tensors_in(operands)[0].graph
