@@ -97,6 +97,7 @@ class Executor:
     def bindings(self, tape: Tape) -> _Bindings:
         weights, known = self.memory.weights, self._bindings.get(tape)
         if not known or known.weights is not weights:
+            self._bindings = {key: each for key, each in self._bindings.items() if each.weights is weights}
             known = self._bindings[tape] = _Bindings(tape, weights, self)
         return known
 
@@ -154,6 +155,9 @@ class Run:
                     return False
                 registers[GOES_ON] = 0
                 self._serve(node.on_exit)
+        except BaseException:
+            release(execution.arena)  # the error's traceback may keep it for long
+            raise
         finally:
             self._count(*registers[HITS:FREE])
             registers[HITS:FREE] = _NO_COUNTS

@@ -33,6 +33,7 @@ def _inlined(formula: Formula, out: Tensor, producers: dict[Buffer, Node], gone:
         if isinstance(argument, Tensor) and (producer := producers.get(argument.buffer)):
             inner, result = producer.operands
             alike = argument.fills_buffer and argument.shape == result.shape == out.shape
+            alike &= len(out.shape) <= 2  # with more, the two may not agree on which axes to join
             if alike and _values(inner) + sum(map(_values, arguments)) <= elementwise.MOST_VALUES:
                 arguments[n] = inner
                 gone.add(producer)

@@ -73,6 +73,7 @@ def _dropping_unwanted_rows(graph: Graph, nodes: list[Node]) -> tuple[list[Node]
                 {tensor.buffer: tensor for tensor in tensors_in([node.operands for node in some])}
                 for some in (nodes[:at], nodes[at:])
             )
+            before |= {buffer: tensor for buffer, tensor in after.items() if buffer.base is not None}
             before.pop(graph.slots.buffer, None)
             live = [
                 tensor
