@@ -5,8 +5,8 @@ A vector is 64 bytes on every CPU. LLVM cuts it into the registers that the CPU 
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial, reduce
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
 from llvmlite import binding, ir
 from numba.core import cgutils
@@ -14,7 +14,6 @@ from numba.core import cgutils
 from coli.compute.cpu.jit import TARGET
 
 LANES, CACHE_LINE = 16, 64
-SMALL_WEIGHT, SMALL_RUN = 16, 4  # with a bias of 16, so many pairs of products still add up in 16 bits
 i8, i16, i32, i64, f32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 BYTES, SHORTS = ir.VectorType(i8, 4 * LANES), ir.VectorType(i16, 2 * LANES)
 INTS, FLOATS = ir.VectorType(i32, LANES), ir.VectorType(f32, LANES)
@@ -47,8 +46,25 @@ def filled(kind: ir.VectorType, value: float) -> ir.Constant:
     return kind([value] * kind.count)
 
 
+class Dots(NamedTuple):
+    """How an instruction set multiplies weights of some range by int8 inputs."""
+
+    bias: int = 0  # what it wants added to each weight
+    short_run: int = 0  # if its sums have 16 bits, how many quads they can take before they are `widened`
+    signed: bool = True  # the weights, with their bias
+
+    @property
+    def zero(self) -> ir.Constant:
+        return (SHORTS if self.short_run else INTS)(None)
+
+
+def _bias(levels: Sequence[int]) -> int:
+    """The power of two, or 0, that leaves none of them negative."""
+    return 1 << (-min(levels) - 1).bit_length() if min(levels) < 0 else 0
+
+
 class Generic:
-    """Plain vector IR, which runs anywhere. The tuned sets replace `bias`, `lookup` and `dot`."""
+    """Plain vector IR, which runs anywhere. The tuned sets replace `lookup` and the dot products."""
 
     name: ClassVar[str] = "generic"
     needs: ClassVar[frozenset[str]] = frozenset()
@@ -57,7 +73,6 @@ class Generic:
     rows: ClassVar[tuple[int, ...]] = (2, 1)
     attention_blocks: ClassVar[dict[int, int]] = {2: 1, 1: 1}  # by a number of queries, one of vectors
     lane_rows: ClassVar[tuple[int, ...]] = (3, 1)
-    small_bias: ClassVar[int] = 0  # what `small_dots` wants added to each weight
     shifted: ClassVar[ir.VectorType] = INTS  # the narrowest lanes that shift quickly
     # For panels.py: the blocks, and from how many rows on.
     panel_rows: ClassVar[tuple[int, ...]] = ()
@@ -67,9 +82,8 @@ class Generic:
         self.b = builder
 
     @staticmethod
-    def bias(seven_bits: bool) -> int:
-        """What `dot` wants added to each weight, given whether the weights fit seven bits."""
-        return 0
+    def dots(levels: Sequence[int]) -> Dots:
+        return Dots()
 
     def lookup(self, table: Sequence[int], codes: ir.Value) -> ir.Value:
         """table[code] for each byte."""
@@ -79,17 +93,28 @@ class Generic:
             choices = [self.b.select(is_set, choices[i + 1], choices[i]) for i in range(0, len(choices), 2)]
         return choices[0]
 
-    def dot(self, total: ir.Value, weights: ir.Value, inputs: ir.Value, seven_bits: bool) -> ir.Value:
+    def dot(self, total: ir.Value, weights: ir.Value, inputs: ir.Value, dots: Dots) -> ir.Value:
         """Add to each 32-bit lane the products of its four weight bytes and four input bytes, exactly."""
         (w_low, w_high), (x_low, x_high) = (self._split_lanes(v, SHORTS) for v in (weights, inputs))
         pairs = self.b.add(self.b.mul(w_low, x_low), self.b.mul(w_high, x_high))
         return self.b.add(total, self.b.add(*self._split_lanes(pairs, INTS)))
 
-    def small_dots(self, total: ir.Value, weights: list[ir.Value], inputs: list[ir.Value]) -> ir.Value:
-        """`dot` for up to SMALL_RUN vectors, of weights no larger than SMALL_WEIGHT."""
-        for weight, value in zip(weights, inputs, strict=True):
-            total = self.dot(total, weight, value, True)
-        return total
+    def pair_dot(self, left: ir.Value, right: ir.Value) -> ir.Value:
+        """In each 32-bit lane, the sum of the products of its two int16."""
+        lows, highs = zip(self._split_lanes(left, INTS), self._split_lanes(right, INTS), strict=True)
+        return self.b.add(self.b.mul(*lows), self.b.mul(*highs))
+
+    def half_of(self, pairs: ir.Value, half: int) -> ir.Value:
+        """The first or the second int16 of each lane."""
+        return self._split_lanes(pairs, INTS)[half]
+
+    def sub_scale(self, pairs: ir.Value, half: int) -> ir.Value:
+        """`half_of`, as `widened` takes it."""
+        return self.half_of(pairs, half)
+
+    def widened(self, sums: ir.Value, sub_scale: ir.Value | None = None) -> ir.Value:
+        """What `dot` has added up, in 32 bits."""
+        return sums if sub_scale is None else self.b.mul(sums, sub_scale)
 
     @classmethod
     def wants_panels(cls, codebook: Sequence[int]) -> bool:
@@ -203,43 +228,41 @@ class Avx2(Generic):
     rows: ClassVar[tuple[int, ...]] = (4, 2, 1)
     attention_blocks: ClassVar[dict[int, int]] = {6: 1, 4: 1, 2: 2, 1: 4}
     lane_rows: ClassVar[tuple[int, ...]] = (6, 2, 1)
-    small_bias = SMALL_WEIGHT
     panel_rows: ClassVar[tuple[int, ...]] = (2, 1)
 
     @staticmethod
-    def bias(seven_bits: bool) -> int:
+    def dots(levels: Sequence[int]) -> Dots:
         # vpmaddubsw takes unsigned weights, and two products of 8 bits by 8 would saturate it.
-        return 64 if seven_bits else 0
+        quads = 128 // (max(levels) + _bias(levels))
+        return Dots(_bias(levels), min(8, 1 << quads.bit_length() - 1), False) if quads else Dots(0, 1)
 
     def lookup(self, table: Sequence[int], codes: ir.Value) -> ir.Value:
         return self.by_halves("llvm.x86.avx2.pshuf.b", BYTES, BYTES(list(table) * (64 // len(table))), codes)
 
-    def dot(self, total: ir.Value, weights: ir.Value, inputs: ir.Value, seven_bits: bool) -> ir.Value:
-        if not seven_bits:  # move each weight's sign onto its input
+    def dot(self, total: ir.Value, weights: ir.Value, inputs: ir.Value, dots: Dots) -> ir.Value:
+        if dots.signed:  # move each weight's sign onto its input
             inputs = self.by_halves("llvm.x86.avx2.psign.b", BYTES, inputs, weights)
             weights = self.by_halves("llvm.x86.avx2.psign.b", BYTES, weights, weights)
-        return self.b.add(total, self.widened(self.pairs(weights, inputs)))
+        return self.b.add(total, self.pairs(weights, inputs))
 
     def pairs(self, unsigned: ir.Value, signed: ir.Value) -> ir.Value:
         """The products of bytes, with neighbours added in 16 bits."""
         return self.by_halves("llvm.x86.avx2.pmadd.ub.sw", SHORTS, unsigned, signed)
 
-    def widened(self, shorts: ir.Value) -> ir.Value:
-        """Neighbours added in 32 bits."""
-        return self.by_halves("llvm.x86.avx2.pmadd.wd", INTS, shorts, filled(SHORTS, 1))
+    def pair_dot(self, left: ir.Value, right: ir.Value) -> ir.Value:
+        return self.by_halves("llvm.x86.avx2.pmadd.wd", INTS, left, right)
 
-    def small_dots(self, total: ir.Value, weights: list[ir.Value], inputs: list[ir.Value]) -> ir.Value:
-        def summed(*halves: ir.Value) -> ir.Value:
-            shorts, ints = ir.VectorType(i16, LANES), ir.VectorType(i32, LANES // 2)
-            pairs = zip(halves[: len(weights)], halves[len(weights) :], strict=True)
-            products = (self.call("llvm.x86.avx2.pmadd.ub.sw", shorts, *pair) for pair in pairs)
-            return self.call("llvm.x86.avx2.pmadd.wd", ints, reduce(self.b.add, products), filled(shorts, 1))
+    def sub_scale(self, pairs: ir.Value, half: int) -> ir.Value:
+        return self.pick(pairs, [lane // 2 * 2 + half for lane in range(SHORTS.count)])
 
-        return self.b.add(total, self._on_halves(summed, *weights, *inputs))
+    def widened(self, sums: ir.Value, sub_scale: ir.Value | None = None) -> ir.Value:
+        return self.pair_dot(
+            sums, filled(SHORTS, 1) if sub_scale is None else self.b.bitcast(sub_scale, SHORTS)
+        )
 
     @classmethod
     def wants_panels(cls, codebook: Sequence[int]) -> bool:
-        return max(map(abs, codebook), default=0) > SMALL_WEIGHT  # `small_dots` does better
+        return 16 < max(map(abs, codebook), default=0) <= 64  # smaller weights have long runs without them
 
     def by_halves(self, name: str, result: ir.VectorType, *arguments: ir.Value) -> ir.Value:
         kind = ir.VectorType(result.element, result.count // 2)
@@ -249,18 +272,17 @@ class Avx2(Generic):
 class AvxVnni(Avx2):
     name = "avx-vnni"
     needs = Avx2.needs | {"avxvnni"}
-    small_bias = 128
-    small_dots = Generic.small_dots
+    sub_scale, widened = Generic.sub_scale, Generic.widened
 
     @classmethod
     def wants_panels(cls, codebook: Sequence[int]) -> bool:
         return False
 
     @staticmethod
-    def bias(seven_bits: bool) -> int:
-        return 128
+    def dots(levels: Sequence[int]) -> Dots:
+        return Dots(_bias(levels), signed=False)
 
-    def dot(self, total: ir.Value, weights: ir.Value, inputs: ir.Value, seven_bits: bool) -> ir.Value:
+    def dot(self, total: ir.Value, weights: ir.Value, inputs: ir.Value, dots: Dots) -> ir.Value:
         return self.by_halves("llvm.x86.avx512.vpdpbusd.256", INTS, total, weights, inputs)
 
 
@@ -275,8 +297,11 @@ class Avx512Vnni(AvxVnni):
     def lookup(self, table: Sequence[int], codes: ir.Value) -> ir.Value:
         return self.call("llvm.x86.avx512.pshuf.b.512", BYTES, BYTES(list(table) * (64 // len(table))), codes)
 
-    def dot(self, total: ir.Value, weights: ir.Value, inputs: ir.Value, seven_bits: bool) -> ir.Value:
+    def dot(self, total: ir.Value, weights: ir.Value, inputs: ir.Value, dots: Dots) -> ir.Value:
         return self.call("llvm.x86.avx512.vpdpbusd.512", INTS, total, weights, inputs)
+
+    def pair_dot(self, left: ir.Value, right: ir.Value) -> ir.Value:
+        return self.call("llvm.x86.avx512.pmaddw.d.512", INTS, left, right)
 
 
 class Neon(Generic):
@@ -297,7 +322,7 @@ class Neon(Generic):
             partial(self.call, "llvm.aarch64.neon.tbl1.v16i8", entries.type, entries), codes
         )
 
-    def dot(self, total: ir.Value, weights: ir.Value, inputs: ir.Value, seven_bits: bool) -> ir.Value:
+    def dot(self, total: ir.Value, weights: ir.Value, inputs: ir.Value, dots: Dots) -> ir.Value:
         dot = partial(self.call, "llvm.aarch64.neon.sdot.v4i32.v16i8", ir.VectorType(i32, 4))
         return self._by_quarters(dot, total, weights, inputs)
 

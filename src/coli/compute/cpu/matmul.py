@@ -5,10 +5,10 @@ import numpy as np
 from coli.compute.cpu.intrinsics import address_of, call, stack, view
 from coli.compute.cpu.isa import LANES, NATIVE, Generic
 from coli.compute.cpu.jit import Bytes, Floats, IntRows, Ints, Rows, helper, kernel
-from coli.compute.cpu.microkernels import tile_product
 from coli.compute.cpu.operation import EXIT, NEXT, Category, operation
 from coli.compute.cpu.panels import MOST_ROWS
 from coli.compute.cpu.thread_pool import ceil_div, parallel_for, task, task_size, thread_pool
+from coli.compute.cpu.tile_product import tile_product
 from coli.compute.cpu.vector import (
     absolute,
     evens_first,
@@ -20,11 +20,12 @@ from coli.compute.cpu.vector import (
     splat,
     store,
 )
-from coli.compute.encodings import TILE, Encoding
+from coli.compute.encodings import SUB_SUMS, SUPER_GROUP, TILE, Encoding
 
 # What compiled code knows of a matrix is a row of integers with these fields.
 ROUTINE, GROUP, INPUT_BYTES, INTEGER_INPUTS, GROUPS, TILES, TILE_BYTES, START, FACTOR, FIELDS = range(10)
 ROW_CHUNK = MOST_ROWS  # rows that go through the weights together, while their inputs stay in the cache
+_SUMS_OF_16, _SUMS_OF_32 = SUB_SUMS[16], SUB_SUMS[32]
 
 
 def describe(
@@ -111,6 +112,21 @@ class ActivationQuantizer:
 
 
 @helper
+def _place(n: int) -> int:
+    """Of a sub-group's sum."""
+    return n & 8 | n << 1 & 6 | n >> 2 & 1
+
+
+@helper
+def _note_sum(group: int, n: int, minus_sum: int) -> None:
+    """Of the nth sixteen inputs."""
+    sixteens, thirty_twos = view(group + _SUMS_OF_16, 16, np.int16), view(group + _SUMS_OF_32, 8, np.int16)
+    sixteens[_place(n)] = minus_sum
+    if n & 1:
+        thirty_twos[_place(n >> 1)] = minus_sum + sixteens[_place(n - 1)]
+
+
+@helper
 def quantize_activations(matrix: Ints, x: Floats, out: int) -> None:
     """Write floats at `out` as the matrix's routine reads them: padded, and for integer weights as int8."""
     size = matrix[GROUP]
@@ -132,6 +148,8 @@ def quantize_activations(matrix: Ints, x: Floats, out: int) -> None:
             codes = nearest(load(x, start + i) * factor) if taint == 0 else splat(0)
             store(view(address, size, np.int8), i, evens_first(codes))
             total += codes
+            if size == SUPER_GROUP:
+                _note_sum(address, i // LANES, -np.int32(lane_sum(codes)))
         view(address + size, 1, np.float32)[0] = top / np.float32(127) + taint
         view(address + size + 4, 1, np.int32)[0] = -np.int64(lane_sum(total))
 

@@ -1,12 +1,12 @@
 """Products for many rows, on CPUs whose registers hold too few of them to make unpacking worth its while.
 
 A strip of a tile is unpacked once, into a panel that stays in the first cache, and all rows pass over it.
-The sums go on from strip to strip, so each output sees the operations of `microkernels.py`, in their order.
+The sums go on from strip to strip, so each output sees the operations of `tile_product.py`, in their order.
 """
 
 from llvmlite import ir
 
-from coli.compute.cpu.isa import BYTES, CACHE_LINE, FLOATS, INTS, LANES, Generic, f32, i64
+from coli.compute.cpu.isa import BYTES, CACHE_LINE, FLOATS, INTS, LANES, Dots, Generic, f32, i64
 from coli.compute.cpu.unpacking import Unpacker
 from coli.compute.encodings import Encoding
 
@@ -75,7 +75,7 @@ class PanelProduct:
         with isa.loop(0, QUADS) as quad:
             vector = isa.load(isa.at(weights, quad, VECTOR), BYTES)
             for row, total in zip(rows, sums, strict=True):
-                b.store(isa.dot(b.load(total), vector, isa.quad(row, quad), True), total)
+                b.store(isa.dot(b.load(total), vector, isa.quad(row, quad), Dots()), total)
 
     def _unpack(self, strip: ir.Value, count: ir.Value) -> None:
         isa = self.isa

@@ -20,7 +20,7 @@ _LONGEST = VECTOR + 4
 
 class ShortSums(PanelProduct):
     isa: Avx2
-    bias, input_bytes = Avx2.bias(seven_bits=True), 2 * VECTOR
+    bias, input_bytes = 64, 2 * VECTOR
 
     def keep(self, target: ir.Value, values: ir.Value) -> None:
         isa, b = self.isa, self.b

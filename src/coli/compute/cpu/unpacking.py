@@ -2,19 +2,20 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
 
 from llvmlite import ir
 
-from coli.compute.cpu.isa import BYTES, FLOATS, HALF_BITS, INTS, LANES, Generic, filled, i8, i64
+from coli.compute.cpu.isa import BYTES, FLOATS, HALF_BITS, INTS, LANES, SHORTS, Generic, filled, i8, i64
 from coli.compute.encodings import E4M3, E8M0, QUADS, Encoding, Field
 from coli.compute.trellis import codes_of, first_chain
 
+VECTOR = 4 * LANES  # in bytes
 # What the sums of a matrix with byte scales are off by: codebooks count halves, and E4M3 is read as float16.
 UNITS = {E8M0: 0.5, E4M3: 0.5 * 256}
 _SCALE_BYTES = ir.VectorType(i8, LANES)
 
 Quad = tuple[ir.Value, list[ir.Value]]  # its number in the group, and each tile's weights
+Meanwhile = Callable[[ir.Value, int], None]  # is told each step of a loop, and how many there are
 
 
 def _operation(name: str) -> Callable[["_Words", "_Words | int"], "_Words"]:
@@ -34,66 +35,118 @@ class _Words:
     __lshift__, __rshift__ = _operation("shl"), _operation("lshr")
 
 
+def _quads(bits: int, count: int) -> list[list[Field]]:
+    """Where so many quads lie, which must be whole runs."""
+    run, vectors = QUADS[bits], len(QUADS[bits]) * bits // 8
+    return [
+        [field._replace(vector=field.vector + n * vectors) for field in quad]
+        for n in range(count // len(run))
+        for quad in run
+    ]
+
+
+def idle(_step: ir.Value, _steps: int) -> None:
+    pass
+
+
 class Unpacker:
-    def __init__(self, isa: Generic, encoding: Encoding, least_run: int = 2) -> None:
-        """A step of its loop has at least `least_run` quads."""
+    def __init__(self, isa: Generic, encoding: Encoding, least_quads: int = 2) -> None:
+        """A step of its loop has at least so many quads, and whole sub-groups."""
         self.isa, self.b, self.encoding = isa, isa.b, encoding
-        run, vectors = QUADS[encoding.code_bits], len(QUADS[encoding.code_bits]) * encoding.code_bits // 8
-        self._run = [
-            [field._replace(vector=field.vector + n * vectors) for field in quad]
-            for n in range(max(1, (8 if encoding.trellis else least_run) // len(run)))
-            for quad in run
-        ]
-        self.steps = encoding.group // (4 * len(self._run))
+        sub_group = encoding.sub_scales.group if encoding.sub_scales else 0
+        self.step_quads = max(
+            least_quads, len(QUADS[encoding.code_bits]), 8 * encoding.trellis, sub_group // 4
+        )
+        self._chains: dict[ir.Value, ir.Value] = {}  # by a block, the variable that its trellis goes on from
 
-    def quads(
-        self, blocks: list[ir.Value], bias: int, meanwhile: Callable[[ir.Value], None] = lambda _step: None
-    ) -> Iterator[Quad]:
+    @property
+    def steps(self) -> int:
+        return self.encoding.group // (4 * self.step_quads)
+
+    def quads(self, blocks: list[ir.Value], bias: int, meanwhile: Meanwhile = idle) -> Iterator[Quad]:
         """Emits the loop over a group, whose weights come with `bias` added."""
-        isa, size = self.isa, self.encoding.code_bytes // self.steps
-        chains = [self._first_chain(block) for block in blocks] if self.encoding.trellis else []
-        with isa.loop(0, self.steps) as step:
-            meanwhile(step)
-            starts = [isa.at(block, step, size) for block in blocks]
-            words = [[self._words(isa.at(start, at)) for at in range(0, size, 4 * LANES)] for start in starts]
-            for tile, chain in enumerate(chains):
-                earlier = _Words(self.b, self.b.load(chain))
-                self.b.store(words[tile][0].value, chain)
-                words[tile] = codes_of(earlier, *words[tile])
-            for quad, fields in enumerate(self._run):
-                number = isa.at(i64(quad), step, len(self._run))
-                yield number, [self._weights(own, fields, bias) for own in words]
+        self._chains = {block: self._first_chain(block) for block in blocks if self.encoding.trellis}
+        with self.isa.loop(0, self.steps) as step:
+            meanwhile(step, self.steps)
+            for quad, weights in enumerate(zip(*(self.step(own, step, bias) for own in blocks), strict=True)):
+                yield self.isa.at(i64(quad), step, self.step_quads), list(weights)
 
-    def _words(self, address: ir.Value) -> _Words:
-        return _Words(self.b, self.isa.load(address, INTS))
+    def step(self, block: ir.Value, step: ir.Value, bias: int) -> Iterator[ir.Value]:
+        """The weights of that step's quads."""
+        isa, b, encoding, size = self.isa, self.b, self.encoding, self.encoding.code_bytes // self.steps
+        words = self._words(isa.at(isa.at(block, encoding.sub_scale_bytes), step, size), size)
+        if encoding.trellis:
+            earlier = _Words(b, b.load(self._chains[block]))
+            b.store(words[0].value, self._chains[block])
+            words = codes_of(earlier, *words)
+        for fields in _quads(encoding.code_bits, self.step_quads):
+            codes = self._codes(words, fields)
+            if encoding.even_levels:
+                yield b.add(codes, filled(BYTES, bias + min(encoding.codebook, default=0)))
+            else:
+                yield isa.lookup([level + bias for level in encoding.codebook], codes)
+
+    def _words(self, address: ir.Value, size: int) -> list[_Words]:
+        return [
+            _Words(self.b, self.isa.load(self.isa.at(address, at), INTS)) for at in range(0, size, VECTOR)
+        ]
 
     def _first_chain(self, block: ir.Value) -> ir.Value:
-        scales = self.isa.load(self.isa.at(block, self.encoding.code_bytes), HALF_BITS)
+        scales = self.isa.load(self.isa.at(block, self.encoding.scales_start), HALF_BITS)
         return self.isa.variable(first_chain(_Words(self.b, self.b.zext(scales, INTS))).value)
 
-    def _weights(self, words: list[_Words], fields: list[Field], bias: int) -> ir.Value:
-        b, codebook, codes = self.b, self.encoding.codebook, BYTES(None)
+    def _codes(self, words: list[_Words], fields: list[Field]) -> ir.Value:
+        b, kind, codes = self.b, self.isa.shifted, BYTES(None)
         for vector, shift, width, low in fields:
-            moved = b.lshr(
-                b.bitcast(words[vector].value, self.isa.shifted), filled(self.isa.shifted, shift - low)
-            )
+            move = b.lshr if shift >= low else b.shl
+            moved = move(b.bitcast(words[vector].value, kind), filled(kind, abs(shift - low)))
             codes = b.or_(codes, b.and_(b.bitcast(moved, BYTES), filled(BYTES, 2**width - 1 << low)))
-        if all(level + 1 == following for level, following in pairwise(codebook)):
-            return b.add(codes, filled(BYTES, bias + min(codebook, default=0)))
-        return self.isa.lookup([level + bias for level in codebook], codes)
+        return codes
+
+    def sub_scales(self, block: ir.Value) -> tuple[list[ir.Value], list[ir.Value]]:
+        """They and any sub-minimums, as pairs of int16 in the order of `SUB_SUMS`, and without the unit."""
+        b, sub, size = self.b, self.encoding.sub_scales, self.encoding.sub_scale_bytes
+        assert sub
+        words, count = self._words(block, size), self.encoding.group // sub.group // 2
+        quads = [self._codes(words, fields) for fields in _quads(sub.bits, 8 * size // VECTOR // sub.bits)]
+        pairs = [
+            b.and_(b.lshr(b.bitcast(quad, SHORTS), filled(SHORTS, shift)), filled(SHORTS, 0xFF))
+            for evens_and_odds in zip(quads[::2], quads[1::2], strict=True)
+            for shift in (0, 8)
+            for quad in evens_and_odds
+        ]
+        scales = [
+            b.add(b.mul(own, filled(SHORTS, sub.step)), filled(SHORTS, sub.lowest)) for own in pairs[:count]
+        ]
+        return scales, pairs[count:]
 
     def scales(self, block: ir.Value) -> ir.Value:
-        isa, b, start = self.isa, self.b, self.isa.at(block, self.encoding.code_bytes)
+        isa, b, start = self.isa, self.b, self.isa.at(block, self.encoding.scales_start)
         if self.encoding.scale_bytes == 4:
             return isa.load(start, FLOATS)
         if self.encoding.scale_bytes == 2:
-            return isa.from_halves(isa.load(start, HALF_BITS))
+            scales, sub = isa.from_halves(isa.load(start, HALF_BITS)), self.encoding.sub_scales
+            return b.fmul(scales, filled(FLOATS, sub.unit)) if sub and sub.unit != 1 else scales
         stored = isa.load(start, _SCALE_BYTES)
         if self.encoding.byte_scales == E4M3:  # a float16 with one more bit of exponent, which stays clear
             moved = b.shl(b.sext(stored, HALF_BITS), filled(HALF_BITS, 7))
             return isa.from_halves(b.and_(moved, filled(HALF_BITS, 0xBF80)))
         exponents = b.shl(b.zext(stored, INTS), filled(INTS, 23))  # but byte 0 is a subnormal, not zero
         return b.bitcast(isa.call("llvm.smax.v16i32", INTS, exponents, filled(INTS, 1 << 22)), FLOATS)
+
+    def minimums(self, block: ir.Value) -> ir.Value:
+        start = self.isa.at(block, self.encoding.scales_start + 2 * LANES)
+        return self.isa.from_halves(self.isa.load(start, HALF_BITS))
+
+
+def in_order(pairs: list[ir.Value]) -> Iterator[tuple[ir.Value, int]]:
+    """For each sub-group in turn, the pair that has its number, and which of the two it is."""
+    for eight in range(0, len(pairs), 4):
+        yield from ((pair, half) for half in (0, 1) for pair in pairs[eight : eight + 4])
+
+
+def unpacker_of(isa: Generic, encoding: Encoding, least_quads: int = 2) -> Unpacker:
+    return Unpacker(isa, encoding, least_quads)
 
 
 def finished(isa: Generic, encoding: Encoding, total: ir.Value, factor: ir.Value) -> ir.Value:

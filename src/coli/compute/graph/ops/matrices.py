@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -39,14 +40,8 @@ class Linear:
     def embed(self) -> Tensor:
         """The weights' row for each of the batch's tokens."""
         graph, out = self.graph, self.graph.empty(self.columns)
-        matrix = 0 if self.encoding.trellis else graph.register(self.key)  # those codes depend on each other
+        routine = partial(embedding.row_reader, self.encoding)
         graph.add(
-            embedding.embed,
-            matrix,
-            self.rows,
-            embedding.decoding_of(self.encoding),
-            graph.slots,
-            out,
-            on_exit=self,
+            embedding.embed, graph.register(self.key), self.rows, routine, graph.slots, out, on_exit=self
         )
         return out

@@ -1,0 +1,109 @@
+"""The generator of one group's products, for some tiles and some rows of inputs: [row][tile]."""
+
+from collections.abc import Iterator
+from itertools import chain, islice
+
+from llvmlite import ir
+
+from coli.compute.cpu.columns import Columns
+from coli.compute.cpu.isa import FLOATS, INTS, SHORTS, Generic, f32, filled, i32, i64
+from coli.compute.cpu.unpacking import VECTOR, Meanwhile, Quad, in_order, unpacker_of
+from coli.compute.encodings import SUB_SUMS, Encoding
+
+Cells = list[list[ir.Value]]
+
+
+class FloatProduct:
+    """Of float inputs. Multiplies and adds are rounded separately, as on a GPU."""
+
+    def __init__(self, isa: Generic, encoding: Encoding) -> None:
+        self.isa, self.b, self._columns = isa, isa.b, Columns(isa, encoding)
+
+    def emit(self, w: list[ir.Value], x: list[ir.Value], meanwhile: Meanwhile) -> Cells:
+        isa, b = self.isa, self.b
+        sums = [[isa.variable(FLOATS(None)) for _ in w] for _ in x]
+        for column, weights in self._columns.levels(w, meanwhile):
+            for row, row_sums in zip(x, sums, strict=True):
+                value = isa.splat(isa.load(isa.at(row, column, 4), f32))
+                for weight, total in zip(weights, row_sums, strict=True):
+                    b.store(b.fadd(b.load(total), b.fmul(weight, value)), total)
+        return [[self._columns.scaled(w[n], b.load(total)) for n, total in enumerate(row)] for row in sums]
+
+
+class IntegerProduct:
+    """Of int8 inputs. Sums are exact over the whole group, sub-scales included, before they become floats."""
+
+    def __init__(self, isa: Generic, encoding: Encoding) -> None:
+        self.isa, self.b, self.encoding, self._sub = isa, isa.b, encoding, encoding.sub_scales
+        self._dots = isa.dots(encoding.codebook or (-128, 127))
+        quads = (self._sub or encoding).group // 4
+        # So many quads' products are added up before they join the group's sum.
+        self._run = min(self._dots.short_run or (quads if self._sub else 1), quads)
+        self._unpacker = unpacker_of(isa, encoding, max(self._run, 4 if encoding.group < 64 else 2))
+        if self._sub:
+            self._table_bytes = encoding.group // self._sub.group * VECTOR
+            self._tables = isa.scratch(isa.tiles * self._table_bytes)  # each tile's sub-scales
+
+    def emit(self, w: list[ir.Value], x: list[ir.Value], meanwhile: Meanwhile) -> Cells:
+        isa, b = self.isa, self.b
+        pairs = [self._unpacker.sub_scales(block) if self._sub else ([], []) for block in w]
+        for tile, (scales, _) in enumerate(pairs):
+            for n, (pair, half) in enumerate(in_order(scales)):
+                isa.store(self._sub_scale(tile, i64(n)), isa.sub_scale(pair, half))
+        bias = filled(INTS, self._dots.bias)
+        sums = [[isa.variable(b.mul(self._minus_sum(row, own), bias)) for own, _ in pairs] for row in x]
+        quads = self._unpacker.quads(w, self._dots.bias, meanwhile)
+        for first in quads:
+            self._add_run(sums, x, first, islice(quads, self._run - 1))
+        return self._floats(w, x, sums)
+
+    def _sub_scale(self, tile: int, number: ir.Value) -> ir.Value:
+        return self.isa.at(self.isa.at(self._tables, tile, self._table_bytes), number, VECTOR)
+
+    def _minus_sum(self, row: ir.Value, factors: list[ir.Value]) -> ir.Value:
+        """Of a row's inputs. With sub-groups, each counts as often as its factor says."""
+        isa = self.isa
+        if not self._sub:
+            return isa.splat(isa.load(isa.at(row, self.encoding.group + 4), i32))
+        total, sums = INTS(None), isa.at(row, SUB_SUMS[self._sub.group])
+        for n, pair in enumerate(factors):
+            total = self.b.add(total, isa.pair_dot(pair, self.b.bitcast(isa.quad(sums, n), SHORTS)))
+        return total
+
+    def _add_run(self, sums: Cells, x: list[ir.Value], first: Quad, rest: Iterator[Quad]) -> None:
+        isa, b, dots = self.isa, self.b, self._dots
+        direct = not (self._sub or dots.short_run)
+        runs = [[b.load(total) if direct else dots.zero for total in row] for row in sums]
+        for quad, weights in chain([first], rest):
+            for row, own in zip(x, runs, strict=True):
+                inputs = isa.quad(row, quad)
+                own[:] = [
+                    isa.dot(run, weight, inputs, dots) for run, weight in zip(own, weights, strict=True)
+                ]
+        for tile in range(len(first[1])):
+            scale = None
+            if self._sub:
+                scale = isa.load(self._sub_scale(tile, b.udiv(first[0], i64(self._sub.group // 4))), INTS)
+            for totals, own in zip(sums, runs, strict=True):
+                total = own[tile] if direct else b.add(b.load(totals[tile]), isa.widened(own[tile], scale))
+                b.store(total, totals[tile])
+
+    def _floats(self, w: list[ir.Value], x: list[ir.Value], sums: Cells) -> Cells:
+        isa, b, unpacker = self.isa, self.b, self._unpacker
+        input_scales = [isa.splat(isa.load(isa.at(row, self.encoding.group), f32)) for row in x]
+        cells: Cells = [[] for _ in x]
+        for tile, block in enumerate(w):
+            scales = unpacker.scales(block)
+            if self.encoding.minimum:
+                minimums, factors = (
+                    unpacker.minimums(block),
+                    unpacker.sub_scales(block)[1] if self._sub else [],
+                )
+            for row, totals, input_scale, own in zip(x, sums, input_scales, cells, strict=True):
+                total = b.sitofp(b.load(totals[tile]), FLOATS)
+                if self.encoding.minimum:
+                    offset = b.fmul(b.sitofp(self._minus_sum(row, factors), FLOATS), minimums)
+                    own.append(b.fmul(b.fsub(b.fmul(total, scales), offset), input_scale))
+                else:
+                    own.append(b.fmul(total, b.fmul(scales, input_scale)))
+        return cells
