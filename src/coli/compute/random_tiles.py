@@ -6,7 +6,9 @@ from numpy.typing import NDArray
 from coli.compute.encodings import E4M3, Encoding
 
 
-def random_tiles(encoding: Encoding, rows: int, columns: int, random: np.random.Generator) -> NDArray[np.uint8]:
+def random_tiles(
+    encoding: Encoding, rows: int, columns: int, random: np.random.Generator
+) -> NDArray[np.uint8]:
     """Any codes, with scales over several powers of two that give weights of about 0.1."""
     size, shape = encoding.size(rows, columns), encoding.tiled_shape(rows, columns)
     if not encoding.quantized:

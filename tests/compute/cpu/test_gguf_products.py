@@ -50,7 +50,9 @@ def reference(matrix, x):
 
 
 def random_matrix(encoding, isa=NATIVE):
-    return Matrix(random_tiles(encoding, ROWS, COLUMNS, np.random.default_rng(0)), encoding, ROWS, COLUMNS, isa)
+    return Matrix(
+        random_tiles(encoding, ROWS, COLUMNS, np.random.default_rng(0)), encoding, ROWS, COLUMNS, isa
+    )
 
 
 def inputs(count):

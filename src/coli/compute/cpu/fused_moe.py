@@ -3,6 +3,7 @@
 Outputs are added in 64-bit fixed point, so the order in which experts arrive can't change a bit.
 """
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from coli.compute.cpu.matmul import (
     FIELDS,
     GROUP,
     INPUT_BYTES,
+    INTEGER_INPUTS,
     ROW_CHUNK,
     START,
     TILES,
@@ -36,7 +38,7 @@ LARGEST_TERM = 2.0**24  # so that 128 of them can't overflow
 _GATE, _UP, _DOWN = range(3)
 _BIAS, EXPERT_FIELDS = FIELDS, FIELDS + 1  # after a matrix's own
 _SLAB = 256  # outputs that a task holds at once, for each row
-_LEAST_SLAB = 64  # still whole groups
+_LEAST_SLAB = 64  # or a group of the down matrix, if that is larger
 _SLAB_TILES, _SLAB_VALUES = _SLAB // TILE, _SLAB * ROW_CHUNK
 
 
@@ -54,8 +56,15 @@ class Projection(NamedTuple):
 Form = tuple[Projection, ...]  # gate, up and down. An expert without a gate has its up there too.
 
 
+def quantized_bytes(encodings: Sequence[Encoding], hidden: int, width: int) -> tuple[int, int]:
+    """Of a row, for gate and up, which share it if they can; and of an intermediate, for down."""
+    gate, up, down = encodings
+    inputs = {encoding.input_format: encoding.activation_bytes(hidden) for encoding in (gate, up)}
+    return sum(inputs.values()), down.activation_bytes(width)
+
+
 class ExpertLayout:
-    """The shape of a layer's experts, and the form of each. All must take the same quantised activations."""
+    """The shape of a layer's experts, and the form of each. Forms must agree in the inputs that they take."""
 
     def __init__(self, forms: list[Form], hidden: int, width: int, activation: Activation) -> None:
         shapes = (width, hidden), (width, hidden), (hidden, width)
@@ -66,18 +75,16 @@ class ExpertLayout:
             ]
             for form in set(forms)
         }
-        encodings = [matrix.encoding for form in described for matrix in form]
-        if len({(encoding.group, encoding.integer_inputs) for encoding in encodings}) > 1:
-            raise ValueError(f"{set(encodings)} can't share their inputs")
+        if len({tuple(matrix.encoding.input_format for matrix in form) for form in described}) > 1:
+            raise ValueError(f"{set(forms)} can't share their inputs")
         self.forms, self.experts, self.hidden, self.width = forms, len(forms), hidden, width
         self.activation, self.activate = activation, activation.address
         self.fields = np.array([matrix for form in forms for matrix in described[form]])  # three an expert
         self.size = max(
             matrix.stop(*shape) for form in described for shape, matrix in zip(shapes, form, strict=True)
         )
-        self.input_bytes, self.intermediate_bytes = (
-            encodings[0].activation_bytes(n) for n in (hidden, width)
-        )
+        encodings = [matrix.encoding for matrix in forms[0]]
+        self.input_bytes, self.intermediate_bytes = quantized_bytes(encodings, hidden, width)
 
 
 class Moe(NamedTuple):
@@ -89,7 +96,7 @@ class Moe(NamedTuple):
     x: Rows
     topk_ids: IntRows
     topk_weights: Rows
-    inputs: int  # the address of x, quantised
+    inputs: int  # the address of x, quantised for gate, and then for up if that takes it otherwise
     intermediates: int  # and of a quantised row for each pair (row * k + rank), in the order of `pairs`
     sums: IntRows  # in fixed point: [rows, hidden + 1]. The last column flags a NaN.
     pairs: IntRows  # flat, and sorted by expert: e's are pairs[bounds[e] : bounds[e + 1]]
@@ -241,6 +248,14 @@ def _pairs(moe: Moe) -> Ints:
     return pairs
 
 
+@helper
+def _inputs(moe: Moe, matrix: int) -> int:
+    """The address of the rows for _GATE or for _UP."""
+    gate, own = moe.fields[_GATE], moe.fields[matrix]
+    shares = gate[GROUP] == own[GROUP] and gate[INTEGER_INPUTS] == own[INTEGER_INPUTS]
+    return moe.inputs + (0 if shares else len(moe.x) * activation_bytes(gate))
+
+
 @operation(Category.EXPERTS)
 def begin(pool: Ints, moe: Moe, hits: HitCounts) -> int:
     """Sort and quantise the rows. It exits unless the cache has all their experts."""
@@ -248,7 +263,8 @@ def begin(pool: Ints, moe: Moe, hits: HitCounts) -> int:
     moe.counts[0], moe.counts[1] = count, 0
     if count < 0:
         return EXIT
-    quantize_rows(pool, moe.fields[_GATE], 1, moe.x, moe.inputs)
+    for matrix in range(_UP + (_inputs(moe, _UP) != moe.inputs)):
+        quantize_rows(pool, moe.fields[matrix], 1, moe.x, _inputs(moe, matrix))
     size = task_size(pool, len(moe.x), 4)
     parallel_for(pool, ceil_div(len(moe.x), size), _clear_some(size, moe.sums))
     found = find_all(hits, moe.experts[:count], moe.addresses)
@@ -282,11 +298,10 @@ def _gate_up(index: int, size: int, moe: Moe) -> None:
     intermediates = moe.intermediates + slab * size // down[GROUP] * down[INPUT_BYTES]
     for first in range(bounds[expert], bounds[expert + 1], ROW_CHUNK):
         rows = addresses[: min(ROW_CHUNK, bounds[expert + 1] - first)]
-        for i in range(len(rows)):
-            rows[i] = moe.inputs + pairs[first + i] // k * activation_bytes(fields[_GATE])
-        _project(own[_GATE], record, tile, columns, rows, gate)
-        if has_gate:
-            _project(own[_UP], record, tile, columns, rows, up)
+        for matrix in range(_UP + has_gate):
+            for i in range(len(rows)):
+                rows[i] = _inputs(moe, matrix) + pairs[first + i] // k * activation_bytes(fields[matrix])
+            _project(own[matrix], record, tile, columns, rows, up if matrix == _UP else gate)
         for i in range(len(rows)):
             intermediate = gate[i * _SLAB : i * _SLAB + columns]
             call(moe.activation, (address_of(intermediate), ups + 4 * i * _SLAB, columns))
@@ -339,7 +354,7 @@ def add(pool: Ints, moe: Moe) -> int:
     jobs, slab = moe.counts[1], _SLAB  # memory is faster in long runs
     if not jobs:
         return EXIT
-    while slab > _LEAST_SLAB and jobs * moe.width < 4 * pool[THREADS] * slab:
+    while slab > max(_LEAST_SLAB, moe.fields[_DOWN, GROUP]) and jobs * moe.width < 4 * pool[THREADS] * slab:
         slab //= 2
     parallel_for(pool, jobs * ceil_div(moe.width, slab), _gate_up(slab, moe), len(moe.sums) == 1)
     tiles = moe.fields[_DOWN, TILES]
