@@ -18,7 +18,7 @@ from coli.compute.gpu import Launch, discovery
 from coli.compute.gpu.allocator import DeviceAllocator
 from coli.compute.gpu.jobs import Jobs
 from coli.compute.gpu.selection import UNKNOWN_VRAM
-from coli.compute.gpu.selftest import random_tiles
+from coli.compute.random_tiles import random_tiles
 from coli.compute.speeds import timed
 from coli.engine.loader.sources import config_path
 from coli.tools.benchmark import bench

@@ -15,8 +15,9 @@ from coli.compute.gpu import Device, discovery
 from coli.compute.gpu.allocator import DeviceAllocator
 from coli.compute.gpu.experts import DeviceExperts
 from coli.compute.gpu.matrix import DeviceMatrix
-from coli.compute.gpu.selftest import random_expert, random_tiles
+from coli.compute.gpu.selftest import random_expert
 from coli.compute.gpu.speeds import GpuSpeeds, Rates
+from coli.compute.random_tiles import random_tiles
 from coli.utils.errors import ColiError
 
 CPU = Rates(20e9, 500e9)

@@ -40,6 +40,7 @@ from coli.compute.graph.ops.experts import ExpertLayer
 from coli.compute.graph.tape import Tape
 from coli.compute.quant.quantize import quantize
 from coli.compute.quant.retile import retile
+from coli.compute.random_tiles import random_tiles
 from coli.utils.errors import ColiError
 from coli.utils.progress import Progress
 
@@ -131,12 +132,14 @@ def _checked_conversion(encoding: Encoding) -> Matrix:
 
 @cache
 def _check_matrix(encoding: Encoding) -> None:
-    matrix = _checked_conversion(encoding)
+    if encoding.only_in_gguf:
+        matrix = Matrix(random_tiles(encoding, 40, 512, np.random.default_rng(0)), encoding, 40, 512)
+    else:
+        matrix = _checked_conversion(encoding)
     decoded = matrix.take(np.arange(matrix.rows))
     tokens = [*range(matrix.rows)][::-7]
-    if not encoding.trellis:
-        rows = standalone.evaluate(lambda graph: standalone.linear(graph, matrix).embed(), tokens=tokens)
-        _expect(f"{encoding.name} embeddings", rows, decoded[tokens])
+    rows = standalone.evaluate(lambda graph: standalone.linear(graph, matrix).embed(), tokens=tokens)
+    _expect(f"{encoding.name} embeddings", rows, decoded[tokens])
     sizes = 127 * 0.3 ** (np.arange(matrix.columns, dtype=np.float32) // 64)  # for each run of short_sums.py
     x = np.rint(sizes * np.tanh(_random(_ROWS, matrix.columns)))
     x[:, ::16] = 127  # whole numbers with this peak in every group pass through int8 unchanged

@@ -10,11 +10,12 @@ from coli.compute.cpu.activations import Activation
 from coli.compute.cpu.fused_moe import ExpertLayout, Form, FusedMoe, Projection
 from coli.compute.cpu.jit import Bytes, Rows
 from coli.compute.cpu.matmul import Matrix
-from coli.compute.encodings import E4M3, Encoding
+from coli.compute.encodings import Encoding
 from coli.compute.gpu import Device, DeviceFailure
 from coli.compute.gpu.allocator import DeviceAllocator
 from coli.compute.gpu.experts import DeviceExperts
 from coli.compute.gpu.matrix import DeviceMatrix
+from coli.compute.random_tiles import random_tiles
 from coli.utils.progress import Progress
 
 _WORK_BYTES = 1 << 18
@@ -36,23 +37,6 @@ def check_device(
         for check in checks:
             check()
             advance(1)
-
-
-def random_tiles(encoding: Encoding, rows: int, columns: int, random: np.random.Generator) -> Bytes:
-    """Any codes, with scales over several powers of two that give weights of about 0.1."""
-    size, shape = encoding.size(rows, columns), encoding.tiled_shape(rows, columns)
-    if not encoding.quantized:
-        return (0.1 * random.standard_normal(size // 4, np.float32)).view(np.uint8)
-    data, end = random.integers(256, size=size, dtype=np.uint8), size - encoding.factor_bytes
-    scales = encoding.scales(data[:end].reshape(shape))
-    if encoding.byte_scales:
-        scales[:] = random.integers(*((0, 40) if encoding.byte_scales == E4M3 else (119, 124)), scales.shape)
-    else:
-        scales[:] = (
-            random.standard_normal(scales.shape) ** 3 / 30 / max(map(abs, encoding.codebook), default=128)
-        )
-    data[end:].view(np.float32)[:] = 0.7
-    return data
 
 
 def random_expert(

@@ -35,6 +35,18 @@ class Fitted(NamedTuple):
     vram: VramPlan
 
 
+def _not_for_gpus(layout: Layout) -> str:
+    if names := sorted(each.name for each in layout.precision.encodings if each.only_in_gguf):
+        return ", ".join(names)
+    for layer in layout.experts_in_use(drafts=True):
+        if (
+            len({part.encoding.input_format for record in layer[:1] for part in record.parts if part.tiled})
+            > 1
+        ):
+            return "experts whose matrices take different inputs"
+    return ""
+
+
 @dataclass(frozen=True)
 class Planner:
     """Its plans first look for GPUs, since their drivers take RAM."""
@@ -61,7 +73,10 @@ class Planner:
 
         kind, home = settings.device, settings.home_folder
         search = GpuSearch(kind, settings.vram, self.budget, size, precision.experts, check, home, progress)
-        search.run()
+        if lacking := _not_for_gpus(layout):
+            search.forgo(f"The model runs on the CPU, since coli has no GPU kernels for {lacking}.")
+        else:
+            search.run()
         return search
 
     def for_run(self, rss_before: int, in_transit: int = 0) -> Fitted:

@@ -70,7 +70,7 @@ class ExpertLayer(NamedTuple):
     number: int
     experts: int
     width: int
-    encoding: Encoding  # any that takes their inputs
+    encodings: Encoding | tuple[Encoding, ...]  # of any one's gate, up and down
     activation: Activation
 
     def table(self, graph: Graph) -> tuple[int, int]:
@@ -93,13 +93,15 @@ class Routed:
     def __init__(self, layer: ExpertLayer, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> None:
         if topk_ids.shape != topk_weights.shape:
             raise ValueError(f"the ids {topk_ids} and the weights {topk_weights} don't agree")
-        graph, k, size = x.graph, topk_ids.size, layer.encoding.activation_bytes
+        graph, k = x.graph, topk_ids.size
+        encodings = layer.encodings if isinstance(layer.encodings, tuple) else (layer.encodings,) * 3
+        row_bytes, intermediate_bytes = fused_moe.quantized_bytes(encodings, x.size, layer.width)
         self._join, self._sums = Join(layer, k), graph.empty(x.size + 1, dtype=np.int64)
         fields = graph.register((layer, "fields")), 3 * layer.experts, fused_moe.EXPERT_FIELDS
         self._operands = (
             *(fields, layer.width, lambda: layer.activation.address),
             *(x.contiguous(), topk_ids, topk_weights.contiguous()),
-            *(graph.empty(n, dtype=np.uint8) for n in (size(x.size), k * size(layer.width))),
+            *(graph.empty(n, dtype=np.uint8) for n in (row_bytes, k * intermediate_bytes)),
             *(self._sums, graph.empty(k, dtype=np.int64)),
             *(
                 graph.empty(n, dtype=np.int64, by_row=False)
