@@ -39,10 +39,8 @@ def _not_for_gpus(layout: Layout) -> str:
     if names := sorted(each.name for each in layout.precision.encodings if each.only_in_gguf):
         return ", ".join(names)
     for layer in layout.experts_in_use(drafts=True):
-        if (
-            len({part.encoding.input_format for record in layer[:1] for part in record.parts if part.tiled})
-            > 1
-        ):
+        formats = {part.encoding.input_format for first in layer[:1] for part in first.parts if part.tiled}
+        if len(formats) > 1:
             return "experts whose matrices take different inputs"
     return ""
 
