@@ -63,11 +63,12 @@ class Planner:
         records = [record for layer in layout.experts_in_use(drafts=True) for record in layer]
         precision, size = layout.precision, needs_of(self.model).dense
         size += sum(record.size for record in records)
+        activation = self.model.activation()  # through `self`, a cycle would keep a closed model's memory
 
         def check(device: Device) -> None:
             of_experts = {part.encoding for record in records for part in record.parts if part.tiled}
             biased = any(not record.parts[-1].tiled for record in records)
-            check_device(device, precision.encodings, of_experts, self.model.activation(), biased, progress)
+            check_device(device, precision.encodings, of_experts, activation, biased, progress)
 
         kind, home = settings.device, settings.home_folder
         search = GpuSearch(kind, settings.vram, self.budget, size, precision.experts, check, home, progress)
