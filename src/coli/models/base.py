@@ -136,8 +136,10 @@ class Model(ABC, Generic[C]):
 
     def expert_layer(self, number: int) -> ExpertLayer:
         records = self.layout.experts_in_use(self.drafts)[number]
-        up = records[0].part("up")
-        return ExpertLayer(number, len(records), up.tensor.matrix_shape[0], up.encoding, self.activation())
+        parts = {part.key: part for part in records[0].parts}
+        up, down = parts["up"], parts["down"]
+        encodings = parts.get("gate", up).encoding, up.encoding, down.encoding
+        return ExpertLayer(number, len(records), up.tensor.matrix_shape[0], encodings, self.activation())
 
     def experts(self, w: Layer, h: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Routed:
         """Reads begin here."""

@@ -70,7 +70,7 @@ class ExpertLayer(NamedTuple):
     number: int
     experts: int
     width: int
-    encodings: Encoding | tuple[Encoding, ...]  # of any one's gate, up and down
+    encodings: tuple[Encoding, Encoding, Encoding]  # of any one's gate, up and down
     activation: Activation
 
     def table(self, graph: Graph) -> tuple[int, int]:
@@ -94,8 +94,7 @@ class Routed:
         if topk_ids.shape != topk_weights.shape:
             raise ValueError(f"the ids {topk_ids} and the weights {topk_weights} don't agree")
         graph, k = x.graph, topk_ids.size
-        encodings = layer.encodings if isinstance(layer.encodings, tuple) else (layer.encodings,) * 3
-        row_bytes, intermediate_bytes = fused_moe.quantized_bytes(encodings, x.size, layer.width)
+        row_bytes, intermediate_bytes = fused_moe.quantized_bytes(layer.encodings, x.size, layer.width)
         self._join, self._sums = Join(layer, k), graph.empty(x.size + 1, dtype=np.int64)
         fields = graph.register((layer, "fields")), 3 * layer.experts, fused_moe.EXPERT_FIELDS
         self._operands = (
