@@ -36,10 +36,7 @@ def gguf_spec(metadata: Mapping[str, Any], name: str, model_type: object) -> Tok
         ordinary, merges, ignore_merges=pre.ignore_merges, byte_fallback=pre.model == "characters"
     )
     _set_pipeline(backend, pre)
-    adds_bos = text.get("add_bos_token", bool)
-    if pre is GEMMA4 or (pre.add_bos if adds_bos is None else adds_bos):  # early Gemma files deny it
-        if (bos := text.token_id("bos")) is None:
-            raise text.damaged("every text is to begin with a token that it doesn't name")
+    if (bos := _prefix(text, pre)) is not None:
         backend.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[("bos", bos)])
     encode = _by_ranks(text, ordinary) if pre.model == "ranks" else _by_merges(backend)
     return TokenizerSpec(
@@ -63,6 +60,14 @@ def _pre_tokenizer(text: TextMetadata) -> PreTokenizer:
     raise UnknownTokenizer(
         f"{text.name} {what}, so it can't read or write text. {remedy}, or run the original model."
     )
+
+
+def _prefix(text: TextMetadata, pre: PreTokenizer) -> int | None:
+    bos, stated = text.token_id("bos"), text.get("add_bos_token", bool)
+    if stated and bos is None:
+        raise text.damaged("every text is to begin with a token that it doesn't name")
+    by_default = stated is None or pre is GEMMA4  # whose early files deny it wrongly
+    return bos if stated or (by_default and pre.add_bos) else None
 
 
 def _tokens(text: TextMetadata) -> tuple[dict[str, int], dict[int, AddedToken]]:
