@@ -58,7 +58,11 @@ class Hub:
 
     def environment(self, scratch):
         return {
-            **{name: value for name, value in os.environ.items() if not name.startswith("HF_")},
+            **{
+                name: value
+                for name, value in os.environ.items()
+                if not name.startswith(("HF_", "LLAMA_CACHE"))
+            },
             "HF_ENDPOINT": self.url,
             "HF_HOME": str(scratch / "hub"),
             "COLI_HOME": str(scratch / "home"),
@@ -81,6 +85,7 @@ class Hub:
             monkeypatch.setattr(owner, name, value)
         for name in ("no_proxy", "COLI_HOME"):
             monkeypatch.setenv(name, self.env[name])
+        monkeypatch.delenv("LLAMA_CACHE", raising=False)
         monkeypatch.setenv("HF_TOKEN", "made-up")
 
     def entry(self, folder, name):
@@ -97,7 +102,7 @@ class Hub:
 @cache
 def _hashes(path, size, _date):
     """Git's, and for weights their SHA-256. Git holds only a pointer to those."""
-    if path.suffix == ".safetensors":
+    if path.suffix in (".safetensors", ".gguf"):
         with path.open("rb") as file:
             sha256 = hashlib.file_digest(file, "sha256").hexdigest()
         blob = f"version https://git-lfs.github.com/spec/v1\noid sha256:{sha256}\nsize {size}\n".encode()

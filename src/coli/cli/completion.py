@@ -11,6 +11,7 @@ from typer import Context
 from typer.models import ParameterInfo
 
 from coli.utils.errors import ColiError
+from coli.utils.model_names import hub_id_of
 from coli.utils.progress import Progress
 from coli.utils.settings import DEFAULT_MODEL, Settings
 
@@ -40,7 +41,7 @@ def models(context: Context, incomplete: str) -> list[str]:
     names = {DEFAULT_MODEL}
     with suppress(ColiError, OSError):
         kept = (folder.name for folder in (_settings(context).home_folder / "models").glob("*--*"))
-        names |= {name.replace("--", "/", 1) for name in kept if not _OF_A_FOLDER.fullmatch(name)}
+        names |= {hub_id_of(name) for name in kept if not _OF_A_FOLDER.fullmatch(name)}
     return sorted(names)
 
 

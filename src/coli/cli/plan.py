@@ -33,7 +33,7 @@ def plan(
         str | None,
         Argument(
             metavar="CONFIG",
-            help="A config.json, or a model's folder or hub id. Default: --model.",
+            help="A config.json, or a model's folder, GGUF file or hub id. Default: --model.",
             autocompletion=models,
         ),
     ] = None,
@@ -89,6 +89,7 @@ def plan(
             *_gpu_lines(result),
             *_speed_lines(result),
             *_cluster_lines(result),
+            *_quant_lines(result),
             *(f"\n{reason}" for reason in result.not_predicted),
         ]
         print(printable("\n".join(lines)), flush=True)
@@ -148,14 +149,16 @@ def _gpu_lines(result: "Forecast") -> Iterator[str]:
 
 def _speed_lines(result: "Forecast") -> list[str]:
     estimate, free, tokens = result.estimate, result.free_disk_bytes, result.prompt_tokens
-    room = "there already" if free is None else f"{format_size(free)} is free"
     lacking, needed = result.disk_bytes - result.present_bytes, result.needed_disk_bytes
+    free = free if lacking else None
+    room = "there already" if free is None else f"{format_size(free)} is free"
+    step, elsewhere = ("downloaded", "set LLAMA_CACHE") if result.quants else ("converted", "convert")
     if free is not None and free < needed:
-        room = f"only {room}: free some, or convert to another drive"
+        room = f"only {room}: free some, or {elsewhere} to another drive"
     if free is not None and format_size(needed) != format_size(lacking):
         room = f"its conversion needs {format_size(needed)} while it runs, and {room}"
     elif free is not None and result.present_bytes:
-        room = f"{format_size(lacking)} is yet to be converted, and {room}"
+        room = f"{format_size(lacking)} is yet to be {step}, and {room}"
     missed = format_size(estimate.decode_bytes_per_token)
     reads = f"{estimate.hit_rate:.0%} hits, {missed} read for each token"
     prompt = f"for {tokens:,} tokens, bound by {estimate.prompt_bottleneck}"
@@ -176,6 +179,20 @@ def _speed_lines(result: "Forecast") -> list[str]:
 
 def _speed(tokens: float) -> str:
     return f"{tokens:.{0 if tokens >= 10 else 2}f} tok/s"
+
+
+def _quant_lines(result: "Forecast") -> Iterator[str]:
+    if not result.quants:
+        return
+    yield "\nQuantisations, predicted"
+    width = max(len(quant.name) for quant in result.quants)
+    for quant in result.quants:
+        remark = f"can't run: {quant.refusal}"
+        if estimate := quant.estimate:
+            remark = f"{_speed(estimate.decode_tok_s):>11}   {estimate.hit_rate:.0%} hits, bound by "
+            remark += f"{estimate.bottleneck}; long prompt {format_duration(estimate.prompt_seconds)}"
+        notes = "; downloaded" * quant.downloaded + "; shown above" * quant.chosen
+        yield _row(quant.name.ljust(width), format_size(quant.size_bytes), remark + notes)
 
 
 def _cluster_lines(result: "Forecast") -> Iterator[str]:

@@ -18,6 +18,7 @@ from coli.checkpoint.colibri import supplement
 from coli.checkpoint.container.container import JOURNAL, LOCK
 from coli.checkpoint.container.integrity import FIRST_SEEN
 from coli.checkpoint.conversion import recorded
+from coli.checkpoint.gguf.quants import parts_of
 from coli.checkpoint.hf.expert_index import EXPERT_INDEX
 from coli.checkpoint.hf.spool import SPOOL
 from coli.checkpoint.layout import MANIFEST
@@ -29,7 +30,7 @@ from coli.engine.prefix_cache.files import PAGES
 from coli.memory.learning import history
 from coli.text.conversations import store as conversations
 from coli.utils.errors import ColiError
-from coli.utils.model_names import HASH
+from coli.utils.model_names import HASH, hub_id_of
 from coli.utils.progress import Progress
 from coli.utils.settings import Settings
 from coli.utils.units import counted
@@ -85,7 +86,7 @@ def _through_link(place: Path, find: _Finder) -> Iterator[StoredItem]:
     if not place.is_symlink():
         yield from find(place)
     elif not place.exists():
-        name = place.name.replace("--", "/", 1)
+        name = hub_id_of(place.name)
         yield StoredItem(name, 0, place.lstat().st_mtime, _broken(place), link=place)
     else:
         for item in find(place):
@@ -119,7 +120,8 @@ def _files(
             if not path.is_symlink():
                 own += path.stat().st_size
             elif path.exists():
-                linked += sum(each.stat().st_size for each in (path, *path.rglob("*")) if each.is_file())
+                parts = (path.parent / part for part in parts_of(str(path.readlink())))
+                linked += sum(each.stat().st_size for each in (*parts, *path.rglob("*")) if each.is_file())
             else:
                 broken.append(_broken(path))
     if dates:
@@ -182,7 +184,7 @@ def _model(folder: Path) -> Iterator[StoredItem]:
         yield from _files(manifest.source, paths, about, partial(FileLock, folder / LOCK, 0), tidy)
     elif "--" in folder.name and (link := folder / "snapshot").is_symlink():
         about = "a link into the hub's cache, which `hf cache` manages"
-        yield from _files(folder.name.replace("--", "/", 1), [link], about, then=tidy)
+        yield from _files(hub_id_of(folder.name), [link], about, then=tidy)
 
 
 def _is_automatic(folder: Path, source: str) -> bool:

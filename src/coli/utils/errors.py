@@ -16,6 +16,13 @@ class ContextOverflow(ColiError):
         self.tokens, self.ctx = tokens, ctx
 
 
+class OnlyGguf(ColiError):
+    """A hub id that was taken for a checkpoint's stands for GGUF files."""
+
+    def __init__(self, model: str) -> None:
+        super().__init__(f"{model} is a GGUF model, which has no config.json. Give the original model.")
+
+
 class EngineFailure(ColiError):
     """The model or the machine is at fault, and not what was asked."""
 

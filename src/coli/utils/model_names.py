@@ -1,13 +1,30 @@
-"""The ways in which a user names a model: a folder, a link to one, a hub id in any case, or a hub URL."""
+"""The ways in which a user names a model: a folder, a link to one, a hub id in any case, or a hub URL.
+
+A hub id may end in a colon and the name of a quantisation in GGUF.
+"""
 
 import re
 from pathlib import Path
 
 from coli.utils.errors import ColiError
 
-HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
+HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}(:\w[\w./+-]{0,199})?", re.ASCII)
 HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")  # of a commit or a file
 _URL = re.compile(r"(https?|hf)://|(www\.)?(huggingface|hf)\.co/[^/]+/", re.IGNORECASE)
+
+
+def split_quant(hub_id: str) -> tuple[str, str | None]:
+    repository, _, quant = hub_id.partition(":")
+    return repository, quant or None
+
+
+def folder_name_of(hub_id: str) -> str:
+    return hub_id.replace("/", "--").replace(":", "@")
+
+
+def hub_id_of(folder_name: str) -> str:
+    repository, at, quant = folder_name.partition("@")
+    return repository.replace("--", "/", 1) + ":" * len(at) + quant.replace("--", "/")
 
 
 def without_url(name: str) -> str:
@@ -16,19 +33,21 @@ def without_url(name: str) -> str:
         return name
     from huggingface_hub import constants, errors, parse_hf_uri  # slow to import, and seldom needed
 
+    page, _, quant = name.rpartition(":") if re.search(r"/[^/:]+/[^/:]+:[\w.-]+$", name) else (name, "", "")
     try:
-        uri = parse_hf_uri(name, constants.ENDPOINT)
+        uri = parse_hf_uri(page, constants.ENDPOINT)
     except (errors.HfUriError, ValueError):
         uri = None
     if not uri or uri.type != "model":
         raise ColiError(f"{name} is not a model's page on the hub. Give a folder, or a hub id: owner/name.")
-    in_folder = uri.path_in_repo and not re.fullmatch(r"[^/]+\.\w+", uri.path_in_repo)
+    quant = uri.path_in_repo if uri.path_in_repo.endswith(".gguf") else quant
+    in_folder = uri.path_in_repo and not quant and not re.fullmatch(r"[^/]+\.\w+", uri.path_in_repo)
     if in_folder or uri.revision not in (None, constants.DEFAULT_REVISION):
         raise ColiError(
             f"{name} names a revision or a folder, and coli takes a hub model's {constants.DEFAULT_REVISION} "
             f"as a whole. Give {uri.id}, or fetch it with `hf download` and give the folder."
         )
-    return uri.id
+    return f"{uri.id}:{quant}" if quant else uri.id
 
 
 def require_linked(path: Path) -> None:

@@ -1,6 +1,7 @@
 """A model on the Hugging Face hub. What is fetched whole goes into the hub client's own cache."""
 
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatch
 from functools import partial
@@ -14,16 +15,16 @@ from huggingface_hub.utils import httpx, validate_repo_id  # type: ignore[attr-d
 from coli.checkpoint.hf.download import Connections, Links, NoRanges, gated
 from coli.checkpoint.hf.fetch import lacking_bytes
 from coli.checkpoint.hf.folder import INDEX, SINGLE_FILE, require_safetensors, weight_files
-from coli.checkpoint.hf.hub_cache import HubCache
+from coli.checkpoint.hf.hub_cache import HubCache, gguf_caches
 from coli.checkpoint.hf.retries import FAILURES, Retries, reason_of, status_of
 from coli.checkpoint.hf.shards import RemoteFile, Span
 from coli.checkpoint.layout import MANIFEST
 from coli.checkpoint.safetensors import Header, parse_header, read_header
 from coli.checkpoint.sidecars import CONFIG, SIDECARS
 from coli.compute.cpu.jit import Bytes
-from coli.utils.errors import ColiError
+from coli.utils.errors import ColiError, OnlyGguf
 from coli.utils.files import FETCH_AGAIN, MAX_SMALL_FILE_BYTES, require_space
-from coli.utils.model_names import HASH
+from coli.utils.model_names import HASH, split_quant
 from coli.utils.progress import Advance, Progress
 from coli.utils.units import format_size
 
@@ -31,24 +32,16 @@ _SMALL_FILES = (*SIDECARS, INDEX, MANIFEST)
 _NO_CONNECTION = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError, httpx.UnsupportedProtocol)
 
 
-class Repository:
-    """One revision of a model: its small files, fetched at once, and its weights on request."""
+class RepositoryFiles(ABC):
+    """The files of one revision: listed at once, and fetched on request."""
 
-    def __init__(
-        self,
-        name: str,
-        revision: str | None = None,
-        progress: Progress | None = None,
-        long_waits: bool = True,
-        unused: Callable[[Path], tuple[str, ...]] = lambda _folder: (),
-    ) -> None:
-        """Unless `long_waits`, trouble is given seconds to pass, not minutes.
+    MOVES_THE_CACHE = "HF_HOME"
 
-        `unused` tells from the small files which tensors need not be fetched.
-        """
-        self.name, self._progress, self._unused_in = name, progress or Progress(), unused
-        self._retries, self._checked = Retries(self._progress, long_waits), set[str]()
-        self._offline = False
+    def __init__(self, name: str, revision: str | None, progress: Progress, long_waits: bool) -> None:
+        """Unless `long_waits`, trouble is given seconds to pass, not minutes."""
+        self.name, self._progress = name, progress
+        self._retries, self._checked = Retries(progress, long_waits), set[str]()
+        self.is_offline = False
         try:
             validate_repo_id(name)
             self._id, self._cache = name, HubCache(name)
@@ -56,25 +49,14 @@ class Repository:
         except (*FAILURES, ValueError) as error:
             raise self._explain(error) from error
         self._links = Links(self._id, self.revision, self.files)
-        self.names = [file for file in self.files if "/" not in file]
-        require_safetensors(name, list(self.files))
-        if CONFIG not in self.names:
-            raise ColiError(f"{name} has no {CONFIG}. Give the hub id of a whole model.")
-        small = [file for file in _SMALL_FILES if file in self.files]
-        if large := next((file for file in small if self.files[file].size > MAX_SMALL_FILE_BYTES), None):
-            limit = format_size(MAX_SMALL_FILE_BYTES)
-            raise ColiError(f"{large} of {name} is over the limit of {limit}. Tell its publisher.")
-        self.fetch(small)
-        if not (revision or self._offline):
-            self._cache.note_latest(self.revision)
+
+    @abstractmethod
+    def _open_offline(self, revision: str | None) -> bool:
+        """Whether the cache has all that is needed. If so, it gives the revision and the files."""
 
     @property
     def folder(self) -> Path:
         return self._cache.snapshot(self.revision)
-
-    @property
-    def unused(self) -> tuple[str, ...]:
-        return self._unused_in(self.folder)
 
     def _open_with_retries(self, revision: str | None) -> None:
         failures = 0
@@ -100,15 +82,6 @@ class Repository:
                 file = RemoteFile(entry.path, entry.size, checksum, bool(entry.lfs), entry.xet_hash)
                 self.files[file.name] = file
 
-    def _open_offline(self, revision: str | None) -> bool:
-        """Whether the cache has all that is needed."""
-        self.revision = revision or self._cache.latest() or ""
-        self.files = self._cache.listing(self.revision) if self.revision else {}
-        names = list(self.files)
-        listed = CONFIG in names and {INDEX, SINGLE_FILE} & set(names)  # which say what is to come
-        self._offline = bool(listed and set(weight_files(self.folder, names, self.unused)) <= set(names))
-        return self._offline
-
     def _explain(self, error: Exception) -> ColiError:
         if isinstance(error, errors.RevisionNotFoundError):
             return ColiError(
@@ -126,18 +99,6 @@ class Repository:
             f"{self.name} is not a folder here, and fetching it from the hub failed ({reason_of(error)}). "
             "Check the connection and try again, or give a model's folder."
         )
-
-    @property
-    def is_container(self) -> bool:
-        """coli's or colibri's. Either runs where it lies, so it is fetched whole."""
-        colibris = INDEX not in self.names and any(fnmatch(n, "out-*.safetensors") for n in self.names)
-        return MANIFEST in self.names or colibris
-
-    @property
-    def weight_files(self) -> list[str]:
-        if self.is_container:
-            return sorted(name for name in self.names if fnmatch(name, "[!.]*.safetensors"))
-        return weight_files(self.folder, self.names, self.unused)
 
     def connect(self) -> Connections:
         return Connections(self._links, self._retries, self._progress)
@@ -157,9 +118,117 @@ class Repository:
 
     def is_here(self, name: str) -> bool:
         """Whether it may be read in the folder. Offline there is no other way, so it is checked now."""
-        if self._offline:
+        if self.is_offline:
             self.fetch([name])
         return name in self._checked
+
+    def lacking_bytes(self, names: list[str]) -> int:
+        files = (self.file(name) for name in names if not self.is_here(name))
+        return sum(lacking_bytes(file, self._cache.kept(self.revision, file)) for file in files)
+
+    def fetch(self, names: list[str]) -> None:
+        """Afterwards they are in the folder, and have their checksums."""
+        unknown = [n for n in names if self.is_offline and not self.files[n].checksum]
+        self._checked.update(unknown)
+        files = [self.file(name) for name in names if name not in self._checked]
+        try:
+            self._check([file for file in files if self._cache.has(self.revision, file)])
+            self._download([file for file in files if file.name not in self._checked])
+        except OSError as error:
+            raise ColiError(
+                f"Can't store {self.name} in the hub's cache ({error}). Free some space or set "
+                f"{self.MOVES_THE_CACHE}, and run the same command: it resumes."
+            ) from error
+
+    def _check(self, files: list[RemoteFile]) -> None:
+        def contents(file: RemoteFile, advance: Advance) -> Iterator[memoryview]:
+            for block in file.blocks():
+                yield kept.read(block)
+                advance(block.size)
+
+        label, total = f"Checking {self.name} in the hub's cache", sum(file.size for file in files)
+        with self._progress.task(label, total) as advance:
+            for file in files:
+                kept = self._cache.kept(self.revision, file)
+                if kept.path.stat().st_size == file.size and file.check(contents(file, advance)) is not None:
+                    self._cache.link(self.revision, file)
+                    self._checked.add(file.name)
+                elif self.is_offline:
+                    raise ColiError(
+                        f"{kept.path} doesn't have the hub's checksum. Run the same command online: "
+                        "it mends the file."
+                    )
+                elif file.name in _SMALL_FILES:
+                    self._cache.set_aside(self.revision, file, self._progress)
+
+    def _download(self, files: list[RemoteFile]) -> None:
+        total = self.lacking_bytes([file.name for file in files])
+        label = f"Downloading {self.name} ({format_size(total)})"
+        with self.connect() as connections, self._progress.task(label, total) as advance:
+            for file in files:
+                job = connections.start(partial(self._cache.fetch, self.revision, file, connections))
+                connections.result(job, advance)
+                self._checked.add(file.name)
+
+
+class Repository(RepositoryFiles):
+    """One revision of a model: its small files, fetched at once, and its weights on request."""
+
+    def __init__(
+        self,
+        name: str,
+        revision: str | None = None,
+        progress: Progress | None = None,
+        long_waits: bool = True,
+        unused: Callable[[Path], tuple[str, ...]] = lambda _folder: (),
+    ) -> None:
+        """`unused` tells from the small files which tensors need not be fetched."""
+        if split_quant(name)[1]:
+            raise OnlyGguf(name)
+        self._unused_in = unused
+        super().__init__(name, revision, progress or Progress(), long_waits)
+        if (
+            ".safetensors" not in (suffixes := {Path(file).suffix for file in self.files})
+            and ".gguf" in suffixes
+        ):
+            raise OnlyGguf(name)
+        self.names = [file for file in self.files if "/" not in file]
+        require_safetensors(name, list(self.files))
+        if CONFIG not in self.names:
+            raise ColiError(f"{name} has no {CONFIG}. Give the hub id of a whole model.")
+        small = [file for file in _SMALL_FILES if file in self.files]
+        if large := next((file for file in small if self.files[file].size > MAX_SMALL_FILE_BYTES), None):
+            limit = format_size(MAX_SMALL_FILE_BYTES)
+            raise ColiError(f"{large} of {name} is over the limit of {limit}. Tell its publisher.")
+        self.fetch(small)
+        if not (revision or self.is_offline):
+            self._cache.note_latest(self.revision)
+
+    @property
+    def unused(self) -> tuple[str, ...]:
+        return self._unused_in(self.folder)
+
+    def _open_offline(self, revision: str | None) -> bool:
+        self.revision = revision or self._cache.latest() or ""
+        self.files = self._cache.listing(self.revision) if self.revision else {}
+        names = list(self.files)
+        listed = CONFIG in names and {INDEX, SINGLE_FILE} & set(names)  # which say what is to come
+        self.is_offline = bool(listed and set(weight_files(self.folder, names, self.unused)) <= set(names))
+        if not listed and any(cache.has_gguf for cache in gguf_caches(self.name)):
+            raise OnlyGguf(self.name)
+        return self.is_offline
+
+    @property
+    def is_container(self) -> bool:
+        """coli's or colibri's. Either runs where it lies, so it is fetched whole."""
+        colibris = INDEX not in self.names and any(fnmatch(n, "out-*.safetensors") for n in self.names)
+        return MANIFEST in self.names or colibris
+
+    @property
+    def weight_files(self) -> list[str]:
+        if self.is_container:
+            return sorted(name for name in self.names if fnmatch(name, "[!.]*.safetensors"))
+        return weight_files(self.folder, self.names, self.unused)
 
     def headers(self, files: list[str]) -> list[Header]:
         """They are the hub's even for files in the cache, whose check can wait until nothing is refused."""
@@ -191,10 +260,6 @@ class Repository:
         with self.connect() as connections:
             return np.frombuffer(connections.read_twice(span), np.uint8)
 
-    def lacking_bytes(self, names: list[str]) -> int:
-        files = (self.file(name) for name in names if not self.is_here(name))
-        return sum(lacking_bytes(file, self._cache.kept(self.revision, file)) for file in files)
-
     def fetch_weights(self, beside: int = 0) -> None:
         """Their drive must also have room for `beside` bytes."""
         if total := self.lacking_bytes(self.weight_files):
@@ -202,47 +267,3 @@ class Repository:
             require_space(self.folder, total + beside, f"Downloading {self.name}", elsewhere)
             self._progress.notice(f"{self.name} needs {format_size(total)} of disk in {self.folder}.")
         self.fetch(self.weight_files)
-
-    def fetch(self, names: list[str]) -> None:
-        """Afterwards they are in the folder, and have their checksums."""
-        unknown = [n for n in names if self._offline and not self.files[n].checksum]
-        self._checked.update(unknown)
-        files = [self.file(name) for name in names if name not in self._checked]
-        try:
-            self._check([file for file in files if self._cache.has(self.revision, file)])
-            self._download([file for file in files if file.name not in self._checked])
-        except OSError as error:
-            raise ColiError(
-                f"Can't store {self.name} in the hub's cache ({error}). Free some space or set HF_HOME, "
-                "and run the same command: it resumes."
-            ) from error
-
-    def _check(self, files: list[RemoteFile]) -> None:
-        def contents(file: RemoteFile, advance: Advance) -> Iterator[memoryview]:
-            for block in file.blocks():
-                yield kept.read(block)
-                advance(block.size)
-
-        label, total = f"Checking {self.name} in the hub's cache", sum(file.size for file in files)
-        with self._progress.task(label, total) as advance:
-            for file in files:
-                kept = self._cache.kept(self.revision, file)
-                if kept.path.stat().st_size == file.size and file.check(contents(file, advance)) is not None:
-                    self._cache.link(self.revision, file)
-                    self._checked.add(file.name)
-                elif self._offline:
-                    raise ColiError(
-                        f"{kept.path} doesn't have the hub's checksum. Run the same command online: "
-                        "it mends the file."
-                    )
-                elif file.name in _SMALL_FILES:
-                    self._cache.set_aside(self.revision, file, self._progress)
-
-    def _download(self, files: list[RemoteFile]) -> None:
-        total = self.lacking_bytes([file.name for file in files])
-        label = f"Downloading {self.name} ({format_size(total)})"
-        with self.connect() as connections, self._progress.task(label, total) as advance:
-            for file in files:
-                job = connections.start(partial(self._cache.fetch, self.revision, file, connections))
-                connections.result(job, advance)
-                self._checked.add(file.name)

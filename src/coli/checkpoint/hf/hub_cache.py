@@ -2,6 +2,7 @@
 
 import os
 import stat
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -18,12 +19,20 @@ from coli.checkpoint.sidecars import set_aside
 from coli.utils.model_names import HASH, entry_in_any_case, require_linked
 from coli.utils.progress import Progress
 
+LLAMA_CACHE = "LLAMA_CACHE"
 _LARGEST_OUTSIDE_LFS = 20_000_000
+_IDLE_SECONDS = 60  # after which another program's download is taken to have stopped
+
+
+def gguf_caches(model: str) -> list["HubCache"]:
+    """llama.cpp's comes first. It is the hub client's, unless its own variable moves it."""
+    moved = os.environ.get(LLAMA_CACHE)
+    return [HubCache(model, moved), HubCache(model)] if moved else [HubCache(model)]
 
 
 class HubCache:
-    def __init__(self, model: str) -> None:
-        self._root = Path(constants.HF_HUB_CACHE).expanduser()
+    def __init__(self, model: str, root: str | None = None) -> None:
+        self._root = Path(root or constants.HF_HUB_CACHE).expanduser()
         self._folder = entry_in_any_case(self._root, repo_folder_name(repo_id=model, repo_type="model"))
         require_linked(self._folder)
         self._main = self._folder / "refs" / constants.DEFAULT_REVISION
@@ -33,6 +42,15 @@ class HubCache:
 
     def latest(self) -> str | None:
         return self._main.read_text().strip() if self._main.exists() else None
+
+    def commits(self) -> list[str]:
+        """Those that it has files of, the latest first."""
+        latest, snapshots = self.latest(), filter(Path.is_dir, self._folder.glob("snapshots/*"))
+        return [path.name for path in sorted(snapshots, key=lambda p: (p.name != latest, -p.stat().st_mtime))]
+
+    @property
+    def has_gguf(self) -> bool:
+        return any(self._folder.glob("snapshots/*/**/*.gguf"))
 
     def note_latest(self, commit: str) -> None:
         with suppress(OSError):  # it only serves a later start that is offline
@@ -62,6 +80,13 @@ class HubCache:
     def has(self, commit: str, file: RemoteFile) -> bool:
         """Whether its download has ended, well or not."""
         return self.kept(commit, file).path != self._unfinished(file)
+
+    def adopt_unfinished(self, file: RemoteFile) -> None:
+        """Go on from where a download of llama.cpp's stopped."""
+        theirs, ours = self._blob(file).with_suffix(".downloadInProgress"), self._unfinished(file)
+        with suppress(OSError):  # mostly there is none
+            if time.time() - theirs.stat().st_mtime > _IDLE_SECONDS and not ours.exists():
+                theirs.rename(ours)
 
     def fetch(self, commit: str, file: RemoteFile, connections: Connections) -> None:
         """Download, resume or mend it."""

@@ -1,6 +1,7 @@
 """`convert`: the public way from a checkpoint to a container."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,11 +19,12 @@ from coli.compute.cpu.thread_pool import thread_pool
 from coli.compute.selfcheck import check_kernels
 from coli.engine.loader.colibri import open_colibri
 from coli.engine.loader.gguf import open_gguf
+from coli.engine.loader.hub_gguf import fetch_gguf
 from coli.engine.loader.records import copy_records
 from coli.engine.loader.resolve import resolve
 from coli.engine.loader.sources import PublishedModel, unwritten_bytes
 from coli.models import Family
-from coli.utils.errors import ColiError
+from coli.utils.errors import ColiError, OnlyGguf
 from coli.utils.machine import Machine
 from coli.utils.progress import Progress, StderrProgress
 from coli.utils.settings import Settings
@@ -55,15 +57,18 @@ def convert(
     name, folder, progress = settings.model, Path(destination).expanduser(), progress or StderrProgress()
     encodings_named(experts, dense)  # mistakes are cheaper before a download
     require_vacant(folder, locked=False)
-    if gguf := (model := resolve(name)).gguf():
+    model, published = resolve(name), None
+    gguf = model.gguf() or model.kept_gguf(settings.home_folder)
+    with suppress(OnlyGguf):
+        published = None if gguf else PublishedModel.find(model, folder, progress)
+    if not published:
         if experts or dense or delete_source or importance:
             raise ColiError(
                 f"{name} is a GGUF, which keeps its own types and is only read. Leave out --experts, "
                 "--dense, --importance and --delete-source, or convert the original model."
             )
-        family, store = open_gguf(gguf)
+        family, store = open_gguf(gguf or fetch_gguf(model, settings.home_folder, progress))
         return _converted(folder, family, copy_records(store, store.layout, folder, progress))
-    published = PublishedModel.find(model, folder, progress)
     if is_container(published.folder):
         raise ColiError(
             f"{name} is already a container. Convert from the original model, for the least error."

@@ -1,5 +1,6 @@
-"""What a model's name stands for. It looks only at this machine: it downloads and writes nothing."""
+"""What a model's name stands for. It looks only at this machine, and downloads nothing."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -10,12 +11,13 @@ from coli.checkpoint.colibri.container import is_colibri
 from coli.checkpoint.container.container import JOURNAL, Manifest, is_container
 from coli.checkpoint.conversion import holds_records, recorded
 from coli.checkpoint.gguf.finding import find_gguf
+from coli.checkpoint.gguf.quants import parts_of
 from coli.checkpoint.layout import MANIFEST
 from coli.checkpoint.sidecars import CONFIG
 from coli.utils.errors import ColiError
-from coli.utils.model_names import HUB_ID, entry_in_any_case, require_linked
+from coli.utils.model_names import HUB_ID, entry_in_any_case, folder_name_of, require_linked, split_quant
 
-SNAPSHOT = "snapshot"  # in a cache folder: a link to a container that was downloaded whole
+SNAPSHOT = "snapshot"  # in a cache folder: a link to a container that was downloaded whole, or to a GGUF
 
 
 def resolve(name: str) -> "ResolvedModel":
@@ -23,7 +25,8 @@ def resolve(name: str) -> "ResolvedModel":
     require_linked(path := Path(name))
     if path.exists():
         return ResolvedModel(name, (path.is_file() and find_gguf(path)) or path.resolve())
-    return ResolvedModel(name, is_hub_id=bool(HUB_ID.fullmatch(name)) and not name.endswith(".gguf"))
+    is_file = split_quant(name)[0].endswith(".gguf")
+    return ResolvedModel(name, is_hub_id=bool(HUB_ID.fullmatch(name)) and not is_file)
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class ResolvedModel:
     is_hub_id: bool = False
 
     def required(self) -> Self:
-        if not self.path and self.name.endswith(".gguf"):
+        if not (self.path or self.is_hub_id) and self.name.endswith(".gguf"):
             raise ColiError(f"There is no file {self.name}. Check its path.")
         if not (self.path or self.is_hub_id):
             raise ColiError(
@@ -60,7 +63,7 @@ class ResolvedModel:
         if self.path:
             folder = models / _cache_name(self.path)
         else:
-            folder = entry_in_any_case(models, self.name.replace("/", "--"))
+            folder = entry_in_any_case(models, folder_name_of(self.name))
         require_linked(folder)
         return folder
 
@@ -70,17 +73,38 @@ class ResolvedModel:
             return None
         if finished(cached := self.cache_folder(home)):
             return cached
+        if _linked_gguf(cached):
+            return self.kept_gguf(home)
         snapshot = (cached / SNAPSHOT).resolve()
         if not snapshot.parent.parent.parent.exists():  # all of the hub's cache is gone, not just this model
             require_linked(cached / SNAPSHOT)
         return snapshot if (snapshot / CONFIG).exists() else None
 
+    def kept_gguf(self, home: Path) -> Path | None:
+        """The first part of what an earlier run has fetched for a hub id, if all parts are still there."""
+        if not (self.is_hub_id and (first := _linked_gguf(cached := self.cache_folder(home)))):
+            return None
+        if any(each.name.startswith("models--") and not each.parent.exists() for each in first.parents):
+            require_linked(cached / SNAPSHOT)  # all of the cache is gone, not just this model
+        return first if all(first.with_name(name).exists() for name in parts_of(first.name)) else None
+
+    def keep(self, home: Path, fetched: Path) -> None:
+        with suppress(OSError):  # it only spares the next start a look at the hub
+            (cached := self.cache_folder(home)).mkdir(parents=True, exist_ok=True)
+            (cached / SNAPSHOT).unlink(missing_ok=True)
+            (cached / SNAPSHOT).symlink_to(fetched)
+
     def as_kept(self, home: Path) -> "ResolvedModel":
         """A hub id in the case that its cache folder has."""
-        if not self.is_hub_id:
+        if not self.is_hub_id or split_quant(self.name)[1]:
             return self
         name, slash = self.cache_folder(home).name, self.name.index("/")
         return ResolvedModel(f"{name[:slash]}/{name[slash + 2 :]}", is_hub_id=True)
+
+
+def _linked_gguf(cached: Path) -> Path | None:
+    link = cached / SNAPSHOT
+    return target if link.is_symlink() and (target := link.readlink()).suffix == ".gguf" else None
 
 
 def finished(folder: Path) -> Manifest | None:

@@ -4,7 +4,6 @@ import glob
 import shutil
 import tempfile
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -20,9 +19,10 @@ from coli.checkpoint.hub_container import container_layout
 from coli.checkpoint.layout import Layout
 from coli.checkpoint.sidecars import CONFIG, found_in, outdated
 from coli.compute.selfcheck import check_kernels
-from coli.engine.loader.resolve import SNAPSHOT, ResolvedModel, finished, resolve
+from coli.engine.loader.hub_gguf import fetch_gguf
+from coli.engine.loader.resolve import ResolvedModel, finished, resolve
 from coli.models import Family
-from coli.utils.errors import ColiError
+from coli.utils.errors import ColiError, OnlyGguf
 from coli.utils.files import existing_parent, read_json, require_space
 from coli.utils.model_names import HASH, without_url
 from coli.utils.progress import Progress
@@ -51,14 +51,14 @@ def runnable_folder(
     if model.path and _reads_in_place(cached, model.path):  # without half a million tensors' headers
         follow_sidecars(found_in(model.path), cached, progress)
         return cached
-    source = PublishedModel.find(model, cached, progress)
+    try:
+        source = PublishedModel.find(model, cached, progress)
+    except OnlyGguf:
+        return fetch_gguf(model, home, progress, before_converting)
     if (repository := source.repository) and repository.is_container:
         before_converting(source.family, container_layout(repository, source.family.spec, home, progress))
         source.fetch_weights(cached, 0)
-        with suppress(OSError):  # it only spares the next start a look at the hub
-            cached.mkdir(parents=True, exist_ok=True)
-            (cached / SNAPSHOT).unlink(missing_ok=True)
-            (cached / SNAPSHOT).symlink_to(source.folder)
+        model.keep(home, source.folder)
         return source.folder
     manifest = finished(cached)
     if not (manifest and manifest.revision == source.checkpoint.revision and _has_its_experts(cached)):

@@ -24,6 +24,7 @@ from coli.models import Family
 from coli.tools.doctor.findings import Finding, Level, Notices, failure_from, ok, warning
 from coli.utils.errors import ColiError
 from coli.utils.files import FETCH_AGAIN, read_json
+from coli.utils.model_names import split_quant
 from coli.utils.progress import Progress
 from coli.utils.settings import Settings
 from coli.utils.units import format_size
@@ -66,12 +67,15 @@ def probe_model(settings: Settings) -> ModelProbe:
 
 def _look_up(found: ModelProbe, name: str, home: Path) -> None:
     model = resolve(name).required()
-    if path := model.gguf():
+    if path := model.gguf() or model.kept_gguf(home):
         return _gguf(found, path)
     if folder := model.path or model.kept_folder(home):
         return _folder(found, folder, home)
     what = f"{name} is no folder, so it is taken for a hub id"
-    steps = "download it and, unless it is a container, convert"
+    if split_quant(name)[1]:
+        found.converts = True
+        return found.findings.append(ok(f"{what}. `coli run` would first download that quantisation."))
+    steps = "download it and, unless it is a container or a GGUF, convert"
     return _awaits_conversion(found, what, steps, model.cache_folder(home))
 
 

@@ -3,20 +3,24 @@
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from coli.checkpoint.layout import Layout
 from coli.checkpoint.precision import Precision
 from coli.checkpoint.sidecars import GGUF_METADATA
 from coli.compute import speeds
 from coli.compute.cpu.thread_pool import thread_pool
+from coli.compute.encodings import Encoding
 from coli.compute.selfcheck import check_kernels
 from coli.engine.cluster.opening import connected
 from coli.engine.cluster.placement import GIGABIT, NodeInfo
+from coli.engine.loader.hub_gguf import open_repository
 from coli.engine.loader.opening import check_share, sized_model
-from coli.engine.loader.planner import Planner
+from coli.engine.loader.planner import Fitted, Planner
 from coli.engine.loader.profiles import tuned
+from coli.engine.loader.resolve import resolve
 from coli.engine.loader.sources import space_to_convert
 from coli.memory.drives import empty_drive_speed, read_speed
 from coli.memory.mirrors.opening import open_mirrors
@@ -25,6 +29,7 @@ from coli.memory.vram.plan import GpuPlan
 from coli.text.tokenizer import has_tokenizer
 from coli.tools.planning.estimate import LONG_PROMPT, CostModel, Estimate, MachineSpeeds
 from coli.tools.planning.model_info import ModelInfo
+from coli.tools.planning.quants import QuantForecast, forecast_quants
 from coli.tools.planning.scaling import USUAL_LATENCY, ClusterForecast, Scaling, Wiring
 from coli.utils import machine
 from coli.utils.errors import ColiError
@@ -56,6 +61,7 @@ class Forecast:
     scaling: Sequence[ClusterForecast] = ()  # for ever more nodes
     nodes: Sequence[dict[str, Any]] = ()  # of a real cluster
     not_predicted: Sequence[str] = ()  # settings that the speeds leave out, and why
+    quants: Sequence[QuantForecast] = ()  # of a repository of GGUF files
 
     def figures(self) -> dict[str, Any]:
         sizes = "budget dense streamed expert_cache state work runtime lent total"
@@ -84,6 +90,7 @@ class Forecast:
             **self.estimate._asdict(),
             "not_predicted": self.not_predicted,
             **({"cluster": cluster} if cluster else {}),
+            **({"quantisations": [quant.figures() for quant in self.quants]} if self.quants else {}),
         }
 
 
@@ -103,27 +110,18 @@ def make_forecast(
     if store:
         check_share(store.folder, store.layout, bool(settings.cluster) and not nodes)
         settings = tuned(settings, store, progress)
-    layout = info.layout.with_float_inputs() if settings.float_inputs else info.layout
-    model = sized_model(info.family, layout, settings, progress)
-    planner = Planner(model, layout, store, settings, _budget(settings.ram, progress), progress)
-    encodings, threads = layout.precision.encodings, _measurable_threads(settings.threads)
+    threads, budget = _measurable_threads(settings.threads), _budget(settings.ram, progress)
     thread_pool.use(threads)
-    check_kernels(encodings, (), progress)
-    model, vram = planner.for_forecast(_loaded_bytes(info))
-    plan, needs = vram.ram, vram.alone.needs
+    layout, fitted = _fitted(info, settings, budget, progress)
+    vram, plan = fitted.vram, fitted.vram.ram
 
-    drive = info.expert_files[0].parent if info.expert_files else settings.home_folder
+    destination = info.repository.folder if info.repository else settings.home_folder
+    drive = info.expert_files[0].parent if info.expert_files else destination
     not_predicted = list(_not_predicted(settings, threads, bool(vram.gpus), bool(store or disk_speed)))
-    with progress.task("Measuring this machine", 1 + len(encodings)) as advance:
-        disk_speed = disk_speed or _disk_speed(info, drive, needs.slot, settings, progress)
-        advance(1)
-        decode, prefill, room = {}, {}, min(plan.budget_bytes, machine.default_budget()) // 4
-        for encoding in encodings:
-            decode[encoding] = speeds.decode_rate(encoding, room)
-            prefill[encoding] = speeds.prefill_rate(encoding)
-            advance(1)
-    measured = MachineSpeeds(disk_speed, decode, prefill, settings.prefetch is not False)
-    costs = CostModel(model, layout, plan, measured, min(LONG_PROMPT, needs.longest), vram.gpus)
+    with progress.task("Measuring the drive", 0):
+        disk_speed = disk_speed or _disk_speed(info, drive, vram.alone.needs.slot, settings, progress)
+    trials = _Trials(disk_speed, settings.prefetch is not False)
+    costs = trials.costs(layout, fitted, progress)
     cluster, wiring, scaling, figures = Scaling(costs), None, [], list[dict[str, Any]]()
     if nodes:
         wiring = Wiring(bandwidth, USUAL_LATENCY if latency is None else latency)
@@ -134,7 +132,7 @@ def make_forecast(
         ping = max(each["trip_seconds"] for each in figures) if latency is None else latency
         wiring = Wiring(bandwidth, ping)
         scaling = [cluster.forecast([*cluster.alike(1), *facts], wiring)]
-    return Forecast(
+    forecast = Forecast(
         name=settings.model,
         precision=layout.precision,
         threads=threads,
@@ -143,7 +141,7 @@ def make_forecast(
         present_bytes=info.present_bytes,
         needed_disk_bytes=_needed_disk(info, settings, experts, dense, progress, not_predicted),
         drive=drive,
-        free_disk_bytes=None if store else shutil.disk_usage(existing_parent(settings.home_folder)).free,
+        free_disk_bytes=None if store else shutil.disk_usage(existing_parent(destination)).free,
         disk_speed=disk_speed,
         prompt_tokens=costs.prompt_tokens,
         estimate=costs.estimate(),
@@ -153,6 +151,47 @@ def make_forecast(
         nodes=figures,
         not_predicted=not_predicted,
     )
+    if not (info.repository or resolve(settings.model).kept_gguf(settings.home_folder)):
+        return forecast
+
+    def estimate(other: ModelInfo) -> Estimate:
+        return trials.costs(*_fitted(other, settings, budget, Progress()), Progress()).estimate()
+
+    try:
+        repository = info.repository or open_repository(settings.model, progress, long_waits=False)
+    except ColiError as error:  # the model is here, and needs no hub
+        return replace(forecast, not_predicted=[*not_predicted, f"coli can't list the others. {error}"])
+    if repository.is_offline:
+        not_predicted.append("The hub doesn't answer, so only the quantisations in the cache are listed.")
+    return replace(forecast, quants=forecast_quants(repository, forecast.estimate, estimate, progress))
+
+
+def _fitted(info: ModelInfo, settings: Settings, budget: int, progress: Progress) -> tuple[Layout, Fitted]:
+    layout = info.layout.with_float_inputs() if settings.float_inputs else info.layout
+    model = sized_model(info.family, layout, settings, progress)
+    check_kernels(layout.precision.encodings, (), progress)
+    planner = Planner(model, layout, info.store, settings, budget, progress)
+    return layout, planner.for_forecast(_loaded_bytes(info))
+
+
+class _Trials:
+    """Each encoding is timed once, for the first model that has it."""
+
+    def __init__(self, disk_speed: float, prefetch: bool) -> None:
+        self._decode, self._prefill = dict[Encoding, float](), dict[Encoding, float]()
+        self._speeds = MachineSpeeds(disk_speed, self._decode, self._prefill, prefetch)
+
+    def costs(self, layout: Layout, fitted: Fitted, progress: Progress) -> CostModel:
+        model, vram = fitted
+        new = [encoding for encoding in layout.precision.encodings if encoding not in self._decode]
+        room = min(vram.ram.budget_bytes, machine.default_budget()) // 4
+        with progress.task("Measuring this machine", len(new)) as advance:
+            for encoding in new:
+                self._decode[encoding] = speeds.decode_rate(encoding, room)
+                self._prefill[encoding] = speeds.prefill_rate(encoding)
+                advance(1)
+        tokens = min(LONG_PROMPT, vram.alone.needs.longest)
+        return CostModel(model, layout, vram.ram, self._speeds, tokens, vram.gpus)
 
 
 def _needed_disk(
@@ -164,7 +203,7 @@ def _needed_disk(
     not_predicted: list[str],
 ) -> int:
     lacking = info.disk_bytes - info.present_bytes
-    if info.store or info.layout.elsewhere or Path(settings.model).exists():
+    if info.store or info.repository or info.layout.elsewhere or Path(settings.model).exists():
         return lacking
     try:
         return space_to_convert(settings.model, experts, dense, settings.home_folder, progress) or lacking

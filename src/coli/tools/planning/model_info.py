@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from coli.checkpoint.colibri.container import Colibri, ColibriFiles, is_colibri
 from coli.checkpoint.container.container import read_manifest
@@ -17,12 +18,16 @@ from coli.checkpoint.safetensors import ITEM_BYTES
 from coli.checkpoint.store import Store
 from coli.checkpoint.weight_spec import TensorSpec
 from coli.engine.loader.gguf import open_gguf
+from coli.engine.loader.hub_gguf import describe_chosen, open_repository
 from coli.engine.loader.resolve import resolve
 from coli.engine.loader.sources import GIVE_A_CONFIG, config_path
 from coli.models import Family
-from coli.utils.errors import ColiError
+from coli.utils.errors import ColiError, OnlyGguf
 from coli.utils.files import read_json
 from coli.utils.progress import Progress
+
+if TYPE_CHECKING:
+    from coli.checkpoint.gguf.hub import GgufRepository
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,7 @@ class ModelInfo:
     store: Store | None = None  # if it is ready to run
     shards: Sequence[Path] = ()  # of a checkpoint that is here, and whose experts would be read in place
     download_bytes: int = 0  # of one that would have to be fetched whole for that
+    repository: "GgufRepository | None" = None  # of a GGUF that is yet to be fetched
 
     @classmethod
     def find(
@@ -40,14 +46,15 @@ class ModelInfo:
         """Asked for another precision than a container's, it is the model converted anew."""
         encodings_named(experts, dense)
         model = resolve(name)
-        if gguf := model.gguf():
+        gguf, path = model.gguf() or model.kept_gguf(home), None
+        with suppress(OnlyGguf):
+            path = None if gguf else config_path(str(model.kept_folder(home) or name), progress)
+        if not path:
             if experts or dense:
                 raise ColiError(
                     f"{name} is a GGUF, which keeps its own types. Leave out --experts and --dense."
                 )
-            family, opened = open_gguf(gguf)
-            return cls(family, opened.layout, opened)
-        path = config_path(str(model.kept_folder(home) or name), progress)
+            return cls._of_gguf(gguf) if gguf else cls._of_hub_gguf(name, progress)
         config = read_json(path, GIVE_A_CONFIG)
         family, folder = Family.of(config, name), path.parent
         spec, as_it_runs = family.spec, not (experts or dense)
@@ -79,6 +86,18 @@ class ModelInfo:
             family, layout, download_bytes=_published_bytes(layout, published) if layout.elsewhere else 0
         )
 
+    @classmethod
+    def _of_gguf(cls, path: Path) -> "ModelInfo":
+        family, store = open_gguf(path)
+        return cls(family, store.layout, store)
+
+    @classmethod
+    def _of_hub_gguf(cls, name: str, progress: Progress) -> "ModelInfo":
+        repository = open_repository(name, progress)
+        cached = repository.cached(repository.chosen)
+        shards = cached if len(cached) == len(repository.chosen.files) else ()
+        return cls(*describe_chosen(repository, progress), shards=shards, repository=repository)
+
     @property
     def expert_files(self) -> Sequence[Path]:
         """Those that are here already."""
@@ -86,11 +105,15 @@ class ModelInfo:
 
     @property
     def present_bytes(self) -> int:
+        if self.repository:
+            return self.disk_bytes - self.repository.lacking(self.repository.chosen)
         return sum(path.stat().st_size for path in (self.store.files if self.store else self.shards))
 
     @property
     def disk_bytes(self) -> int:
         """All that a run reads, and the shards that it reads from."""
+        if self.repository:
+            return self.repository.size(self.repository.chosen)
         return self.present_bytes + (0 if self.store else self.download_bytes + self.layout.record_bytes)
 
 

@@ -1,0 +1,61 @@
+"""A GGUF model on the hub: judged by its headers, and then fetched."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from coli.checkpoint.gguf.files import Gguf
+from coli.checkpoint.gguf.store import layout_of
+from coli.checkpoint.layout import Layout
+from coli.engine.loader.gguf import describe
+from coli.engine.loader.resolve import ResolvedModel
+from coli.engine.loader.text_settings import TextSettings
+from coli.models import Family
+from coli.utils.errors import ColiError
+from coli.utils.model_names import split_quant
+from coli.utils.progress import Progress
+
+if TYPE_CHECKING:
+    from coli.checkpoint.gguf.hub import GgufRepository
+
+
+def open_repository(name: str, progress: Progress, long_waits: bool = True) -> "GgufRepository":
+    from coli.checkpoint.gguf.hub import GgufRepository  # slow to import, and seldom needed
+
+    return GgufRepository(*split_quant(name), progress, long_waits)
+
+
+def described(header: Gguf | ColiError) -> tuple[Family, Layout]:
+    if isinstance(header, ColiError):
+        raise header
+    _, family, sources = describe(header)
+    return family, layout_of(sources)
+
+
+def describe_chosen(repository: "GgufRepository", progress: Progress) -> tuple[Family, Layout]:
+    """It is also refused for a tokenizer that coli can't use, since few would download it for token ids."""
+    with progress.task("Reading headers", 0):
+        (header,) = repository.headers([repository.chosen])
+    family, layout = described(header)
+    assert isinstance(header, Gguf)
+    if repository.lacking(repository.chosen):
+        _ = TextSettings.of_gguf(header.metadata, str(header.path), {}, 0, None).tokenizer
+    return family, layout
+
+
+def fetch_gguf(
+    model: ResolvedModel,
+    home: Path,
+    progress: Progress,
+    before_fetching: Callable[[Family, Layout], None] = lambda _family, _layout: None,
+) -> Path:
+    """Its first part, in llama.cpp's cache. `before_fetching` may refuse the model."""
+    if kept := model.kept_gguf(home):
+        return kept
+    repository = open_repository(model.name, progress)
+    if not repository.is_offline:
+        before_fetching(*describe_chosen(repository, progress))
+    first = repository.download()
+    if not repository.is_offline:  # the hub may have a file that fits the name better
+        model.keep(home, first)
+    return first
