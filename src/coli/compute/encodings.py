@@ -3,9 +3,9 @@
 A matrix is cut into tiles of 16 rows, and a tile into blocks of `group` columns. A block is a run of
 64-byte vectors in which each row has a 32-bit lane to itself, so that no sum crosses lanes. Floats fill the
 lanes column by column. Codes come in quads, the four even or the four odd columns of eight, with a byte of
-the lane for each column; `QUADS` says which bits of those bytes. Trellis codes first become codes of four
-bits. After the codes come the rows' 16 scales, and then any minimums. Before them come any sub-scales and
-then any sub-minimums, packed together like one row of codes. A weight is
+the lane for each column; `QUADS` says which bits of those bytes. Trellis codes and a grid's indices first
+become codes of four bits. After the codes come the rows' 16 scales, and then any minimums. Before them come
+any sub-scales and then any sub-minimums, packed together like one row of codes. A weight is
 
     scale * sub-scale * codebook[code] + minimum * sub-minimum
 
@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from coli.compute import grids
 from coli.compute.trellis import codes_of, first_chain
 
 TILE = 16
@@ -84,14 +85,21 @@ _E2M1_HALVES = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 
 @cache
+def _byte_halves(dtype: str) -> NDArray[np.float32]:
+    """Half of each byte's value, where the bytes that mean NaN go on counting, as they do in ggml."""
+    byte = np.arange(256)
+    if dtype == E8M0:
+        return (2.0 ** (byte - 128)).astype(np.float32)
+    exponent, fraction = byte >> 3 & 15, byte & 7
+    size = np.where(exponent, 8 + fraction, 2 * fraction) * 2.0 ** (exponent - 11)
+    return np.where(byte & 128, -size, size).astype(np.float32)
+
+
+@cache
 def byte_values(dtype: str) -> NDArray[np.float32]:
     """What each byte stands for, in E8M0 or E4M3."""
     byte = np.arange(256)
-    if dtype == E8M0:
-        return np.where(byte == 255, np.nan, 2.0 ** (byte - 127)).astype(np.float32)
-    exponent, fraction = byte >> 3 & 15, byte & 7
-    size = np.where(exponent, 8 + fraction, 2 * fraction) * 2.0 ** (exponent - 10)
-    return np.where(byte & 127 == 127, np.nan, np.where(byte & 128, -size, size)).astype(np.float32)
+    return 2 * np.where(byte == 255 if dtype == E8M0 else byte & 127 == 127, np.nan, _byte_halves(dtype))
 
 
 @dataclass(frozen=True)
@@ -107,6 +115,7 @@ class Encoding:
     minimum: bool = False  # a float16
     sub_scales: SubScales | None = None
     bfloat: bool = False  # which floats of 16 bits
+    grid: grids.Grid | None = None
 
     def __post_init__(self) -> None:
         usual = self.scale_bytes in (2, 4) and self.byte_scales is None
@@ -156,7 +165,7 @@ class Encoding:
 
     @property
     def code_bytes(self) -> int:
-        return TILE * self.group * self.bits // 8
+        return 4 * TILE * self.grid.words if self.grid else TILE * self.group * self.bits // 8
 
     @property
     def sub_scale_bytes(self) -> int:
@@ -226,7 +235,7 @@ class Encoding:
             first, second = np.split(np.moveaxis(code_words, -1, 0), 2)
             before = first_chain(stored.view(np.uint16).astype(np.uint32))
             code_words = np.stack([*codes_of(before, *first), *codes_of(first[0], *second)], axis=-1)
-        scales = byte_values(self.byte_scales)[stored] / 2 if self.byte_scales else stored.astype(np.float32)
+        scales = _byte_halves(self.byte_scales)[stored] if self.byte_scales else stored.astype(np.float32)
         scales, sub_minimums = scales[..., None], np.ones(1, np.float32)
         if sub := self.sub_scales:
             codes, count = _unpacked(sub_words, sub.bits).astype(np.float32), self.group // sub.group
@@ -239,7 +248,7 @@ class Encoding:
 
     def _levels(self, words: NDArray[np.uint32]) -> NDArray[np.int8]:
         """What the codes in a lane's words [..., words] stand for, column by column."""
-        codes = _unpacked(words, self.code_bits)
+        codes = _unpacked(self.grid.codes_of(words) if self.grid else words, self.code_bits)
         return np.array(self.codebook, np.int8)[codes] if self.codebook else codes.view(np.int8)
 
 
@@ -247,9 +256,9 @@ def _levels_from(lowest: int, bits: int) -> tuple[int, ...]:
     return tuple(range(lowest, lowest + 2**bits))
 
 
-def _signed(*sizes: int) -> tuple[int, ...]:
-    """A code's top bit is its sign."""
-    return *sizes, *(-size for size in sizes)
+def _with_grid(name: str, grid: grids.Grid, sub_group: int, unit: float) -> Encoding:
+    odd_numbers = SubScales(sub_group, 4, 1, 2, unit)
+    return Encoding(name, 4, SUPER_GROUP, grid.codebook, sub_scales=odd_numbers, grid=grid)
 
 
 F32 = Encoding("f32", 32)
@@ -263,10 +272,8 @@ MXFP4 = Encoding("mxfp4", 4, 32, _E2M1_HALVES, 1, byte_scales=E8M0)
 NVFP4 = Encoding("nvfp4", 4, 16, _E2M1_HALVES, 1, byte_scales=E4M3)
 ENCODINGS = {encoding.name: encoding for encoding in (Q4, Q8, F32, Q3, Q2, MXFP4, NVFP4, Q6)}
 
-# GGUF's types, whose levels are ggml's. Those with a grid are expanded to a code for each weight.
+# GGUF's types, whose levels are ggml's.
 _IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_IQ3_XXS, _IQ2 = _signed(4, 12, 20, 28, 36, 44, 52, 62), _signed(8, 25, 43, 0)
-_IQ1 = (-7, 1, 9, 0, -9, -1, 7, 0)  # eighths: -1, 0 and 1, shifted up or down by one
 GGUF_ENCODINGS = {"F32": F32, "MXFP4": MXFP4, "NVFP4": NVFP4} | {
     encoding.name: encoding
     for encoding in (
@@ -285,14 +292,12 @@ GGUF_ENCODINGS = {"F32": F32, "MXFP4": MXFP4, "NVFP4": NVFP4} | {
         Encoding("Q3_K", 3, 256, _levels_from(-4, 3), sub_scales=SubScales(16, 6, -32)),
         Encoding("Q2_K", 2, 256, _levels_from(0, 2), minimum=True, sub_scales=SubScales(16, 4)),
         Encoding("IQ4_XS", 4, 256, _IQ4, sub_scales=SubScales(32, 8, -32)),
-        Encoding("IQ3_S", 4, 256, _signed(*range(1, 16, 2)), sub_scales=SubScales(32, 4, 1, 2)),
-        Encoding("IQ3_XXS", 4, 256, _IQ3_XXS, sub_scales=SubScales(32, 4, 1, 2, 1 / 4)),
-        Encoding("IQ2_S", 3, 256, _IQ2, sub_scales=SubScales(16, 4, 1, 2, 1 / 8)),
-        Encoding("IQ2_XS", 3, 256, _IQ2, sub_scales=SubScales(16, 4, 1, 2, 1 / 8)),
-        Encoding("IQ2_XXS", 3, 256, _IQ2, sub_scales=SubScales(32, 4, 1, 2, 1 / 8)),
-        Encoding("IQ1_M", 3, 256, _IQ1, sub_scales=SubScales(16, 4, 1, 2, 1 / 8)),
-        Encoding(
-            "IQ1_S", 2, 256, _IQ1[:4], sub_scales=SubScales(32, 4, -15, 2, 1 / 8)
-        ),  # signs say which way
+        _with_grid("IQ3_S", grids.IQ3_S, 32, 1),
+        _with_grid("IQ3_XXS", grids.IQ3_XXS, 32, 1 / 4),
+        _with_grid("IQ2_S", grids.IQ2_S, 16, 1 / 8),
+        _with_grid("IQ2_XS", grids.IQ2_XS, 16, 1 / 8),
+        _with_grid("IQ2_XXS", grids.IQ2_XXS, 32, 1 / 8),
+        _with_grid("IQ1_M", grids.IQ1, 16, 1 / 8),
+        _with_grid("IQ1_S", grids.IQ1, 32, 1 / 8),
     )
 }

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
+from coli.compute.cpu.grid_lookup import look_up
 from coli.compute.cpu.isa import BYTES, FLOATS, HALF_BITS, INTS, LANES, SHORTS, Generic, filled, i8, i64
 from coli.compute.encodings import E4M3, E8M0, QUADS, Encoding, Field
 from coli.compute.trellis import codes_of, first_chain
@@ -55,7 +56,10 @@ class Unpacker:
         self.isa, self.b, self.encoding = isa, isa.b, encoding
         sub_group = encoding.sub_scales.group if encoding.sub_scales else 0
         self.step_quads = max(
-            least_quads, len(QUADS[encoding.code_bits]), 8 * encoding.trellis, sub_group // 4
+            least_quads,
+            len(QUADS[encoding.code_bits]),
+            8 * bool(encoding.trellis or encoding.grid),
+            sub_group // 4,
         )
         self._chains: dict[ir.Value, ir.Value] = {}  # by a block, the variable that its trellis goes on from
 
@@ -74,7 +78,11 @@ class Unpacker:
     def step(self, block: ir.Value, step: ir.Value, bias: int) -> Iterator[ir.Value]:
         """The weights of that step's quads."""
         isa, b, encoding, size = self.isa, self.b, self.encoding, self.encoding.code_bytes // self.steps
-        words = self._words(isa.at(isa.at(block, encoding.sub_scale_bytes), step, size), size)
+        start = isa.at(block, encoding.sub_scale_bytes)
+        if encoding.grid:
+            words = [_Words(b, word) for word in look_up(isa, encoding.grid, start, step)]
+        else:
+            words = self._words(isa.at(start, step, size), size)
         if encoding.trellis:
             earlier = _Words(b, b.load(self._chains[block]))
             b.store(words[0].value, self._chains[block])
