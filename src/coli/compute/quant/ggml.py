@@ -9,8 +9,9 @@ from llvmlite import ir
 from coli.compute.cpu.isa import INTS, filled
 from coli.compute.cpu.jit import Bytes, Rows
 from coli.compute.encodings import E4M3, F32, GGUF_ENCODINGS, TILE, Encoding
-from coli.compute.quant.ggml_blocks import BLOCKS
-from coli.compute.quant.transpose import Moves, Transposer, Vector, in_quads, vectors_from
+from coli.compute.grids import RUNS, Grid
+from coli.compute.quant.ggml_blocks import BLOCKS, Block
+from coli.compute.quant.transpose import ZERO, Moves, Positions, Transposer, Vector, in_quads, vectors_from
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,6 @@ I32 = GgmlType(26, "I32", 1, 4, F32)  # for tables of ids, which coli holds as f
 TYPES = {I32.id: I32} | {
     block.id: GgmlType(block.id, name, block.columns, block.size, GGUF_ENCODINGS[name])
     for name, block in BLOCKS.items()
-    if block.signs is None
 }
 BY_NAME = {kind.name: kind for kind in TYPES.values()}
 
@@ -110,13 +110,37 @@ def _transposer(name: str) -> Transposer:
         start = group * encoding.block_bytes
         if block.sub_scales is not None:
             vectors += vectors_from(start, in_quads(block.sub_scales))
-        vectors += vectors_from(start + encoding.sub_scale_bytes, in_quads(codes))
+        if encoding.grid:
+            vectors += _grid_vectors(start + encoding.sub_scale_bytes, block, encoding.grid)
+        else:
+            vectors += vectors_from(start + encoding.sub_scale_bytes, in_quads(codes))
         scales = (
             block.scales[group, None] if block.minimum is None else np.vstack([block.scales, block.minimum])
         )
         mend = _without_nan if encoding.byte_scales == E4M3 else None
         vectors += vectors_from(start + encoding.scales_start, scales, mend)
     return Transposer(Moves(block.size, groups * encoding.block_bytes, tuple(vectors)))
+
+
+def _grid_vectors(start: int, block: Block, grid: Grid) -> list[Vector]:
+    def by_run(bits: Positions) -> Positions:
+        return bits.reshape(RUNS, len(bits) // RUNS, bits.shape[1]).T.reshape(-1, 32)
+
+    assert block.signs is not None
+    indices = vectors_from(start, np.vstack([block.codes[:, :8].reshape(-1, 32), by_run(block.codes[:, 8:])]))
+    if grid.shifted:
+        return indices + vectors_from(indices[-1].stop, by_run(block.signs))
+    signs = np.pad(block.signs, [(0, 0), (0, 8 - block.signs.shape[1])], constant_values=ZERO)
+    words = signs.reshape(RUNS, 4, 8).swapaxes(1, 2).reshape(RUNS, 32)
+    return indices + vectors_from(indices[-1].stop, words, _with_parity if ZERO in signs else None)
+
+
+def _with_parity(b: ir.IRBuilder, signs: ir.Value) -> ir.Value:
+    """Of eight weights an even number are negative, so a file leaves out the last sign."""
+    parity = signs
+    for shift in (16, 8, 4):
+        parity = b.xor(parity, b.shl(parity, filled(INTS, shift)))
+    return b.or_(signs, b.and_(parity, filled(INTS, 0xF0000000)))
 
 
 def _without_nan(b: ir.IRBuilder, scales: ir.Value) -> ir.Value:
