@@ -100,7 +100,8 @@ class _Loads:
 
 class _Permutes(_Loads):
     def _signed(self, codes: ir.Value, signs: ir.Value) -> ir.Value:
-        return super()._signed(self.b.and_(codes, filled(INTS, ~SIGNS)), signs)
+        choice = filled(INTS, SIGNS), signs, codes, i32(0xCA)  # the first chooses, bit by bit
+        return self.isa.call("llvm.x86.avx512.pternlog.d.512", INTS, *choice)
 
     def _entries(self, low: ir.Value, high: list[ir.Value]) -> list[ir.Value]:
         isa, b, entries = self.isa, self.b, self.grid.entries

@@ -77,13 +77,13 @@ def repack(rows: Bytes, kind: GgmlType, columns: int, out: Bytes | None = None, 
     """
     if columns % kind.block_columns or rows.shape[1:] != (kind.row_bytes(columns),) or rows.dtype != np.uint8:
         raise ValueError(f"{rows.dtype} {rows.shape} aren't rows of {columns} columns in {kind.name}")
-    if kind == I32:
+    if kind.id == I32.id:
         return repack(dequantize(rows, kind, columns).view(np.uint8), BY_NAME["F32"], columns, out)
     encoding, size = kind.encoding, kind.encoding.size(len(rows), columns)
     out = np.empty(size, np.uint8) if out is None else out[:size]
     end, blocks = size - encoding.factor_bytes, -(-columns // max(encoding.group, kind.block_columns))
     _transposer(kind.name)([rows], blocks, out[:end])
-    if encoding.factor_bytes:
+    if end < size:
         out[end:size].view(np.float32)[:TILE] = np.full(TILE, factor)
     return out
 

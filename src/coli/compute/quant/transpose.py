@@ -78,9 +78,12 @@ class Moves(NamedTuple):
     shared: bool = False  # whether several blocks of a tile may take the same one of a row
 
     def times(self, count: int) -> "Moves":
+        """For so many blocks that follow each other."""
         vectors = [
             Vector(
-                start + n * self.target_bytes, tuple(p + 8 * n * self.source_bytes for p in positions), mend
+                start + n * self.target_bytes,
+                tuple(bit if bit == ZERO else bit + 8 * n * self.source_bytes for bit in positions),
+                mend,
             )
             for n in range(count)
             for start, positions, mend in self.vectors
@@ -89,7 +92,7 @@ class Moves(NamedTuple):
 
 
 class Transposer:
-    """Fills tiles from one or more arrays of rows, each with its `Moves`."""
+    """Fills tiles from one or two arrays of rows, each with its `Moves`."""
 
     def __init__(self, *moves: Moves) -> None:
         self.moves = moves
@@ -100,40 +103,42 @@ class Transposer:
         A tile has so many `blocks`, of which `sharing` take one that is shared. This runs on the calling
         thread, without the GIL, and copies only what needs padding.
         """
-        rows, tile_bytes = len(sources[0]), blocks * self.moves[0].target_bytes
-        if len(out) != -(-rows // TILE) * tile_bytes or not (out.flags.c_contiguous and out.flags.writeable):
-            raise ValueError(f"the tiles of {rows} rows can't be written to these {len(out)} bytes")
-        lengths = [-(-blocks // (sharing if m.shared else 1)) * m.source_bytes for m in self.moves]
-        whole = rows - rows % TILE
-        for first, count in ((0, whole), (whole, TILE if rows > whole else 0)):
-            if count:
-                arrays = [_padded(s[first:][:count], count, n) for s, n in zip(sources, lengths, strict=True)]
-                places = np.array([(array.ctypes.data, array.strides[0]) for array in arrays], np.int64)
-                target = out.ctypes.data + first // TILE * tile_bytes
-                self._routine(places.ctypes.data, count // TILE, blocks, sharing, target, 0, 0, 0)
+        (whole, rest), tile_bytes = divmod(len(sources[0]), TILE), blocks * self.moves[0].target_bytes
+        if out.nbytes != (whole + bool(rest)) * tile_bytes or not out.flags.carray:
+            raise ValueError(f"the tiles of {len(sources[0])} rows can't be written to {out.nbytes} bytes")
+        if whole and rest:
+            self([rows[:-rest] for rows in sources], blocks, out[:-tile_bytes], sharing)
+            return self([rows[-rest:] for rows in sources], blocks, out[-tile_bytes:], sharing)
+        tiles, arrays, places = whole + bool(rest), [], [0] * 4
+        for number, (rows, moves) in enumerate(zip(sources, self.moves, strict=True)):
+            length = (-(-blocks // sharing) if moves.shared else blocks) * moves.source_bytes
+            arrays.append(_padded(rows, tiles * TILE, length))
+            places[2 * number : 2 * number + 2] = arrays[-1].ctypes.data, arrays[-1].strides[0]
+        self._routine(tiles, blocks, sharing, out.ctypes.data, *places)
 
     @cached_property
     def _routine(self) -> Any:
         def emit(
             b: ir.IRBuilder,
-            places: ir.Value,
             tiles: ir.Value,
             blocks: ir.Value,
             sharing: ir.Value,
             out: ir.Value,
+            first: ir.Value,
+            first_stride: ir.Value,
+            second: ir.Value,
+            second_stride: ir.Value,
         ) -> None:
-            isa = Generic(b)
+            isa, places = Generic(b), ((first, first_stride), (second, second_stride))
             with isa.loop(0, tiles) as tile:
                 target = isa.at(out, b.mul(tile, blocks), self.moves[0].target_bytes)
-                for number, moves in enumerate(self.moves):
-                    start, stride = (isa.load(isa.at(places, 2 * number + n, 8), i64) for n in (0, 1))
+                for moves, (start, stride) in zip(self.moves, places, strict=False):
                     rows = isa.at(start, b.mul(tile, i64(TILE)), stride)
                     _move_tile(isa, moves, rows, stride, blocks, sharing, target)
 
-        named = [
-            [(*vector[:2], vector.mend and vector.mend.__name__) for vector in m.vectors] for m in self.moves
-        ]
-        return routine(f"transpose {[m._replace(vectors=()) for m in self.moves]} {named}", emit).ctypes
+        sizes = [moves._replace(vectors=()) for moves in self.moves]
+        vectors = [(*v[:2], v.mend and v.mend.__name__) for moves in self.moves for v in moves.vectors]
+        return routine(f"transpose {sizes} {vectors}", emit).ctypes
 
 
 def _padded(array: Bytes, rows: int, length: int) -> Bytes:
@@ -156,22 +161,17 @@ def _move_tile(
     b = isa.b
 
     def step(first: ir.Value, count: int) -> None:
-        own = moves.times(count) if count > 1 else moves
+        own, target = moves.times(count), isa.at(out, first, moves.target_bytes)
         block = b.udiv(first, sharing) if moves.shared else first
-        target = isa.at(out, first, moves.target_bytes)
-        if not moves.shared:
-            # Sixteen short rows at once defeat the CPU's own prefetching. The next tile is fetched in order.
-            passed = b.trunc(b.mul(first, i64(TILE)), i32), b.trunc(blocks, i32)
-            row, column = b.zext(b.udiv(*passed), i64), b.zext(b.urem(*passed), i64)
-            ahead = isa.at(isa.at(rows, isa.at(row, TILE), stride), column, moves.source_bytes)
-            lines = [isa.at(ahead, offset) for offset in range(0, TILE * own.source_bytes, CACHE_LINE)]
         reader = _Reader(isa, own, isa.at(rows, block, moves.source_bytes), stride)
-        for number, vector in enumerate(own.vectors):
-            if not moves.shared:
-                for line in lines[
-                    number * len(lines) // len(own.vectors) : (number + 1) * len(lines) // len(own.vectors)
-                ]:
-                    isa.prefetch(line, 2)
+        # Sixteen short rows at once defeat the CPU's own prefetching, so the next tile is fetched in order.
+        passed = b.trunc(b.mul(block, i64(TILE)), i32), b.trunc(blocks, i32)
+        row, column = b.zext(b.udiv(*passed), i64), b.zext(b.urem(*passed), i64)
+        ahead = isa.at(isa.at(rows, isa.at(row, TILE), stride), column, moves.source_bytes)
+        shares = np.array_split(np.arange(0, TILE * own.source_bytes, CACHE_LINE), len(own.vectors))
+        for vector, lines in zip(own.vectors, shares, strict=True):
+            for line in lines.tolist():
+                isa.prefetch(isa.at(ahead, line), 2)
             isa.prefetch(isa.at(target, vector.start + _WRITE_AHEAD))
             isa.store(isa.at(target, vector.start), reader.lanes(vector))
 
