@@ -47,6 +47,8 @@ class ForwardPass:
         self._outputs = (
             outputs if outputs and not runner.model.drafts else [len(tokens) for _, tokens in parts]
         )
+        if min(self._outputs) < 1:
+            raise ValueError("each sequence needs the output of its last row")
         self._before = [Snapshot(len(sequence.tokens), sequence.recurrent) for sequence, _ in parts]
         self.rows = sum(len(tokens) for _, tokens in parts)
         self.done = 0.0  # the share of its layers

@@ -43,13 +43,12 @@ class Entries(NamedTuple):
     tokens: int  # 0 if there are none
 
 
-class Window(NamedTuple):
-    """The keys of the latest tokens, which a query sees before any entries."""
+class Visibility(NamedTuple):
+    """Of the keys of the latest tokens, which a query sees before any entries."""
 
     size: int  # its own key included; 0 if there is none
     earliest: int  # it sees no key before this position
     block: int  # whether the rows of a sequence see each other, and `size` keys before them all
-    sinks: Floats  # for each head, one more score, which has no value; or empty
 
 
 @helper
@@ -161,7 +160,8 @@ class Keys(NamedTuple):
     entries: Entries
     selection: Selection  # a row sees all entries while they are no more than this holds, or it holds none
     recent: History
-    window: Window
+    window: Visibility
+    sinks: Floats  # for each head, one more score, which has no value; or empty
 
 
 @helper
@@ -201,9 +201,9 @@ def _attend_some(
     (oldest, near, length), last = _counts(keys, row), visible(entries, row) - 1
     sparse, part = 0 < keys.selection.shape[1] <= last, first_part + part
 
-    _begin(kept, keys.window.sinks, group)
+    _begin(kept, keys.sinks, group)
     for start in range(part * SEGMENT, (part + 1) * SEGMENT if len(partials) else length, SEGMENT):
-        _begin(partial, keys.window.sinks[:0], 0)
+        _begin(partial, keys.sinks[:0], 0)
         for first in range(start, min(start + SEGMENT, length), KEYS):
             count = min(KEYS, length - first)
             for i in range(count):
@@ -256,7 +256,5 @@ def latent_attention(
         partials = view(address_of(kept) + 4 * kept.size, (tasks * count, width), np.float32)
         parallel_for(pool, tasks * max(1, count), _attend_some(routine, keys, q, scale, first, partials, out))
         if count:
-            job = _merge_partials(
-                keys.window.sinks, partials, kept, first == 0, first + count == segments, out
-            )
+            job = _merge_partials(keys.sinks, partials, kept, first == 0, first + count == segments, out)
             parallel_for(pool, tasks, job)

@@ -77,6 +77,7 @@ class Graph:
     def __post_init__(self) -> None:
         self.slots = Tensor(self, Buffer(8 * SLOT_COLUMNS, base=interpreter.SLOTS), (SLOT_COLUMNS,), np.int64)
         self.sequences = interpreter.SEQUENCES, interpreter.SEQUENCE_COUNT, interpreter.SEQUENCE_WIDTH
+        self.batch = {"slots": self.slots, "sequences": self.sequences}
 
     def register(self, key: Hashable) -> Register:
         """Whoever runs the tape knows by the key what to put there."""
@@ -203,6 +204,9 @@ class Tensor:
             offset += stride * (part.start if isinstance(part, range) else part)
         return Tensor(self.graph, self.buffer, tuple(shape), self.dtype, tuple(strides), offset)
 
+    def __bool__(self) -> bool:
+        return True
+
     def __iter__(self) -> Iterator["Tensor"]:
         return (self[n] for n in range(self.shape[0]))
 
@@ -220,6 +224,12 @@ class Tensor:
 
     def __truediv__(self, other: "Tensor | float") -> "Tensor":
         return self if other == 1 else apply(elementwise.DIVIDE, self, other)
+
+    def __rtruediv__(self, other: float) -> "Tensor":
+        return apply(elementwise.DIVIDE, other, self)
+
+    def __neg__(self) -> "Tensor":
+        return self * -1
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -242,7 +252,32 @@ def apply(code: int, *arguments: Tensor | float) -> Tensor:
 def assign(out: Tensor, formula: Formula) -> None:
     if any(isinstance(each, Tensor) and each.dtype != np.float32 for each in formula.arguments):
         raise ValueError("arithmetic takes float32")
+    if len(out.shape) > 1:  # refused here, where the traceback shows whose it is
+        two_axes([*(each.broadcast_to(*out.shape) for each in tensors_in(formula)), out])
     out.graph.add(elementwise.evaluate, formula, out)
+
+
+def two_axes(tensors: list[Tensor]) -> list[tuple[int, list[int]]]:
+    """The length of each, and every tensor's stride. Axes that follow each other in all of them are one."""
+    sizes = [tensor.dtype.itemsize for tensor in tensors]
+    axes: list[tuple[int, list[int]]] = []
+    for axis, length in enumerate(tensors[-1].shape):
+        strides = [tensor.strides[axis] for tensor in tensors]
+        if length == 1:
+            continue
+        if axes and axes[-1][1] == [stride * length for stride in strides]:
+            length *= axes.pop()[0]
+        axes.append((length, strides))
+    if not axes or any(stride not in (0, size) for stride, size in zip(axes[-1][1], sizes, strict=True)):
+        axes.append((1, sizes))
+    if len(axes) > 2:
+        raise ValueError(f"arithmetic on {tensors} has more than two axes that can't be joined")
+    return [(1, sizes), *axes][-2:]
+
+
+def fields(kind: Callable[..., T], **operands: Any) -> T:
+    """An operation's named tuple, with operands in the place of its values."""
+    return kind(**operands)
 
 
 def tensors_in(operands: Iterable[Any]) -> list[Tensor]:

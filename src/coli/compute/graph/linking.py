@@ -11,7 +11,7 @@ from coli.compute.cpu import elementwise
 from coli.compute.cpu.jit import IntRows
 from coli.compute.cpu.operation import Category, Operation, Parameter, flattened, float_word
 from coli.compute.graph import interpreter
-from coli.compute.graph.builder import Buffer, Formula, Node, Tensor
+from coli.compute.graph.builder import Buffer, Formula, Node, Tensor, two_axes
 from coli.compute.graph.interpreter import ALL_ROWS, COUNT, LOCAL, ROWS, UBATCH, WHOLE, WORDS, ZERO, Register
 
 Terms = tuple[int, int, int, int, int]  # of a word
@@ -46,10 +46,9 @@ class Linked:
         registers[interpreter.CLOCK], registers[interpreter.GOES_ON] = interpreter.clock(), 1
 
     def _words(self, node: Node) -> list[Terms]:
-        self._rows = ROWS if node.whole else COUNT
         if not isinstance(node.operation, Operation):
             return [self._word(operand) for operand in node.operands]
-        operands = self._program(*node.operands) if node.operation is elementwise.evaluate else node.operands
+        operands = _program(node) if node.operation is elementwise.evaluate else node.operands
         parameters, words, tables = node.operation.parameters, list[Terms](), list[Terms]()
         for parameter, given in zip(parameters, flattened(operands), strict=True):
             operand = given() if callable(given) else given
@@ -72,7 +71,7 @@ class Linked:
             dense = operand.fills_buffer if by_row else operand.is_dense
         else:
             dense = operand.flags.c_contiguous
-        shape = (self._rows, *operand.shape) if by_row else operand.shape
+        shape = (_rows(node), *operand.shape) if by_row else operand.shape
         if not (dense and operand.dtype == dtype and len(shape) >= ndim > by_row):
             raise ValueError(f"{node.operation}'s {name} must be contiguous {dtype} with {ndim} axes")
         return *shape[: ndim - 1], math.prod(shape[ndim - 1 :])
@@ -97,43 +96,30 @@ class Linked:
             return part, operand.offset, UBATCH, offset, 0
         return part, operand.offset + offset, ZERO, 0, 0
 
-    def _program(self, formula: Formula, out: Tensor) -> list[Any]:
-        """The operands of `elementwise.evaluate`."""
-        inputs, steps = list[Tensor](), list[list[int]]()
 
-        def value(item: Formula | Tensor) -> int:
-            """Inputs count from 0 up, and steps from -1 down, until it is known how many inputs there are."""
-            if isinstance(item, Tensor):
-                inputs.append(item if item.shape == out.shape else item.broadcast_to(*out.shape))
-                return len(inputs) - 1
-            arguments = [value(argument) for argument in item.arguments]
-            steps.append([item.code, arguments[0], arguments[-1]])
-            return -len(steps)
-
-        value(formula)
-        numbered = [[code, *(n if n >= 0 else len(inputs) - n - 1 for n in pair)] for code, *pair in steps]
-        tensors = [*inputs, out]
-        (lines, by_line), (columns, by_column) = _two_axes(tensors)
-        table = [
-            [tensor, tensor.buffer.size * tensor.buffer.by_row, *strides]
-            for tensor, *strides in zip(tensors, by_line, by_column, strict=True)
-        ]
-        return [self._rows, lines, columns, table, np.array(numbered, np.int64)]
+def _rows(node: Node) -> Register:
+    return ROWS if node.whole else COUNT
 
 
-def _two_axes(tensors: list[Tensor]) -> list[tuple[int, list[int]]]:
-    """The length of each, and every tensor's stride. Axes that follow each other in all of them are one."""
-    sizes = [tensor.dtype.itemsize for tensor in tensors]
-    axes: list[tuple[int, list[int]]] = []
-    for axis, length in enumerate(tensors[-1].shape):
-        strides = [tensor.strides[axis] for tensor in tensors]
-        if length == 1:
-            continue
-        if axes and axes[-1][1] == [stride * length for stride in strides]:
-            length *= axes.pop()[0]
-        axes.append((length, strides))
-    if not axes or any(stride not in (0, size) for stride, size in zip(axes[-1][1], sizes, strict=True)):
-        axes.append((1, sizes))
-    if len(axes) > 2:
-        raise ValueError(f"arithmetic on {tensors} has more than two axes that can't be joined")
-    return [(1, sizes), *axes][-2:]
+def _program(node: Node) -> list[Any]:
+    """The operands of `elementwise.evaluate`."""
+    (formula, out), inputs, steps = node.operands, list[Tensor](), list[list[int]]()
+
+    def value(item: Formula | Tensor) -> int:
+        """Inputs count from 0 up, and steps from -1 down, until it is known how many inputs there are."""
+        if isinstance(item, Tensor):
+            inputs.append(item if item.shape == out.shape else item.broadcast_to(*out.shape))
+            return len(inputs) - 1
+        arguments = [value(argument) for argument in item.arguments]
+        steps.append([item.code, arguments[0], arguments[-1]])
+        return -len(steps)
+
+    value(formula)
+    numbered = [[code, *(n if n >= 0 else len(inputs) - n - 1 for n in pair)] for code, *pair in steps]
+    tensors = [*inputs, out]
+    (lines, by_line), (columns, by_column) = two_axes(tensors)
+    table = [
+        [tensor, tensor.buffer.size * tensor.buffer.by_row, *strides]
+        for tensor, *strides in zip(tensors, by_line, by_column, strict=True)
+    ]
+    return [_rows(node), lines, columns, table, np.array(numbered, np.int64)]

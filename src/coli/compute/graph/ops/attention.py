@@ -14,7 +14,7 @@ from coli.compute.cpu.jit import Bytes
 from coli.compute.cpu.latent_attention import MAX_WIDTH, Entries
 from coli.compute.cpu.microkernels import kv_product, lane_product
 from coli.compute.cpu.paging import PAGE_TOKENS
-from coli.compute.graph.builder import AttentionCost, Counts, Graph, Tensor, graph_of
+from coli.compute.graph.builder import AttentionCost, Counts, Graph, Tensor, fields, graph_of
 from coli.compute.graph.ops.recurrent import history_of, remember
 
 _NO_FLOATS, _NO_ROWS = np.empty(0, np.float32), np.empty((0, 0), np.float32)
@@ -61,28 +61,31 @@ def attention(
         offset = graph.state.in_pages(
             name, page, lambda own, kept: grouped.erase_others(own, dim, size, len(kept))
         )
-    bias: tuple[object, ...] = _NO_ROWS, _NO_ROWS
-    by_slot = graph.empty(0, 0, by_row=False)
-    if relative:
-        bias, (count, reach) = (relative.features.contiguous(), relative.profiles), relative.profiles.shape
-        by_slot = graph.empty(count, reach + 2 * PAGE_TOKENS, by_row=False)
-    cache = graph.slots, graph.sequences, offset, ring, kv_heads, dim, size
-    scoring = (
-        scale or dim**-0.5,
-        soft_cap or 0,
-        window or grouped.ENDLESS,
-        earliest,
-        sinks or _NO_FLOATS,
-        *bias,
+    count, reach = relative.profiles.shape if relative else (0, 0)
+    cache = fields(
+        grouped.Cache,
+        **graph.batch,
+        offset=offset,
+        ring_pages=ring,
+        kv_heads=kv_heads,
+        head_dim=dim,
+        value_bytes=size,
     )
+    scoring = fields(
+        grouped.Scoring,
+        routine=lambda: kv_product(size, isa).address,
+        scale=scale or dim**-0.5,
+        soft_cap=soft_cap or 0,
+        window=window or grouped.ENDLESS,
+        earliest=earliest,
+        sinks=sinks or _NO_FLOATS,
+        features=relative.features.contiguous() if relative else _NO_ROWS,
+        profiles=relative.profiles if relative else _NO_ROWS,
+    )
+    runs, by_slot = graph.empty(2, dtype=np.int64), graph.empty(count, reach + 2 * PAGE_TOKENS, by_row=False)
     scratch = graph.empty(grouped.scratch_bytes(heads, dim), dtype=np.uint8, by_row=False)
-    inputs, runs, out = (
-        (q.contiguous(), k.contiguous(), v.contiguous()),
-        graph.empty(2, dtype=np.int64),
-        graph.empty(heads, dim),
-    )
-    operands = *cache, lambda: kv_product(size, isa).address, *scoring, *inputs, runs, by_slot, scratch, out
-    graph.add(grouped.attend, *operands, stateful=True)
+    inputs, out = (q.contiguous(), k.contiguous(), v.contiguous()), graph.empty(heads, dim)
+    graph.add(grouped.attend, cache, scoring, *inputs, runs, by_slot, scratch, out, stateful=True)
     _count(graph, lambda tokens: tokens.clip(0, window), 2 * heads * dim, page // PAGE_TOKENS)
     return out
 
@@ -90,6 +93,11 @@ def attention(
 def _count(graph: Graph, keys: Callable[[Counts], Counts], products: int, size: int) -> None:
     """With so many products and bytes for each key."""
     graph.attention_costs.append(AttentionCost(lambda n: products * keys(n), lambda n: size * keys(n)))
+
+
+def _entries(graph: Graph, offset: int, width: int, tokens: int) -> Entries:
+    size = graph.state.value_bytes
+    return fields(Entries, **graph.batch, offset=offset, width=width, value_bytes=size, tokens=tokens)
 
 
 def cached(name: str, x: Tensor, tokens: int = 1) -> Entries:
@@ -103,7 +111,7 @@ def cached(name: str, x: Tensor, tokens: int = 1) -> Entries:
 
     graph.uses_pages = True
     offset = graph.state.in_pages(name, -(-PAGE_TOKENS // tokens) * row_bytes, erase_others)
-    entries = Entries._make((graph.slots, graph.sequences, offset, x.size, graph.state.value_bytes, tokens))
+    entries = _entries(graph, offset, x.size, tokens)
     graph.add(latent.write_entries, entries, x.contiguous(), stateful=True)
     return entries
 
@@ -167,15 +175,26 @@ def latent_attention(
     """All heads of q [heads, width] share one row for each key, whose first `values` are also its value."""
     graph, (heads, width) = q.graph, q.shape
     values, size = values or width, graph.state.value_bytes
-    entries = entries or Entries._make((graph.slots, graph.sequences, 0, width, size, 0))
+    entries = entries or _entries(graph, 0, width, 0)
     widths = {width, entries.width, window.keys.size if window else width}
     if len(widths) > 1 or not values <= width <= MAX_WIDTH or (sinks and sinks.size != heads):
         raise ValueError(f"no kernel attends with {q} to keys of {widths} values, with the sinks {sinks}")
-    recent = window.history() if window else History._make((graph.slots, graph.sequences, 0, 0, 0, 1))
-    seen = (window.size, window.earliest, int(window.block)) if window else (0, 0, 0)
-    keys = entries, selection or np.empty((0, 0), np.int32), recent, *seen, sinks or _NO_FLOATS
+    recent = (
+        window.history()
+        if window
+        else fields(History, **graph.batch, new_rows=0, offset=0, row_bytes=0, capacity=1)
+    )
+    seen = (
+        latent.Visibility(window.size, window.earliest, window.block)
+        if window
+        else latent.Visibility(0, 0, 0)
+    )
+    chosen = selection or np.empty((0, 0), np.int32)
+    keys = fields(
+        latent.Keys, entries=entries, selection=chosen, recent=recent, window=seen, sinks=sinks or _NO_FLOATS
+    )
     scratch = graph.empty(latent.scratch_bytes(heads, values), dtype=np.uint8, by_row=False)
-    operands = *keys, q.contiguous(), scale, scratch, (out := graph.empty(heads, values))
+    operands = keys, q.contiguous(), scale, scratch, (out := graph.empty(heads, values))
     graph.add(latent.latent_attention, lambda: lane_product(isa).address, *operands)
     if window and not window.block:  # a block is all drafts, and may be longer than the ring has room for
         remember(recent)
@@ -184,7 +203,7 @@ def latent_attention(
         far = (tokens / entries.tokens if entries.tokens else 0 * tokens).clip(
             0, selection.size if selection else None
         )
-        return np.asarray(far + tokens.clip(0, seen[0]))
+        return np.asarray(far + tokens.clip(0, seen.size))
 
     _count(graph, count, heads * (width + values), width * size)
     return out

@@ -6,7 +6,7 @@ from coli.compute.cpu import delta_rule as rule
 from coli.compute.cpu import history
 from coli.compute.cpu.attention import MAX_HEAD_DIM
 from coli.compute.cpu.history import History
-from coli.compute.graph.builder import AttentionCost, Graph, Tensor, graph_of
+from coli.compute.graph.builder import AttentionCost, Graph, Tensor, fields, graph_of
 
 
 def history_of(name: str, x: Tensor, length: int) -> History:
@@ -17,7 +17,9 @@ def history_of(name: str, x: Tensor, length: int) -> History:
 def _history(name: str, graph: Graph, new_rows: Tensor | int, row_bytes: int, length: int) -> History:
     capacity = max(1, length + graph.state.draft_tokens)
     offset = graph.state.ring(name, row_bytes, capacity)
-    return History._make((graph.slots, graph.sequences, new_rows, offset, row_bytes, capacity))
+    return fields(
+        History, **graph.batch, new_rows=new_rows, offset=offset, row_bytes=row_bytes, capacity=capacity
+    )
 
 
 def remember(rows: History) -> None:
