@@ -67,7 +67,7 @@ def check_kernels(encodings: Iterable[Encoding], others: Iterable[Check], progre
 
 
 def checks_of(tapes: Collection[Tape]) -> list[Check]:
-    """Those of the operations that the tapes use, besides the matrices. Last, all of them are loaded."""
+    """Those of the operations that the tapes use, besides the matrices. Last, the tapes are linked."""
     operations = sorted({operation for tape in tapes for operation in tape.operations}, key=repr)
     sizes = {tape.graph.state.value_bytes for tape in tapes}
     used = {
@@ -79,7 +79,7 @@ def checks_of(tapes: Collection[Tape]) -> list[Check]:
     checks = [_CHECKS[operation] for operation in operations if operation in _CHECKS]
     checks += [partial(_OF_KV[each], size) for each in operations if each in _OF_KV for size in sizes]
     checks += [partial(check_fused_moe, activation) for activation in used]
-    return [*dict.fromkeys(checks), lambda: _load(operations)]
+    return [*dict.fromkeys(checks), partial(_link, tapes)]
 
 
 def all_checks() -> list[Check]:
@@ -88,9 +88,10 @@ def all_checks() -> list[Check]:
     return [*dict.fromkeys(_CHECKS.values()), *of_kv, *of_experts, check_expert_predictor, check_sampler]
 
 
-def _load(operations: list[Operation]) -> None:
-    for operation in operations:
-        _ = operation.entry
+def _link(tapes: Collection[Tape]) -> None:
+    """That compiles the other operations, and takes memory that the plan must count."""
+    for tape in tapes:
+        _ = tape.linked
 
 
 def _random(*shape: int) -> Rows:
