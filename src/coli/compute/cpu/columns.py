@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from llvmlite import ir
 
 from coli.compute.cpu.isa import FLOATS, HALF_BITS, INTS, Generic, filled, i64
-from coli.compute.cpu.unpacking import VECTOR, Meanwhile, idle, in_order, unpacker_of
+from coli.compute.cpu.unpacking import VECTOR, Meanwhile, Unpacker, idle, in_order
 from coli.compute.encodings import Encoding
 
 Column = tuple[ir.Value, list[ir.Value]]  # its number in the group, and each tile's weights
@@ -17,7 +17,7 @@ class Columns:
         # Whether `levels` leaves out the scale, which can then be applied to their sum.
         self._unscaled = encoding.quantized and not (encoding.minimum or encoding.sub_scales)
         if encoding.quantized:
-            self._unpacker = unpacker_of(isa, encoding)
+            self._unpacker = Unpacker(isa, encoding)
 
     def levels(self, blocks: list[ir.Value], meanwhile: Meanwhile = idle) -> Iterator[Column]:
         """Emits the loop over a group. What it yields is a weight once `scaled` and `finished`."""
@@ -64,9 +64,7 @@ class Columns:
         isa, b, unpacker, sub = self.isa, self.b, self._unpacker, self.encoding.sub_scales
         table = isa.scratch(2 * VECTOR * (self.encoding.group // sub.group if sub else 1))
         wholes = [unpacker.scales(block), *([unpacker.minimums(block)] if self.encoding.minimum else [])]
-        for which, (whole, pairs) in enumerate(
-            zip(wholes, unpacker.sub_scales(block) if sub else ([], []), strict=False)
-        ):
+        for which, (whole, pairs) in enumerate(zip(wholes, unpacker.sub_scales(block), strict=False)):
             parts = [b.fmul(whole, b.sitofp(isa.half_of(*own), FLOATS)) for own in in_order(pairs)]
             for n, value in enumerate(parts or [whole]):
                 isa.store(isa.at(table, 2 * n + which, VECTOR), value)

@@ -1,23 +1,58 @@
-"""The generator of one group's products, for some tiles and some rows of inputs: [row][tile]."""
+"""The generator of the products of some tiles and some rows of inputs, group by group."""
 
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import chain, islice
 
 from llvmlite import ir
 
 from coli.compute.cpu.columns import Columns
-from coli.compute.cpu.isa import FLOATS, INTS, SHORTS, Generic, f32, filled, i32, i64
-from coli.compute.cpu.unpacking import VECTOR, Meanwhile, Quad, in_order, unpacker_of
+from coli.compute.cpu.isa import CACHE_LINE, FLOATS, INTS, SHORTS, Generic, f32, filled, i32, i64
+from coli.compute.cpu.unpacking import VECTOR, Meanwhile, Quad, Reader, Unpacker, in_order
 from coli.compute.encodings import SUB_SUMS, Encoding
 
-Cells = list[list[ir.Value]]
+Cells = list[list[ir.Value]]  # [row][tile]
+Fetch = Callable[[ir.Value, ir.Value, int], None]  # is told a group, a step in it, and how many there are
 
 
-class FloatProduct:
+def fetch(
+    isa: Generic, ahead: ir.Value, size: int, locality: int, group: ir.Value, step: ir.Value, steps: int
+) -> None:
+    """Prefetch a step's share of the bytes from `ahead` on, of which each group has `size`."""
+    for offset in range(0, size // steps, CACHE_LINE):
+        isa.prefetch(isa.at(isa.at(isa.at(ahead, group, size), step, size // steps), offset), locality)
+
+
+class GroupProduct(ABC):
+    def __init__(self, isa: Generic, block_bytes: int, input_bytes: int) -> None:
+        self.isa, self.b, self._block_bytes, self._input_bytes = isa, isa.b, block_bytes, input_bytes
+
+    @abstractmethod
+    def emit(self, w: list[ir.Value], x: list[ir.Value], meanwhile: Meanwhile) -> Cells:
+        """For one group, whose blocks and inputs lie at those addresses."""
+
+    def over(
+        self, groups: ir.Value, tiles: list[ir.Value], inputs: list[ir.Value], so_far: Cells, meanwhile: Fetch
+    ) -> Cells:
+        """`so_far`, with each group's products added in turn."""
+        isa, b = self.isa, self.b
+        totals = [[isa.variable(total) for total in row] for row in so_far]
+        with isa.loop(0, groups) as group:
+            w = [isa.at(tile, group, self._block_bytes) for tile in tiles]
+            x = [isa.at(row, group, self._input_bytes) for row in inputs]
+            for row_totals, row_sums in zip(totals, self.emit(w, x, partial(meanwhile, group)), strict=True):
+                for total, value in zip(row_totals, row_sums, strict=True):
+                    b.store(b.fadd(b.load(total), value), total)
+        return [[b.load(total) for total in row] for row in totals]
+
+
+class FloatProduct(GroupProduct):
     """Of float inputs. Multiplies and adds are rounded separately, as on a GPU."""
 
     def __init__(self, isa: Generic, encoding: Encoding) -> None:
-        self.isa, self.b, self._columns = isa, isa.b, Columns(isa, encoding)
+        super().__init__(isa, encoding.block_bytes, encoding.input_bytes)
+        self._columns = Columns(isa, encoding)
 
     def emit(self, w: list[ir.Value], x: list[ir.Value], meanwhile: Meanwhile) -> Cells:
         isa, b = self.isa, self.b
@@ -30,29 +65,30 @@ class FloatProduct:
         return [[self._columns.scaled(w[n], b.load(total)) for n, total in enumerate(row)] for row in sums]
 
 
-class IntegerProduct:
+class IntegerProduct(GroupProduct):
     """Of int8 inputs. Sums are exact over the whole group, sub-scales included, before they become floats."""
 
-    def __init__(self, isa: Generic, encoding: Encoding) -> None:
-        self.isa, self.b, self.encoding, self._sub = isa, isa.b, encoding, encoding.sub_scales
+    def __init__(self, isa: Generic, encoding: Encoding, reader: type[Reader] = Unpacker) -> None:
+        self.encoding, self._sub = encoding, encoding.sub_scales
         self._dots = isa.dots(encoding.codebook or (-128, 127))
         quads = (self._sub or encoding).group // 4
         # So many quads' products are added up before they join the group's sum.
         self._run = min(self._dots.short_run or (quads if self._sub else 1), quads)
-        self._unpacker = unpacker_of(isa, encoding, max(self._run, 4 if encoding.group < 64 else 2))
+        self._reader = reader(isa, encoding, max(self._run, 4 if encoding.group < 64 else 2))
+        super().__init__(isa, self._reader.block_bytes, encoding.input_bytes)
         if self._sub:
             self._table_bytes = encoding.group // self._sub.group * VECTOR
             self._tables = isa.scratch(isa.tiles * self._table_bytes)  # each tile's sub-scales
 
     def emit(self, w: list[ir.Value], x: list[ir.Value], meanwhile: Meanwhile) -> Cells:
         isa, b = self.isa, self.b
-        pairs = [self._unpacker.sub_scales(block) if self._sub else ([], []) for block in w]
+        pairs = [self._reader.sub_scales(block) for block in w]
         for tile, (scales, _) in enumerate(pairs):
             for n, (pair, half) in enumerate(in_order(scales)):
                 isa.store(self._sub_scale(tile, i64(n)), isa.sub_scale(pair, half))
         bias = filled(INTS, self._dots.bias)
         sums = [[isa.variable(b.mul(self._minus_sum(row, own), bias)) for own, _ in pairs] for row in x]
-        quads = self._unpacker.quads(w, self._dots.bias, meanwhile)
+        quads = self._reader.quads(w, self._dots.bias, meanwhile)
         for first in quads:
             self._add_run(sums, x, first, islice(quads, self._run - 1))
         return self._floats(w, x, sums)
@@ -89,15 +125,15 @@ class IntegerProduct:
                 b.store(total, totals[tile])
 
     def _floats(self, w: list[ir.Value], x: list[ir.Value], sums: Cells) -> Cells:
-        isa, b, unpacker = self.isa, self.b, self._unpacker
+        isa, b, reader = self.isa, self.b, self._reader
         input_scales = [isa.splat(isa.load(isa.at(row, self.encoding.group), f32)) for row in x]
         cells: Cells = [[] for _ in x]
         for tile, block in enumerate(w):
-            scales = unpacker.scales(block)
+            scales = reader.scales(block)
             if self.encoding.minimum:
                 minimums, factors = (
-                    unpacker.minimums(block),
-                    unpacker.sub_scales(block)[1] if self._sub else [],
+                    reader.minimums(block),
+                    reader.sub_scales(block)[1],
                 )
             for row, totals, input_scale, own in zip(x, sums, input_scales, cells, strict=True):
                 total = b.sitofp(b.load(totals[tile]), FLOATS)

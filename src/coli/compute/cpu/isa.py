@@ -74,9 +74,9 @@ class Generic:
     attention_blocks: ClassVar[dict[int, int]] = {2: 1, 1: 1}  # by a number of queries, one of vectors
     lane_rows: ClassVar[tuple[int, ...]] = (3, 1)
     shifted: ClassVar[ir.VectorType] = INTS  # the narrowest lanes that shift quickly
-    # For panels.py: the blocks, and from how many rows on.
-    panel_rows: ClassVar[tuple[int, ...]] = ()
-    least_panel_rows: ClassVar[int] = 6
+    # For panels.py: the blocks, and from how many rows on, if any.
+    panel_rows: ClassVar[tuple[int, ...]] = rows
+    least_panel_rows: ClassVar[int | None] = None
 
     def __init__(self, builder: ir.IRBuilder) -> None:
         self.b = builder
@@ -115,10 +115,6 @@ class Generic:
     def widened(self, sums: ir.Value, sub_scale: ir.Value | None = None) -> ir.Value:
         """What `dot` has added up, in 32 bits."""
         return sums if sub_scale is None else self.b.mul(sums, sub_scale)
-
-    @classmethod
-    def wants_panels(cls, codebook: Sequence[int]) -> bool:
-        return bool(cls.panel_rows and codebook)
 
     def _on_halves(self, operation: Callable[..., ir.Value], *arguments: ir.Value) -> ir.Value:
         def half(vector: ir.Value, which: int) -> ir.Value:
@@ -212,6 +208,11 @@ class Generic:
         with cgutils.for_range_slice(self.b, start, stop, i64(step)) as (index, _):
             yield index
 
+    def next_tiles(self, first: ir.Value, count: ir.Value) -> list[ir.Value]:
+        """Those of a block. One that overhangs has the last tile again."""
+        last = self.b.sub(count, i64(1))
+        return [self.call("llvm.smin.i64", i64, self.at(first, n), last) for n in range(self.tiles)]
+
     def cover(self, count: ir.Value, sizes: Sequence[int], block: Callable[[ir.Value, int], None]) -> None:
         """Emit block(first, size) over range(count), with the largest sizes that fit."""
         done = i64(0)
@@ -228,7 +229,8 @@ class Avx2(Generic):
     rows: ClassVar[tuple[int, ...]] = (4, 2, 1)
     attention_blocks: ClassVar[dict[int, int]] = {6: 1, 4: 1, 2: 2, 1: 4}
     lane_rows: ClassVar[tuple[int, ...]] = (6, 2, 1)
-    panel_rows: ClassVar[tuple[int, ...]] = (2, 1)
+    panel_rows: ClassVar[tuple[int, ...]] = rows
+    least_panel_rows: ClassVar[int | None] = 6
 
     @staticmethod
     def dots(levels: Sequence[int]) -> Dots:
@@ -260,10 +262,6 @@ class Avx2(Generic):
             sums, filled(SHORTS, 1) if sub_scale is None else self.b.bitcast(sub_scale, SHORTS)
         )
 
-    @classmethod
-    def wants_panels(cls, codebook: Sequence[int]) -> bool:
-        return 16 < max(map(abs, codebook), default=0) <= 64  # smaller weights have long runs without them
-
     def by_halves(self, name: str, result: ir.VectorType, *arguments: ir.Value) -> ir.Value:
         kind = ir.VectorType(result.element, result.count // 2)
         return self._on_halves(partial(self.call, name, kind), *arguments)
@@ -272,11 +270,8 @@ class Avx2(Generic):
 class AvxVnni(Avx2):
     name = "avx-vnni"
     needs = Avx2.needs | {"avxvnni"}
+    least_panel_rows = None
     sub_scale, widened = Generic.sub_scale, Generic.widened
-
-    @classmethod
-    def wants_panels(cls, codebook: Sequence[int]) -> bool:
-        return False
 
     @staticmethod
     def dots(levels: Sequence[int]) -> Dots:
@@ -290,7 +285,7 @@ class Avx512Vnni(AvxVnni):
     name = "avx512-vnni"
     needs = Avx2.needs | {"avx512f", "avx512bw", "avx512vnni"}
     tiles = 2
-    rows = (8, 4, 2, 1)
+    rows = panel_rows = (8, 4, 2, 1)
     attention_blocks: ClassVar[dict[int, int]] = {4: 4, 2: 4, 1: 4}
     lane_rows = (12, 4, 1)
 

@@ -1,34 +1,79 @@
-"""Products for many rows, on CPUs whose registers hold too few of them to make unpacking worth its while.
+"""Products for many rows, where the registers hold too few of them to make unpacking worth its while.
 
-A strip of a tile is unpacked once, into a panel that stays in the first cache, and all rows pass over it.
+A strip of some tiles is unpacked once, into panels that stay in the first cache, and all rows pass over them.
 The sums go on from strip to strip, so each output sees the operations of `tile_product.py`, in their order.
 """
 
+from collections.abc import Iterator
+from functools import partial
+
 from llvmlite import ir
 
-from coli.compute.cpu.isa import BYTES, CACHE_LINE, FLOATS, INTS, LANES, Dots, Generic, f32, i64
-from coli.compute.cpu.unpacking import Unpacker
+from coli.compute.cpu.group_products import GroupProduct, IntegerProduct, fetch
+from coli.compute.cpu.isa import BYTES, FLOATS, SHORTS, Generic, i64
+from coli.compute.cpu.unpacking import VECTOR, Reader, Unpacker
 from coli.compute.encodings import Encoding
 
 MOST_ROWS = 64
-QUADS, VECTOR = 16, 4 * LANES  # of a group; in bytes
-_GROUPS = 8  # in a strip
-_GROUP_BYTES = (QUADS + 1) * VECTOR  # with the scales
+STRIP = 512  # in columns
+SECOND_CACHE = 2  # where the next strip waits
 
 
-def suits(encoding: Encoding, instructions: type[Generic]) -> bool:
-    return encoding.integer_inputs and encoding.group == 64 and instructions.wants_panels(encoding.codebook)
+def least_rows(encoding: Encoding, instructions: type[Generic]) -> int | None:
+    """From how many on they pay, if ever."""
+    if not (encoding.integer_inputs and encoding.codebook) or encoding.byte_scales:
+        return None
+    return 2 if encoding.grid else instructions.least_panel_rows
+
+
+class Panel(Reader):
+    """A group, unpacked: a vector for each quad, then the scales and each pair, then the same of minimums."""
+
+    def __init__(self, isa: Generic, encoding: Encoding, least_quads: int = 2) -> None:
+        super().__init__(isa, encoding, least_quads)
+        self._pairs = encoding.group // encoding.sub_scales.group // 2 if encoding.sub_scales else 0
+        self._scales, self._minimums = encoding.group // 4, encoding.group // 4 + 1 + self._pairs
+        self.block_bytes = VECTOR * (self._minimums + (1 + self._pairs) * encoding.minimum)
+
+    def fill(self, target: ir.Value, block: ir.Value, bias: int) -> None:
+        isa, stored = self.isa, Unpacker(self.isa, self.encoding)
+        for quad, (weights,) in stored.quads([block], bias):
+            isa.store(isa.at(target, quad, VECTOR), weights)
+        scales, minimums = stored.sub_scales(block)
+        of_minimums = [stored.minimums(block), *minimums] if self.encoding.minimum else []
+        for n, vector in enumerate([stored.scales(block), *scales, *of_minimums], self._scales):
+            isa.store(isa.at(target, n, VECTOR), vector)
+
+    def _vector(self, block: ir.Value, n: int, kind: ir.Type) -> ir.Value:
+        return self.isa.load(self.isa.at(block, n, VECTOR), kind)
+
+    def step(self, block: ir.Value, step: ir.Value, bias: int) -> Iterator[ir.Value]:
+        start = self.isa.at(block, step, self.step_quads * VECTOR)
+        return (self._vector(start, quad, BYTES) for quad in range(self.step_quads))
+
+    def sub_scales(self, block: ir.Value) -> tuple[list[ir.Value], list[ir.Value]]:
+        def after(first: int) -> list[ir.Value]:
+            return [self._vector(block, first + 1 + n, SHORTS) for n in range(self._pairs)]
+
+        return after(self._scales), after(self._minimums) if self.encoding.minimum else []
+
+    def scales(self, block: ir.Value) -> ir.Value:
+        return self._vector(block, self._scales, FLOATS)
+
+    def minimums(self, block: ir.Value) -> ir.Value:
+        return self._vector(block, self._minimums, FLOATS)
 
 
 class PanelProduct:
-    bias = 0  # added to each weight
-    input_bytes = VECTOR + 8  # of a group of inputs, as gathered: its values, its scale, and any more
-
     def __init__(self, isa: Generic, encoding: Encoding) -> None:
-        self.isa, self.b, self.encoding, self._unpacker = isa, isa.b, encoding, Unpacker(isa, encoding)
-        self._panel = isa.scratch(_GROUPS * _GROUP_BYTES)
-        self._row_bytes = _GROUPS * self.input_bytes
-        self._inputs = isa.scratch(MOST_ROWS * self._row_bytes)
+        self.isa, self.b, self.encoding, self._panel = isa, isa.b, encoding, Panel(isa, encoding)
+        self.strip_groups, self.heights, self.bias = (
+            STRIP // encoding.group,
+            isa.panel_rows,
+            isa.dots(encoding.codebook).bias,
+        )
+        self.product: GroupProduct = IntegerProduct(isa, encoding, Panel)
+        self._panels = [isa.scratch(self.strip_groups * self._panel.block_bytes) for _ in range(isa.tiles)]
 
     def emit(
         self,
@@ -41,71 +86,49 @@ class PanelProduct:
         out_stride: ir.Value,
     ) -> None:
         isa, b, size = self.isa, self.b, self.encoding.block_bytes
+
+        def start(tile: ir.Value, group: ir.Value) -> ir.Value:
+            return isa.at(weights, isa.at(group, tile, groups), size)
+
+        def block(first_row: ir.Value, height: int) -> None:
+            own = [isa.at(first_row, row) for row in range(height)]
+            cells = [[isa.at(isa.at(out, row, out_stride), tile, VECTOR) for tile in indices] for row in own]
+            so_far = [[isa.load(cell, FLOATS) for cell in row] for row in cells]
+            inputs = [self.inputs(addresses, row, first) for row in own]
+            totals = self.product.over(count, self._panels, inputs, so_far, partial(self.fetch, ahead, own))
+            for row, row_totals in zip(cells, totals, strict=True):
+                for cell, total in zip(row, row_totals, strict=True):
+                    isa.store(cell, total)
+
         with isa.loop(0, rows) as row, isa.loop(0, tiles) as tile:
             isa.store(isa.at(isa.at(out, row, out_stride), tile, VECTOR), FLOATS(None))
-        with isa.loop(0, groups, _GROUPS) as first:
-            count = isa.call("llvm.smin.i64", i64, b.sub(groups, first), i64(_GROUPS))
-            self._gather(addresses, rows, first, count)
-            with isa.loop(0, tiles) as tile:
-                strip = isa.at(weights, isa.at(first, tile, groups), size)
-                is_last = b.icmp_signed("==", isa.at(tile, 1), tiles)
-                ahead = b.select(
-                    is_last, isa.at(weights, isa.at(first, _GROUPS), size), isa.at(strip, groups, size)
+        with isa.loop(0, groups, self.strip_groups) as first:
+            count = isa.call("llvm.smin.i64", i64, b.sub(groups, first), i64(self.strip_groups))
+            self.gather(addresses, rows, first, count)
+            with isa.loop(0, tiles, isa.tiles) as tile:
+                indices, following = isa.next_tiles(tile, tiles), isa.at(tile, isa.tiles)
+                is_last = b.icmp_signed(">=", following, tiles)
+                upcoming = b.select(
+                    is_last, start(i64(0), isa.at(first, self.strip_groups)), start(following, first)
                 )
-                self._unpack(strip, count)
-                target = isa.at(out, tile, VECTOR)
-                isa.cover(
-                    rows, isa.panel_rows, lambda row, n: self._block(row, n, count, target, out_stride, ahead)
-                )
+                ahead = [isa.at(upcoming, b.mul(groups, i64(n)), size) for n in range(isa.tiles)]
+                for index, panel in zip(indices, self._panels, strict=True):
+                    with isa.loop(0, count) as group:
+                        target = isa.at(panel, group, self._panel.block_bytes)
+                        self._panel.fill(target, start(index, isa.at(first, group)), self.bias)
+                isa.cover(rows, self.heights, block)
 
-    def _gather(self, addresses: ir.Value, rows: ir.Value, first: ir.Value, count: ir.Value) -> None:
-        isa, size = self.isa, self.encoding.input_bytes
-        with isa.loop(0, rows) as row, isa.loop(0, count) as group:
-            source = isa.at(isa.load(isa.at(addresses, row, 8), i64), isa.at(first, group), size)
-            target = isa.at(isa.at(self._inputs, row, self._row_bytes), group, self.input_bytes)
-            self.keep(target, isa.load(source, BYTES))
-            isa.store(isa.at(target, VECTOR), isa.load(isa.at(source, VECTOR), f32))
+    def gather(self, addresses: ir.Value, rows: ir.Value, first: ir.Value, count: ir.Value) -> None:
+        """Prepare the rows' inputs for a strip, if `product` doesn't take them as they are."""
 
-    def keep(self, target: ir.Value, values: ir.Value) -> None:
-        self.isa.store(target, values)
+    def inputs(self, addresses: ir.Value, row: ir.Value, first: ir.Value) -> ir.Value:
+        """The address of a row's, in the strip that begins with that group."""
+        return self.isa.at(
+            self.isa.load(self.isa.at(addresses, row, 8), i64), first, self.encoding.input_bytes
+        )
 
-    def add_dots(self, sums: list[ir.Value], weights: ir.Value, rows: list[ir.Value]) -> None:
-        """Add a group's products to each row's variable."""
-        isa, b = self.isa, self.b
-        with isa.loop(0, QUADS) as quad:
-            vector = isa.load(isa.at(weights, quad, VECTOR), BYTES)
-            for row, total in zip(rows, sums, strict=True):
-                b.store(isa.dot(b.load(total), vector, isa.quad(row, quad), Dots()), total)
-
-    def _unpack(self, strip: ir.Value, count: ir.Value) -> None:
-        isa = self.isa
-        with isa.loop(0, count) as group:
-            block = isa.at(strip, group, self.encoding.block_bytes)
-            target = isa.at(self._panel, group, _GROUP_BYTES)
-            for quad, (weights,) in self._unpacker.quads([block], self.bias):
-                isa.store(isa.at(target, quad, VECTOR), weights)
-            isa.store(isa.at(target, QUADS, VECTOR), self._unpacker.scales(block))
-
-    def _block(
-        self, first: ir.Value, height: int, count: ir.Value, out: ir.Value, stride: ir.Value, ahead: ir.Value
+    def fetch(
+        self, ahead: list[ir.Value], rows: list[ir.Value], group: ir.Value, step: ir.Value, steps: int
     ) -> None:
-        isa, b, encoding = self.isa, self.b, self.encoding
-        rows = [isa.at(first, row) for row in range(height)]
-        cells = [isa.at(out, row, stride) for row in rows]
-        totals = [isa.variable(isa.load(cell, FLOATS)) for cell in cells]
-        with isa.loop(0, count) as group:
-            w = isa.at(self._panel, group, _GROUP_BYTES)
-            x = [isa.at(isa.at(self._inputs, row, self._row_bytes), group, self.input_bytes) for row in rows]
-            for line in range(height):  # the first few rows fetch the next strip, a line each
-                offset = isa.call(
-                    "llvm.smin.i64", i64, b.mul(rows[line], i64(CACHE_LINE)), i64(encoding.block_bytes)
-                )
-                isa.prefetch(isa.at(isa.at(ahead, group, encoding.block_bytes), offset), 2)
-            sums = [isa.variable(INTS(None)) for _ in rows]
-            self.add_dots(sums, w, x)
-            scales = isa.load(isa.at(w, QUADS, VECTOR), FLOATS)
-            for row, own, total in zip(x, sums, totals, strict=True):
-                scale = b.fmul(scales, isa.splat(isa.load(isa.at(row, VECTOR), f32)))
-                b.store(b.fadd(b.load(total), b.fmul(b.sitofp(b.load(own), FLOATS), scale)), total)
-        for cell, total in zip(cells, totals, strict=True):
-            isa.store(cell, b.load(total))
+        for strip in ahead:
+            fetch(self.isa, strip, self.encoding.block_bytes, SECOND_CACHE, group, step, steps)

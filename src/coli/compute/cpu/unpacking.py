@@ -1,5 +1,6 @@
 """The generator's reader of tiles: stored blocks become vectors of signed bytes, and scales become floats."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -50,33 +51,51 @@ def idle(_step: ir.Value, _steps: int) -> None:
     pass
 
 
-class Unpacker:
+class Reader(ABC):
+    """Of a group's block, for products of integers."""
+
+    block_bytes: int
+
     def __init__(self, isa: Generic, encoding: Encoding, least_quads: int = 2) -> None:
         """A step of its loop has at least so many quads, and whole sub-groups."""
         self.isa, self.b, self.encoding = isa, isa.b, encoding
-        sub_group = encoding.sub_scales.group if encoding.sub_scales else 0
-        self.step_quads = max(
-            least_quads,
-            len(QUADS[encoding.code_bits]),
-            8 * bool(encoding.trellis or encoding.grid),
-            sub_group // 4,
-        )
-        self._chains: dict[ir.Value, ir.Value] = {}  # by a block, the variable that its trellis goes on from
-
-    @property
-    def steps(self) -> int:
-        return self.encoding.group // (4 * self.step_quads)
+        self.step_quads = max(least_quads, encoding.sub_scales.group // 4 if encoding.sub_scales else 0)
+        self.steps = encoding.group // (4 * self.step_quads)
 
     def quads(self, blocks: list[ir.Value], bias: int, meanwhile: Meanwhile = idle) -> Iterator[Quad]:
         """Emits the loop over a group, whose weights come with `bias` added."""
-        self._chains = {block: self._first_chain(block) for block in blocks if self.encoding.trellis}
         with self.isa.loop(0, self.steps) as step:
             meanwhile(step, self.steps)
             for quad, weights in enumerate(zip(*(self.step(own, step, bias) for own in blocks), strict=True)):
                 yield self.isa.at(i64(quad), step, self.step_quads), list(weights)
 
+    @abstractmethod
     def step(self, block: ir.Value, step: ir.Value, bias: int) -> Iterator[ir.Value]:
         """The weights of that step's quads."""
+
+    @abstractmethod
+    def sub_scales(self, block: ir.Value) -> tuple[list[ir.Value], list[ir.Value]]:
+        """Any, and any sub-minimums, as pairs of int16 in the order of `SUB_SUMS`. `scales` has the unit."""
+
+    @abstractmethod
+    def scales(self, block: ir.Value) -> ir.Value: ...
+
+    @abstractmethod
+    def minimums(self, block: ir.Value) -> ir.Value: ...
+
+
+class Unpacker(Reader):
+    def __init__(self, isa: Generic, encoding: Encoding, least_quads: int = 2) -> None:
+        run = 8 if encoding.trellis or encoding.grid else len(QUADS[encoding.code_bits])
+        super().__init__(isa, encoding, max(least_quads, run))
+        self.block_bytes = encoding.block_bytes
+        self._chains: dict[ir.Value, ir.Value] = {}  # by a block, the variable that its trellis goes on from
+
+    def quads(self, blocks: list[ir.Value], bias: int, meanwhile: Meanwhile = idle) -> Iterator[Quad]:
+        self._chains = {block: self._first_chain(block) for block in blocks if self.encoding.trellis}
+        return super().quads(blocks, bias, meanwhile)
+
+    def step(self, block: ir.Value, step: ir.Value, bias: int) -> Iterator[ir.Value]:
         isa, b, encoding, size = self.isa, self.b, self.encoding, self.encoding.code_bytes // self.steps
         start = isa.at(block, encoding.sub_scale_bytes)
         if encoding.grid:
@@ -112,9 +131,9 @@ class Unpacker:
         return codes
 
     def sub_scales(self, block: ir.Value) -> tuple[list[ir.Value], list[ir.Value]]:
-        """They and any sub-minimums, as pairs of int16 in the order of `SUB_SUMS`, and without the unit."""
         b, sub, size = self.b, self.encoding.sub_scales, self.encoding.sub_scale_bytes
-        assert sub
+        if not sub:
+            return [], []
         words, count = self._words(block, size), self.encoding.group // sub.group // 2
         quads = [self._codes(words, fields) for fields in _quads(sub.bits, 8 * size // VECTOR // sub.bits)]
         pairs = [
@@ -151,10 +170,6 @@ def in_order(pairs: list[ir.Value]) -> Iterator[tuple[ir.Value, int]]:
     """For each sub-group in turn, the pair that has its number, and which of the two it is."""
     for eight in range(0, len(pairs), 4):
         yield from ((pair, half) for half in (0, 1) for pair in pairs[eight : eight + 4])
-
-
-def unpacker_of(isa: Generic, encoding: Encoding, least_quads: int = 2) -> Unpacker:
-    return Unpacker(isa, encoding, least_quads)
 
 
 def finished(isa: Generic, encoding: Encoding, total: ir.Value, factor: ir.Value) -> ir.Value:
