@@ -2,7 +2,7 @@
 
 from coli.compute.cpu.isa import FEATURES, INSTRUCTION_SETS, Generic
 
-_SHAPES = ("tiles", "rows", "attention_blocks", "lane_rows", "panel_rows")
+_SHAPES = ("tiles", "rows", "attention_blocks", "lane_rows", "panel_rows", "least_panel_rows")
 
 
 def _stand_in(isa):

@@ -1,77 +1,40 @@
-"""GGUF's encodings against NumPy on their decoded values, bit for bit, on every instruction set."""
+"""Products and rows of GGUF's encodings. `peers/test_gguf_kernels.py` has each on every instruction set."""
 
+import ctypes
 from dataclasses import replace
+from itertools import accumulate, product
 
 import numpy as np
 import pytest
+from gguf_products import (
+    ALL,
+    COLUMNS,
+    ROWS,
+    expect_the_products_of_the_decoded_values,
+    inputs,
+    named,
+    random_matrix,
+)
 from instruction_sets import RUNNABLE
 from support import same_bits
 
+from coli.compute.cpu.activations import swiglu
+from coli.compute.cpu.fused_moe import ExpertLayout, FusedMoe, Projection
 from coli.compute.cpu.isa import NATIVE
-from coli.compute.cpu.matmul import Matrix
-from coli.compute.encodings import GGUF_ENCODINGS, TILE
+from coli.compute.cpu.thread_pool import thread_pool
+from coli.compute.encodings import GGUF_ENCODINGS
 from coli.compute.graph import standalone
-from coli.compute.random_tiles import random_tiles
 
-ALL = [encoding for encoding in GGUF_ENCODINGS.values() if encoding.only_in_gguf]
-ROWS, COLUMNS = 40, 768
-
-
-def named(value):
-    return value.name
+# Between them they have every feature, and every length of AVX2's runs.
+VARIED = [GGUF_ENCODINGS[name] for name in ("Q5_1", "Q4_K", "Q6_K", "IQ4_XS", "IQ2_XS")]
+OTHER_SETS = [isa for isa in RUNNABLE if isa is not NATIVE]
 
 
-def decoded_with(matrix, scale, minimum):
-    """[rows, groups, columns], were all scales and minimums these."""
-    tiles = matrix.tiles.copy()
-    matrix.encoding.scales(tiles)[..., :TILE] = scale
-    matrix.encoding.scales(tiles)[..., TILE:] = minimum
-    return matrix.encoding.decode_rows(tiles, np.arange(matrix.rows)).reshape(matrix.rows, tiles.shape[1], -1)
-
-
-def reference(matrix, x):
-    encoding, rows = matrix.encoding, np.arange(matrix.rows)
-    x = x.reshape(len(x), -1, encoding.group)
-    if not encoding.quantized:
-        sums = (x[:, None] * matrix.take(rows).reshape(len(rows), *x.shape[1:])).cumsum(-1)[..., -1]
-        return sums.cumsum(-1)[..., -1] + np.float32(0)  # unlike sum, cumsum adds in order
-    peaks, stored = abs(x).max(-1), encoding.scales(matrix.tiles).astype(np.float32)
-    codes = np.rint(x * (np.float32(127) / peaks)[..., None]).astype(float)
-    dots, sums = (
-        np.einsum("ngc,rgc->nrg", codes, decoded_with(matrix, *factors)).astype(np.float32)
-        for factors in ((1, 0), (0, 1))
-    )
-    scales, input_scales = stored[rows // TILE, :, rows % TILE], (peaks / np.float32(127))[:, None]
-    if encoding.minimum:
-        terms = (dots * scales + sums * stored[rows // TILE, :, TILE + rows % TILE]) * input_scales
-    else:
-        terms = dots * (scales * input_scales)
-    return terms.cumsum(-1)[..., -1] + np.float32(0)
-
-
-def random_matrix(encoding, isa=NATIVE):
-    return Matrix(
-        random_tiles(encoding, ROWS, COLUMNS, np.random.default_rng(0)), encoding, ROWS, COLUMNS, isa
-    )
-
-
-def inputs(count):
-    return np.random.default_rng(count).standard_t(3, (count, COLUMNS)).astype(np.float32)
-
-
-@pytest.mark.parametrize("isa", RUNNABLE, ids=named)
-@pytest.mark.parametrize("encoding", ALL, ids=named)
+@pytest.mark.parametrize(
+    ("encoding", "isa"), [*product(ALL, [NATIVE]), *product(VARIED, OTHER_SETS)], ids=named
+)
 def test_products_are_those_of_the_decoded_values(encoding, isa):
-    matrix, x = random_matrix(encoding, isa), inputs(79)  # every size of block
-    x[:2] = [[1], [-1]]
-    assert same_bits(matrix(x), reference(matrix, x))
-    assert same_bits(matrix(x[-1:]), reference(matrix, x[-1:]))
-    exact = x.astype(float) @ matrix.take(np.arange(ROWS)).T
-    assert np.linalg.norm(matrix(x) - exact) < 0.03 * np.linalg.norm(exact)
-
-    for byte in (0x00, 0x77, 0x7F, 0x80, 0xFF) if encoding.quantized else ():  # nothing saturates
-        matrix.tiles[..., : encoding.scales_start] = byte
-        assert np.array_equal(matrix(x[:3]), reference(matrix, x[:3]))
+    expect_the_products_of_the_decoded_values(encoding, isa)
 
 
 @pytest.mark.parametrize("encoding", ALL, ids=named)
@@ -87,3 +50,23 @@ def test_float_inputs_are_not_rounded(name):
     exact = x.astype(float) @ matrix.take(np.arange(ROWS)).T
     assert np.linalg.norm(matrix(x) - exact) < 1e-6 * np.linalg.norm(exact)
     assert same_bits(matrix(x[-1:]), matrix(x)[-1:])
+
+
+@pytest.mark.parametrize("names", ["Q4_K Q4_K Q8_0", "Q5_1 IQ2_XS Q6_K", "BF16 Q4_K Q4_K", "Q6_K Q4_K F16"])
+@pytest.mark.parametrize("count", [1, 70])
+def test_an_expert_may_mix_any_encodings(names, count):
+    gate, up, down = matrices = [
+        random_matrix(GGUF_ENCODINGS[name], NATIVE, COLUMNS, n) for n, name in enumerate(names.split())
+    ]
+    record = np.concatenate([matrix.tiles.ravel() for matrix in matrices])
+    starts = accumulate((matrix.tiles.size for matrix in matrices), initial=0)
+    form = tuple(Projection(matrix.encoding, start) for matrix, start in zip(matrices, starts, strict=False))
+    x, activation = inputs(count), swiglu()
+    intermediate, ups = gate(x), up(x)
+    activate = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(activation.address)
+    activate(intermediate.ctypes.data, ups.ctypes.data, ups.size)
+    thread_pool.use(2)  # so that the work is cut as finely as down's groups allow
+    layout = ExpertLayout([form], COLUMNS, COLUMNS, activation)
+    moe = FusedMoe.of(layout, x, np.zeros((count, 1), np.int64), np.ones((count, 1), np.float32))
+    moe.add(record, [0], [0])
+    assert abs(moe.result() - down(intermediate)).max() <= 2.0**-32

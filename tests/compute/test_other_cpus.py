@@ -10,14 +10,15 @@ import pytest
 from llvmlite import binding, ir
 from support import ROOT
 
-from coli.compute.cpu import microkernels
+from coli.compute.cpu import tile_product
 from coli.compute.cpu.isa import IS_X86, NATIVE, Avx2, Neon, features_of, i64
-from coli.compute.encodings import ENCODINGS
+from coli.compute.encodings import ENCODINGS, GGUF_ENCODINGS
 
 AVX2 = "+avx2,+fma,+f16c"
 LESSER_CPUS = [("generic", "")] + [("haswell", AVX2)] * (issubclass(NATIVE, Avx2) and NATIVE is not Avx2)
 PRINT_ASSEMBLY = """
-from coli.compute.cpu.microkernels import lane_product, kv_product, tile_product
+from coli.compute.cpu.microkernels import lane_product, kv_product
+from coli.compute.cpu.tile_product import tile_product
 from coli.compute.encodings import ENCODINGS
 from coli.compute.cpu.isa import NATIVE
 print(NATIVE.name)
@@ -90,15 +91,15 @@ def test_an_arm_cpu_is_known_by_its_name_alone(arm, triple, cpu, dots):
     assert (Neon.needs <= features_of(triple, cpu, "")) == dots
 
 
-@pytest.mark.parametrize("encoding", ENCODINGS.values(), ids=ENCODINGS)
+@pytest.mark.parametrize("encoding", [*ENCODINGS.values(), GGUF_ENCODINGS["Q4_K"]], ids=lambda e: e.name)
 def test_neon_compiles_to_its_own_instructions(arm, encoding, monkeypatch):
     """`make arm` runs them."""
-    monkeypatch.setattr(microkernels, "routine", lambda _name, emit: emit)
-    emit, module = microkernels.tile_product(encoding, Neon), ir.Module()
+    monkeypatch.setattr(tile_product, "routine", lambda _name, emit: emit)
+    emit, module = tile_product.tile_product(encoding, Neon), ir.Module()
     kind = ir.FunctionType(ir.VoidType(), [i64] * (len(inspect.signature(emit).parameters) - 1))
     function = ir.Function(module, kind, "product")
     emit(builder := ir.IRBuilder(function.append_basic_block()), *function.args)
     builder.ret_void()
     used = set(re.findall(r"^\t(\w+)", arm.emit_assembly(binding.parse_assembly(str(module))), re.MULTILINE))
-    assert ("sdot" in used) == encoding.quantized and ("tbl" in used) == (encoding.bits <= 4)
+    assert ("sdot" in used) == encoding.quantized and ("tbl" in used) != encoding.even_levels
     assert "fmul" in used and "fmla" not in used, "a GPU could not give the same bits"
