@@ -237,7 +237,7 @@ def routed(g):
     own = [[g.matrix(*shape) for shape in shapes] for _ in range(EXPERTS)]
     records = np.array([np.concatenate([matrix.tiles.ravel() for matrix, _ in expert]) for expert in own])
     form = tuple(Projection(F32, n * F32.size(width, hidden)) for n in range(3))
-    layer = ExpertLayer(len(g.layers), EXPERTS, width, F32, swiglu())
+    layer = ExpertLayer(len(g.layers), EXPERTS, width, (F32,) * 3, swiglu())
     g.layers.append((ExpertLayout([form] * EXPERTS, hidden, width, swiglu()), records))
     table = best(g.normal(g.rows, EXPERTS - 1), k) if g.random.random() < 0.3 else None
 
@@ -270,7 +270,7 @@ def prediction(g):
     def predict(x):
         with control.if_prefetching(x.graph, 0):
             scores = linear(x.graph, matrix)(rowwise.rms_norm(x * 2, 16, 0.1))
-            experts.expect(ExpertLayer(0, EXPERTS, 8, F32, swiglu()), experts.top_k(scores, 2)[0])
+            experts.expect(ExpertLayer(0, EXPERTS, 8, (F32,) * 3, swiglu()), experts.top_k(scores, 2)[0])
 
     g.add(predict, [x], None)
 

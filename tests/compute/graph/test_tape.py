@@ -126,7 +126,7 @@ def test_the_costs_of_recurrent_state_do_not_grow():
 
 
 def test_matrices_and_experts_are_listed_for_each_use_unless_they_may_be_skipped():
-    layers = [ExpertLayer(n, EXPERTS, 8, F32, swiglu()) for n in range(2)]
+    layers = [ExpertLayer(n, EXPERTS, 8, (F32,) * 3, swiglu()) for n in range(2)]
 
     def model(x):
         def product(key, x, rows=16):
@@ -147,7 +147,7 @@ def test_matrices_and_experts_are_listed_for_each_use_unless_they_may_be_skipped
 
 def test_no_rows_are_dropped_before_a_step_that_later_tokens_depend_on():
     def model(x):
-        routed = Routed(ExpertLayer(0, EXPERTS, 8, F32, swiglu()), x, *top_k(x[:EXPERTS], 2))
+        routed = Routed(ExpertLayer(0, EXPERTS, 8, (F32,) * 3, swiglu()), x, *top_k(x[:EXPERTS], 2))
         return recurrent.previous("", routed.result())
 
     assert tape_of(model, 16).narrowed is None
