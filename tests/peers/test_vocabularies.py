@@ -147,15 +147,14 @@ def test_the_converters_template_gives_the_prompts_of_the_vendors_code(llama, na
 
 
 def test_real_granite_reads_as_its_safetensors_and_stops_as_llama_cpp(llama, tmp_path):
-    path = llama.granite("Q8_0")
+    path = llama.granite("BF16")
     folder = huggingface_hub.snapshot_download(DEFAULT_MODEL, allow_patterns=["*.json"])
     ours, original = tokenizer_of(path, "granitemoe"), Tokenizer(Path(folder), 0)
     text = random_text(SAFE + CASED + OTHERS + ["<|end_of_role|>"]) + (llama.source / "README.md").read_text()
-    assert (
-        list(ours.encode_raw(text))
-        == list(original.encode_raw(text))
-        == by_llama(llama, path, text, tmp_path)
-    )
+    assert list(ours.encode_raw(text)) == by_llama(llama, path, text, tmp_path)
+    # The GGUF names StarCoder's pre-tokenizer, which cuts before each digit, and tokenizer.json lacks that.
+    text = re.sub(r"\s(?=\s[\d½])", ".", text)
+    assert list(ours.encode_raw(text)) == list(original.encode_raw(text))
     for tools in None, [TOOL]:
         prompts = (
             list(each.encode_chat(CHAT, tools=tools, now=datetime(2025, 1, 2))) for each in (ours, original)

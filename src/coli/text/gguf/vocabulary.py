@@ -26,7 +26,7 @@ def gguf_spec(metadata: Mapping[str, Any], name: str, model_type: object) -> Tok
     """`name` is the file's, for messages."""
     text = TextMetadata(metadata, name)
     pre = _pre_tokenizer(text)
-    ordinary, added = _tokens(text)
+    ordinary, added = _tokens(text, pre)
     # Added tokens keep the ids that the model has for them when they are added. The model that encodes
     # must not know them, or it could make one out of a message's text.
     backend = tokenizers.Tokenizer(models.BPE({token.content: n for n, token in added.items()}, []))
@@ -70,7 +70,7 @@ def _prefix(text: TextMetadata, pre: PreTokenizer) -> int | None:
     return bos if stated or (by_default and pre.add_bos) else None
 
 
-def _tokens(text: TextMetadata) -> tuple[dict[str, int], dict[int, AddedToken]]:
+def _tokens(text: TextMetadata, pre: PreTokenizer) -> tuple[dict[str, int], dict[int, AddedToken]]:
     """The ordinary ones and the added ones. What only pads the head is neither."""
     ordinary, added, stops = dict[str, int](), dict[int, str](), text.stops_by_text
     if len(set(filter(None, text.tokens))) + text.tokens.count("") < len(text.tokens):
@@ -85,12 +85,11 @@ def _tokens(text: TextMetadata) -> tuple[dict[str, int], dict[int, AddedToken]]:
         raise text.damaged("it has no token for ordinary text")
     if sum(map(len, added.values())) > MAX_ADDED_CHARACTERS:
         raise text.damaged(f"its added tokens are over the limit of {MAX_ADDED_CHARACTERS:,} characters")
-    if text.get("model", str) == "gpt2" and "\ufffd" in "".join(ordinary):  # no byte is spelled so
+    if pre.model != "characters" and "\ufffd" in "".join(ordinary):  # no byte is spelled so
         raise text.damaged("a token's text is not UTF-8")
-    return ordinary, {
-        n: AddedToken(token, normalized=False, special=text.types[n] != USER_DEFINED or n in stops)
-        for n, token in added.items()
-    }
+    # Plain text may hold a user-defined token, but tiktoken knows only special ones.
+    plain = () if pre.model == "ranks" else {n for n in added if text.types[n] == USER_DEFINED} - stops
+    return ordinary, {n: AddedToken(t, normalized=False, special=n not in plain) for n, t in added.items()}
 
 
 def _merges(text: TextMetadata, ordinary: dict[str, int]) -> list[tuple[str, str]]:
