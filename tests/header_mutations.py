@@ -9,6 +9,7 @@ import random
 import resource
 import signal
 import struct
+import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
@@ -17,6 +18,7 @@ import gguf
 import gguf_files
 import psutil
 
+from coli.checkpoint.gguf.finding import NO_MODELS
 from coli.engine.loader.opening import open_store, sized_model, text_settings_of
 from coli.engine.loader.planner import needs_of, plan_for
 from coli.utils.errors import ColiError
@@ -64,6 +66,8 @@ def mutated(header, groups, draw):
 
 
 def open_and_plan(path):
+    if path.name.startswith(NO_MODELS):  # an MTP head is opened with its model
+        path = path.with_name("model.gguf")
     settings = Settings.resolve({"model": path}, {})
     family, store, _ = open_store(path, settings, Progress())
     text = text_settings_of(store, path.name, family.config.vocab_size)
@@ -89,11 +93,11 @@ def outcome(path):
 def main(folder, count):
     sizes = {"types": ["Q8_0", "Q4_0"], "layers": 1, "experts": 2, "hidden": 64, "width": 32}
     gguf_files.write(folder / "whole.gguf", **sizes)
-    gguf_files.write(folder / "split.gguf", in_a_part=7, **sizes)
-    paths = [path for path in sorted(folder.rglob("*.gguf")) if "-00003-of" not in path.name]
+    gguf_files.write(folder / "split.gguf", in_a_part=13, **sizes)
+    paths = sorted(folder.rglob("*.gguf"))
     layouts, outcomes = {path: fields_of(path) for path in paths}, Counter()
     for path in paths:
-        open_and_plan(path)
+        open_and_plan(path)  # so that no import or thread comes under the limit
     limit = psutil.Process().memory_info().vms + MORE_MEMORY
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
     signal.signal(signal.SIGPROF, too_slow)
@@ -112,6 +116,13 @@ def main(folder, count):
             file.seek(0)
             file.write(header)
     print(json.dumps(outcomes))
+
+
+def outcomes_of(folder, count):
+    """With any GGUFs that the folder holds already."""
+    done = subprocess.run([sys.executable, __file__, folder, str(count)], capture_output=True, text=True)
+    assert done.returncode == 0 and not done.stderr, done.stderr
+    return json.loads(done.stdout)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import os
 import struct
+import sys
 
 import gguf
 import gguf_files
@@ -98,6 +99,14 @@ def test_a_file_cut_anywhere_is_refused_as_cut(tmp_path):
     for size in [*range(60), *range(60, 8000, 97), len(content) - 1]:
         with pytest.raises(ColiError, match="cut off"):
             parse_header(lambda start, count: content[start : start + count], size, path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's limit on memory")
+def test_mutations_are_refused_or_open(tmp_path):
+    import header_mutations
+
+    outcomes = header_mutations.outcomes_of(tmp_path, 400)
+    assert outcomes["opened"] > 20 and outcomes["refused"] > 200
 
 
 @pytest.fixture
