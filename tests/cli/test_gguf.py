@@ -52,7 +52,7 @@ def test_run_batch_and_serve_give_one_answer(ask, model, capsys, tmp_path):
 def test_bench_score_and_calibrate(ask, model, capsys):
     assert ask("bench", "-p", 8, "-n", 2, "--expert-cache=0")["hit_rate"] == 0
     call_coli(capsys, "convert", model.parent, "container")
-    assert ask("score", "text", "--reference", "container")["kl"] == 0
+    assert ask("score", "text", "--against", "container")["kl"] == 0
     assert ask("calibrate", "text", "importance")["calibrated_tokens"] > 100
 
 

@@ -115,12 +115,12 @@ def test_a_large_matrix_passes_through_the_scratch_that_is_counted(tmp_path, mon
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it counts with Linux, on a sparse file")
 def test_opening_a_giant_reads_its_header_and_a_few_samples(tmp_path):
-    sizes = {"layers": 4, "experts": 64, "hidden": 8192, "width": 160 * 1024}
+    sizes = {"layers": 16, "experts": 256, "hidden": 2048, "width": 44 * 1024}
     path = gguf_files.write(tmp_path / "a.gguf", ["Q4_K"], hollow=True, **sizes)
     before = psutil.Process().io_counters().read_chars
     store = open_gguf(path)[1]
     assert psutil.Process().io_counters().read_chars - before < 1e6
-    assert path.stat().st_size > 500e9 and len(store.layout.experts[3]) == 64
+    assert path.stat().st_size > 500e9 and len(store.layout.experts[15]) == 256
     path.unlink()
 
 
@@ -137,7 +137,7 @@ def test_the_embedding_on_disk_and_streamed_layers(split, expected):
     with coli.load(split) as engine:
         weights = engine.runner.memory.weights
         held, weights.embedding = weights.embedding, None
-        weights.stream([0, 2, 3])
+        weights.stream(engine.plan.needs.streaming_order[:3])
         assert same_bits(engine.logits(TOKENS), expected) and not weights.all_resident
         assert same_bits(weights.embed(np.arange(300)), held.take(np.arange(300)))
 

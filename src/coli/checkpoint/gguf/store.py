@@ -150,14 +150,14 @@ def _bands(source: TensorSource) -> Iterator[TensorSource]:
 
 
 def _scratch_bytes(records: list[_Blocks]) -> int:
-    """A thread keeps its buffer for reads. Beside it lie two copies of what is rearranged or dequantised."""
+    """A thread keeps its buffer for reads. Beside it lie copies of what is rearranged, and of a last tile."""
     read, copies = ALIGNMENT, 0
     for part, source in (pair for record in records for pair in record.located()):
         if source.tensor:
             size = len((next(_bands(source)) if part.tiled else source).rows) * source.tensor.row_bytes
             moved = part.tensor.heads or (source.converted and source.converted.order is not None)
             copied = size * bool(moved) if part.tiled else part.stop - part.start
-            read, copies = max(read, size), max(copies, 2 * copied)
+            read, copies = max(read, size), max(copies, 2 * copied + 2 * TILE * source.tensor.row_bytes)
     return read + 2 * ALIGNMENT + copies
 
 

@@ -62,7 +62,9 @@ class ExpertNode:
         thread_pool.use(settings.threads_on(here))
         self._numa.pin(thread_pool.worker_ids())
         checks: list[Check] = [partial(check_fused_moe, self._activation), check_expert_predictor]
-        check_kernels([layout.precision.experts], checks, progress)
+        records = (record for layer in layout.experts_in_use(drafts=True) for record in layer)
+        encodings = {part.encoding for record in records for part in record.parts if part.tiled}
+        check_kernels(encodings, checks, progress)
         self._vram = Planner(model, layout, store, settings, budget, progress).for_worker()
         self._facts = facts_of(store, self._vram.ram, settings)
         self._memory: Hierarchy | None = None
@@ -112,13 +114,11 @@ class ExpertNode:
         )
         before, self._reported = self._reported, (*totals, memory.reads.reader.bytes_read)
         figures = misses, time.perf_counter() - began, self._rss
-        return NodeReply(
-            sums.tobytes(), self._cached(layer), *figures, *map(operator.sub, self._reported, before)
-        )
+        return NodeReply(sums, self._cached(layer), *figures, *map(operator.sub, self._reported, before))
 
     def _sums(
         self, layer: int, routing: Routing, step_rows: int, x: Rows, topk_ids: IntRows, topk_weights: Rows
-    ) -> tuple[IntRows, int]:
+    ) -> tuple[bytes, int]:
         """And the number of misses."""
         rows, now = min(step_rows, self._facts.most_rows), time.monotonic()
         traffic = self._loaded.cache.traffic
@@ -128,7 +128,7 @@ class ExpertNode:
         with self._loaded.serving(self._room, timed=False):
             moe = FusedMoe.of(self._experts.layout(layer), x, topk_ids, topk_weights)
             self._experts.compute(layer, moe, routing).finish()
-        return moe.sums, traffic.misses - misses
+        return moe.sums.tobytes(), traffic.misses - misses  # the array lasts only as long as `moe`
 
     def prefetch(self, layer: int, experts: list[int], certain: bool, own: list[int]) -> None:
         self._loaded.despite_failures(lambda: self._loaded.cache.prefetch(layer, experts, certain, own))
