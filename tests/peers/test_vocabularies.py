@@ -153,7 +153,7 @@ def test_real_granite_reads_as_its_safetensors_and_stops_as_llama_cpp(llama, tmp
     text = random_text(SAFE + CASED + OTHERS + ["<|end_of_role|>"]) + (llama.source / "README.md").read_text()
     assert list(ours.encode_raw(text)) == by_llama(llama, path, text, tmp_path)
     # The GGUF names StarCoder's pre-tokenizer, which cuts before each digit, and tokenizer.json lacks that.
-    text = re.sub(r"\s(?=\s[\d½])", ".", text)
+    text = re.sub(r"\s(?=[\d½])", ".", text)
     assert list(ours.encode_raw(text)) == list(original.encode_raw(text))
     for tools in None, [TOOL]:
         prompts = (

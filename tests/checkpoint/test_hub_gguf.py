@@ -1,0 +1,218 @@
+"""`OWNER/REPO:QUANT`, against a stand-in hub on this machine."""
+
+import hashlib
+import json
+import os
+import shutil
+
+import gguf_files
+import huggingface_hub
+import pytest
+from huggingface_hub import constants
+from stand_in_hub import MODEL, serving
+from support import Notices, call_coli, same_bits
+
+import coli
+from coli import ColiError
+from coli.checkpoint.gguf.quants import find_quant, quants_in
+from coli.compute import speeds
+from coli.engine.loader.sources import runnable_folder
+from coli.tools import storage
+from coli.utils.model_names import without_url
+from coli.utils.progress import Progress
+from coli.utils.settings import Settings
+
+WHOLE, SPLIT = "tiny-Q4_K_M.gguf", [f"UD-Q8_K_XL/tiny-UD-Q8_K_XL-0000{n}-of-00003.gguf" for n in (1, 2, 3)]
+SIZES = {"layers": 1, "experts": 4}
+
+
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    (folder := tmp_path_factory.mktemp("published")).joinpath("UD-Q8_K_XL").mkdir()
+    gguf_files.write(folder / WHOLE, ["Q4_K"], **SIZES)
+    gguf_files.write(folder / "UD-Q8_K_XL/tiny-UD-Q8_K_XL.gguf", ["Q8_0"], in_a_part=7, **SIZES)
+    (folder / "mmproj-Q4_K_M.gguf").write_text("unwanted")
+    return folder
+
+
+@pytest.fixture
+def hub(published, tmp_path, monkeypatch):
+    with serving(shutil.copytree(published, tmp_path / "published")) as hub:
+        hub.stand_in(tmp_path, monkeypatch)
+        yield hub
+
+
+@pytest.fixture
+def fetch(hub, tmp_path):
+    return lambda name, progress=None: runnable_folder(name, tmp_path / "home", progress or Progress())
+
+
+def blob_of(hub, root, name):
+    return root / "models--maker--tiny/blobs" / hashlib.sha256((hub.folder / name).read_bytes()).hexdigest()
+
+
+def as_llama_cpp_leaves_it(hub, root, names, commit):
+    repository = root / "models--maker--tiny"
+    for name in names:
+        blob, link = blob_of(hub, root, name), repository / "snapshots" / commit / name
+        for folder in blob.parent, link.parent, repository / "refs":
+            folder.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(hub.folder / name, blob)
+        link.symlink_to(os.path.relpath(blob, link.parent))
+    (repository / "refs/main").write_text(commit)
+
+
+def test_one_quantisation_is_fetched_once_and_runs_as_its_file(hub, tmp_path):
+    with coli.load(hub.folder / SPLIT[0]) as engine:
+        expected = engine.logits([1, 2, 3])
+    for _ in range(2):
+        hub.requests.clear()
+        with coli.load(f"{MODEL}:q8_k_xl") as engine:
+            assert same_bits(engine.logits([1, 2, 3]), expected)
+    assert not hub.requests and {each.file for each in hub.transfers} == set(map(os.path.basename, SPLIT))
+    (revision,) = next(iter(huggingface_hub.scan_cache_dir(constants.HF_HUB_CACHE).repos)).revisions
+    assert revision.refs == {"main"} and len(revision.files) == 3
+    (item,) = storage.stored(Settings(home=str(tmp_path / "home")), ["models"], Progress())
+    assert (item.name, item.linked_bytes) == (f"{MODEL}:q8_k_xl", revision.size_on_disk)
+
+
+def test_a_repository_alone_is_its_default_and_converts(hub, fetch, tmp_path):
+    assert fetch("Maker/Tiny").read_bytes() == (hub.folder / WHOLE).read_bytes()
+    hub.requests.clear()
+    assert fetch(MODEL).name == WHOLE and not hub.requests
+    assert coli.convert(f"{MODEL}:Q8_K_XL", tmp_path / "out").precision.experts.name == "Q8_0"
+
+
+def test_a_download_resumes_and_is_checked(hub, fetch, tmp_path):
+    hub.fault = lambda transfer: transfer.start >= 500_000 and (403,)
+    with pytest.raises(ColiError, match="it resumes"):
+        fetch(MODEL)
+    assert not list(tmp_path.glob("hub/**/*.gguf"))
+    hub.fault, content = lambda _transfer: None, (hub.folder / WHOLE).read_bytes()
+    assert (path := fetch(MODEL)).read_bytes() == content
+    assert [transfer.start for transfer in hub.transfers].count(450_000) == 1
+    path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    assert fetch(f"{MODEL}:Q4_K_M", notices := Notices()).read_bytes() == content
+    assert "fails its checksum" in notices
+
+
+@pytest.mark.parametrize("place", ["llama", "hub/hub"])
+def test_what_llama_cpp_or_the_hubs_client_fetched_is_used(hub, fetch, tmp_path, monkeypatch, place):
+    monkeypatch.setenv("LLAMA_CACHE", str(tmp_path / "llama"))
+    as_llama_cpp_leaves_it(hub, tmp_path / place, SPLIT, "a" * 40)
+    assert fetch(f"{MODEL}:Q8_K_XL").resolve() == blob_of(hub, tmp_path / place, SPLIT[0]) and not hub.sent
+    assert fetch(MODEL) == tmp_path / "llama/models--maker--tiny/snapshots" / hub.commit / WHOLE
+
+
+def test_a_download_of_llama_cpps_is_resumed_and_a_lost_part_is_fetched_again(hub, fetch, tmp_path):
+    content = (hub.folder / WHOLE).read_bytes()
+    (blob := blob_of(hub, tmp_path / "hub/hub", WHOLE)).parent.mkdir(parents=True)
+    (begun := blob.with_suffix(".downloadInProgress")).write_bytes(content[:-1000])
+    os.utime(begun, (0, 0))
+    assert fetch(MODEL).read_bytes() == content and hub.sent < len(content) / 4 and not begun.exists()
+    fetch(f"{MODEL}:Q8_K_XL")
+    (lost := blob_of(hub, tmp_path / "hub/hub", SPLIT[2])).unlink()
+    assert fetch(f"{MODEL}:Q8_K_XL") and lost.exists()
+
+
+@pytest.mark.parametrize("name", [MODEL, f"{MODEL}:Q8_K_XL"])
+def test_offline_the_cache_is_enough(hub, fetch, tmp_path, monkeypatch, name):
+    as_llama_cpp_leaves_it(hub, tmp_path / "hub/hub", SPLIT, "a" * 40)
+    as_llama_cpp_leaves_it(hub, tmp_path / "hub/hub", SPLIT[:2], "b" * 40)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert fetch(name, notices := Notices()).match(f"{'a' * 40}/{SPLIT[0]}") and SPLIT[0] in notices
+    with pytest.raises(ColiError, match="fetching it from the hub failed"):
+        fetch(f"{MODEL}:Q4_K_M")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    assert fetch(MODEL).name == WHOLE
+
+
+def patched(old, new):
+    def change(folder):
+        (folder / WHOLE).write_bytes((folder / WHOLE).read_bytes().replace(old, new))
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("quant", "change", "message"),
+    [
+        ("Q5_0", lambda _: None, f"no quantisation Q5_0. Choose from UD-Q8_K_XL, Q4_K_M, as in {MODEL}:UD"),
+        ("Q8_K_XL", lambda folder: (folder / SPLIT[1]).unlink(), f"lacks {SPLIT[1]}.*publisher"),
+        ("Q4_K_M", lambda folder: os.truncate(folder / WHOLE, 500_000), "cut off. Ask its publisher"),
+        ("Q4_K_M", patched(b"granitemoe", b"granitenew"), "architecture 'granitenew'"),
+        ("Q4_K_M", patched(b"refact", b"future"), "unknown pre-tokenizer 'future'"),
+        ("Q4_K_M", lambda _: {"ram": "50MB"}, "budget"),
+    ],
+)
+def test_what_cannot_run_is_refused_before_its_download(hub, tmp_path, quant, change, message):
+    with pytest.raises(ColiError, match=message):
+        coli.load(f"{MODEL}:{quant}", **change(hub.folder) or {})
+    assert hub.sent < 100_000 and not list(tmp_path.glob("hub/**/blobs/*"))
+
+
+def test_a_plan_compares_the_quantisations_by_their_headers(hub, fetch, tmp_path, capsys, monkeypatch):
+    def plan(name, *flags):
+        return call_coli(capsys, "plan", name, "--expert-cache", "500kB", "--disk-speed", "1MB", *flags).out
+
+    monkeypatch.setattr(speeds, "TRIAL_SECONDS", 0.002)
+    monkeypatch.setattr(speeds, "STREAMED_BYTES", 10**6)
+    (hub.folder / "tiny-IQ1_S.gguf").write_bytes(b"GGUF")
+    before = json.loads(plan(MODEL, "--json"))
+    broken, small, large = before["quantisations"]
+    assert hub.sent < 300_000 and not list(tmp_path.glob("h[ou]*"))
+    assert (broken["name"], broken["decode_tok_s"]) == ("IQ1_S", None) and "cut off" in broken["refusal"]
+    assert small["chosen"] and small["size_bytes"] == before["needed_disk_bytes"] == before["disk_bytes"]
+    assert large["size_bytes"] == sum((hub.folder / name).stat().st_size for name in SPLIT)
+    assert before["decode_tok_s"] == small["decode_tok_s"] > 1.5 * large["decode_tok_s"]
+
+    fetch(large["model"])
+    after = json.loads(plan(large["model"], "--json"))
+    assert (
+        after["decode_bytes_per_token"] == large["decode_bytes_per_token"] and not after["needed_disk_bytes"]
+    )
+    rows = plan(large["model"]).partition("Quantisations, predicted\n")[2].splitlines()
+    assert "can't run" in rows[0] and "tok/s" in rows[1] and rows[2].endswith("downloaded; shown above")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert "only the quantisations in the cache" in plan(MODEL)
+
+
+FILES = [
+    *("m-BF16.gguf", "m-F16.gguf", "m-UD-Q4_K_XL.gguf", "m-UD-Q4_K_M.gguf", "m.q4_k_m.gguf", "m-IQ4_XS.gguf"),
+    *("big/m-Q8_0-00002-of-00002.gguf", "big/m-Q8_0-00001-of-00002.gguf", "a/m-Q2_K.gguf", "b/m-Q2_K.gguf"),
+    *("mmproj-F32.gguf", "mtp-m-Q5_0.gguf", "imatrix.gguf", "../m-Q6_K.gguf", "/m-Q6_K.gguf", "Q3_K.md"),
+]
+
+
+@pytest.mark.parametrize(
+    ("wanted", "expected"),
+    [
+        (None, "m.q4_k_m.gguf"),
+        ("f16", "m-F16.gguf"),
+        ("Q4_K_XL", "m-UD-Q4_K_XL.gguf"),
+        ("Q4_XS", "m-IQ4_XS.gguf"),
+        ("Q8_0", "big/m-Q8_0-00001-of-00002.gguf"),
+        ("big/m-Q8_0-00002-of-00002.gguf", "big/m-Q8_0-00001-of-00002.gguf"),
+        *((name, None) for name in ("Q4_K", "F32", "Q5_0", "Q6_K", "Q3_K", "Q._0")),
+    ],
+)
+def test_names(wanted, expected):
+    found = find_quant(quants := quants_in(FILES), wanted)
+    assert (found and found.first) == expected
+    assert [find_quant(quants, quant.name) for quant in quants] == quants
+
+
+def test_without_the_usual_default_it_is_q8_0_and_then_the_first():
+    assert find_quant(quants_in(["a-F16.gguf", "b-Q8_0.gguf"]), None).name == "Q8_0"
+    assert find_quant(quants_in(["b-Q2_K.gguf", "a-F16.gguf"]), None).name == "F16"
+
+
+@pytest.mark.parametrize(
+    ("url", "quant"),
+    [
+        ("hf.co/maker/tiny:Q8_0", "Q8_0"),
+        (f"https://huggingface.co/maker/tiny/blob/main/{SPLIT[0]}", SPLIT[0]),
+    ],
+)
+def test_a_url_keeps_its_quantisation(url, quant):
+    assert without_url(url) == f"{MODEL}:{quant}"
