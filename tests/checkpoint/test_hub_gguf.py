@@ -89,7 +89,8 @@ def test_a_download_resumes_and_is_checked(hub, fetch, tmp_path):
         fetch(MODEL)
     assert not list(tmp_path.glob("hub/**/*.gguf"))
     hub.fault, content = lambda _transfer: None, (hub.folder / WHOLE).read_bytes()
-    assert (path := fetch(MODEL)).read_bytes() == content
+    path = fetch(MODEL)
+    assert path.read_bytes() == content
     assert [transfer.start for transfer in hub.transfers].count(450_000) == 1
     path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
     assert fetch(f"{MODEL}:Q4_K_M", notices := Notices()).read_bytes() == content

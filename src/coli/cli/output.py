@@ -22,10 +22,12 @@ _DIM, _UNDIM = "\x1b[2m", "\x1b[22m"
 _MEGABYTE = 1_000_000
 
 
-def start_engine(settings: Settings, chat_switches: dict[str, Any] | None = None, held: int = 0) -> "Engine":
+def start_engine(
+    settings: Settings, chat_switches: dict[str, Any] | None = None, held: int = 0, raw: bool = False
+) -> "Engine":
     """For a chat, the template and its switches are tried before the wait for the weights.
 
-    The command's input takes `held` bytes of the budget.
+    For `raw` text, the tokenizer is. The command's input takes `held` bytes of the budget.
     """
     from coli.engine.api import Engine
     from coli.memory.plan import BudgetTooSmall
@@ -34,6 +36,8 @@ def start_engine(settings: Settings, chat_switches: dict[str, Any] | None = None
         announce(engine)
         if chat_switches is not None:
             engine.tokenizer.encode_chat([{"role": "user", "content": "?"}], **chat_switches)
+        elif raw:
+            engine.tokenizer.encode_raw("?")
 
     held = held // _MEGABYTE * _MEGABYTE  # the runtime has room for less
     try:

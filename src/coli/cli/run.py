@@ -53,7 +53,7 @@ def run(
         raise ColiError('The prompt is empty. Try: coli run "Why is the sky blue?"')
 
     switches: dict[str, Any] = {"thinking": thinking, "effort": effort}
-    with start_engine(settings, None if raw else switches, sys.getsizeof(text)) as engine:
+    with start_engine(settings, None if raw else switches, sys.getsizeof(text), raw) as engine:
         messages = [{"role": "system", "content": system}] if system is not None else []
         with interruptible() as cancel:
             if raw:
