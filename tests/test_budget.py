@@ -4,6 +4,7 @@ import json
 import sys
 from subprocess import DEVNULL, PIPE, STDOUT, Popen
 
+import gguf_files
 import loads
 import psutil
 import pytest
@@ -110,6 +111,14 @@ def test_a_batch_of_the_largest_lines(flags, tmp_path):
     (file := tmp_path / "lines.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     said = within_the_budget("batch", file, "--max-tokens=2", *flags, status=1)
     assert "5 answered, 2 failed" in said and loads.TOO_LONG in said and "commas and brackets" in said
+
+
+def test_a_gguf_with_a_large_vocabulary_and_head(tmp_path):
+    sizes = {"vocabulary": 150_000, "experts": 64, "hidden": 512, "width": 4096}
+    path = gguf_files.write(tmp_path / "a.gguf", ["Q4_K", "Q6_K"], top_k=64, hollow=True, **sizes)
+    coli.load(gguf_files.write(tmp_path / "small.gguf", ["Q4_K", "Q6_K"])).close()  # compiling isn't counted
+    ram = RAM + 120_000_000
+    within_the_budget("bench", "-m", path, "-p", 2, "-n", 1, f"--ram={ram}B", "--history=off", ram=ram)
 
 
 def test_the_python_api(model):

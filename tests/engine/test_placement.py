@@ -7,6 +7,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import gguf_files
 import giants
 import numpy as np
 import pytest
@@ -50,6 +51,7 @@ TILED = {
         ("dspark", "q8", "q4", "tiled"),
         ("kimi", "q4", "q4", "tiled"),
         ("inkling", "q4", "q4", "tiled"),
+        ("gguf", "mixed", "mixed", "tiled"),
     ],
     ids="-".join,
 )
@@ -60,6 +62,9 @@ def case(request):
 @pytest.fixture(scope="module")
 def folder(case, tmp_path_factory):
     family, experts, dense, shape = case
+    if family == "gguf":  # seven types for a layer's seven matrices, so that experts are all of one size
+        types = "Q4_K", "Q8_0", "Q8_0", "Q4_K", "Q4_K", "Q4_K", "Q6_K"
+        return gguf_files.write(tmp_path_factory.mktemp("gguf") / "a.gguf", types, layers=3, in_a_part=11)
     sizes = {} if family in giants.CONFIGS else {"num_hidden_layers": 3 + (family == "glm")}
     sizes |= TILED[family] if shape == "tiled" else {}
     source = giants.save(family, tmp_path_factory.mktemp("source"), **sizes)
@@ -128,14 +133,14 @@ def test_helper_threads_take_part_in_a_fused_tape(folder, expected):
 def test_any_order_of_reads(folder, expected, monkeypatch):
     delays, started, finished = random.Random(0), [], []
 
-    def late_read(self, extent, buffer, read=Reader.read):
+    def late_read(self, extent, buffer, check, read=Reader._read):
         started.append(extent)
         buffer[: extent.size] = 0xFF  # a slot that is used too early gives NaNs
         time.sleep(delays.random() / 500)
-        read(self, extent, buffer)
+        read(self, extent, buffer, check)
         finished.append(extent)
 
-    monkeypatch.setattr(Reader, "read", late_read)
+    monkeypatch.setattr(Reader, "_read", late_read)
     with coli.load(folder, expert_cache=cache_of(folder, 7), prefetch=True) as engine:
         assert same_bits(in_chunks(engine, 5), expected)
     assert started != finished
@@ -234,13 +239,16 @@ def test_threads_that_share_an_engine(folder, expected):
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, coli.ColiError])
 def test_a_forward_pass_that_fails_halfway_leaves_nothing_behind(folder, expected, error, monkeypatch):
-    def failing_read(self, extent, buffer, read=Reader.read):
-        if extent.path.name == "experts-001.safetensors":
+    with coli.load(folder, expert_cache=0) as engine:
+        failing = [engine.store.stored(record).extents[-1] for record in engine.store.layout.experts[1]]
+
+    def failing_read(self, extent, buffer, check, read=Reader._read):
+        if any((e.path, e.start + e.size) == (extent.path, extent.start + extent.size) for e in failing):
             buffer[: extent.size] = 0xFF
             raise error
-        read(self, extent, buffer)
+        read(self, extent, buffer, check)
 
-    monkeypatch.setattr(Reader, "read", failing_read)  # before loading, or warming may leave nothing to read
+    monkeypatch.setattr(Reader, "_read", failing_read)  # before loading, or warming may leave nothing to read
     with coli.load(folder, ctx=len(TOKENS)) as engine:
         with pytest.raises(error):
             engine.logits(TOKENS)

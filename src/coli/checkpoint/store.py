@@ -54,7 +54,9 @@ class Extent(NamedTuple):
     def extents(self) -> list["Extent"]:
         return [self]
 
-    pieces = extents
+    @property
+    def pieces(self) -> Sequence[Stored]:
+        return [self]
 
     def fill(self, disk: Disk, buffer: Bytes) -> None:
         disk.read(self, buffer)

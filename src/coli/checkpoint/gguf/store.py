@@ -132,10 +132,9 @@ class _Blocks(NamedTuple):
 
 def _fill_matrix(disk: Disk, part: Part, source: TensorSource, out: Bytes) -> None:
     tensor, columns = _tensor(source), part.tensor.matrix_shape[1]
-    factor = disk.borrow(_factor_extent(*source.factor)).view("<f4")[0] if source.factor else 1.0
+    factor = disk.borrow(_factor_extent(*source.factor)).view("<f4").item() if source.factor else 1.0
     for band in _bands(source):
-        rows = band.arrange(_borrow(disk, tensor, band.rows))
-        tiles = repack(rows, tensor.type, columns, out, float(factor))
+        tiles = repack(band.arrange(_borrow(disk, tensor, band.rows)), tensor.type, columns, out, factor)
         out = out[len(tiles) - part.encoding.factor_bytes :]  # only the last band's factor stays
 
 

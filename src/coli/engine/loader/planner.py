@@ -94,7 +94,8 @@ class Planner:
         grown, (width, hidden) = self._grown_since(rss_before), layout.expert_shape
         if settings.draft and layout.spec.draft:
             model = model.with_mtp_head(settings.draft)
-        intermediates = model.config.num_experts_per_tok * layout.precision.experts.activation_bytes(width)
+        downs = (layer[0].part("down").encoding for layer in layout.experts_in_use(drafts=True) if layer)
+        intermediates = model.config.num_experts_per_tok * max(down.activation_bytes(width) for down in downs)
         needs = Needs(
             runtime=self._scratch_bytes,
             dense=0,
