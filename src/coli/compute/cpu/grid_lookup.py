@@ -1,7 +1,7 @@
 """The generator's reader of grids: the indices of 32 columns become four words of codes. See `grids.py`.
 
 AVX-512 with VBMI holds a grid in vectors, and looks up 64 indices at once. Other CPUs load each entry by
-itself, which most of them do faster than their own gather instructions.
+itself. On Zen that beats the gather instructions, and NEON has none.
 """
 
 from functools import reduce
@@ -69,7 +69,7 @@ class _Loads:
     def _constant(self, table: NDArray[np.uint8]) -> ir.Value:
         """The address of a copy in the routine."""
         module, name = self.b.module, f"grid_{self.grid.columns}_{self.grid.index_bits}_{type(self).__name__}"
-        if name not in module.globals:
+        if name not in module.globals:  # a routine reads one grid
             content = cgutils.make_bytearray(table.tobytes())
             cgutils.global_constant(module, name, content).align = _VECTOR
         return self.b.ptrtoint(module.globals[name], i64)
@@ -107,7 +107,9 @@ class _Permutes(_Loads):
         isa, b, entries = self.isa, self.b, self.grid.entries
         # Two bytes hold any entry, once the two-bit codes of its second half lie between those of its first.
         folded = entries.shape[1] == 4
-        table = self._constant((entries[:, :2] | entries[:, 2:] << 2 if folded else entries).T)
+        table = self._constant(
+            np.asarray(entries[:, :2] | entries[:, 2:] << 2 if folded else entries, np.uint8).T
+        )
         indices = isa.load(low, BYTES)
         choices = [b.icmp_signed("<", indices, BYTES(None))]
         choices += [b.trunc(b.bitcast(bits, BYTES), choices[0].type) for bits in high]

@@ -8,7 +8,7 @@ from llvmlite import ir
 
 from coli.compute.cpu.isa import INTS, filled
 from coli.compute.cpu.jit import Bytes, Rows
-from coli.compute.encodings import E4M3, F32, GGUF_ENCODINGS, TILE, Encoding
+from coli.compute.encodings import E4M3, F32, GGUF_ENCODINGS, Encoding
 from coli.compute.grids import RUNS, Grid
 from coli.compute.quant.ggml_blocks import BLOCKS, Block
 from coli.compute.quant.transpose import ZERO, Moves, Positions, Transposer, Vector, in_quads, vectors_from
@@ -75,16 +75,19 @@ def repack(rows: Bytes, kind: GgmlType, columns: int, out: Bytes | None = None, 
 
     It all runs on the calling thread, which may be a reader's.
     """
-    if columns % kind.block_columns or rows.shape[1:] != (kind.row_bytes(columns),) or rows.dtype != np.uint8:
-        raise ValueError(f"{rows.dtype} {rows.shape} aren't rows of {columns} columns in {kind.name}")
-    if kind.id == I32.id:
-        return repack(dequantize(rows, kind, columns).view(np.uint8), BY_NAME["F32"], columns, out)
     encoding, size = kind.encoding, kind.encoding.size(len(rows), columns)
     out = np.empty(size, np.uint8) if out is None else out[:size]
+    whole = rows.shape[1:] == (kind.row_bytes(columns),) and not columns % kind.block_columns
+    if not (whole and rows.itemsize == 1 and len(out) == size):
+        raise ValueError(
+            f"rows {rows.shape} aren't {columns} columns of {kind.name} that fit {len(out)} bytes"
+        )
+    if kind.id == I32.id:
+        return repack(dequantize(rows, kind, columns).view(np.uint8), BY_NAME["F32"], columns, out)
     end, blocks = size - encoding.factor_bytes, -(-columns // max(encoding.group, kind.block_columns))
     _transposer(kind.name)([rows], blocks, out[:end])
     if end < size:
-        out[end:size].view(np.float32)[:TILE] = np.full(TILE, factor)
+        out[end:].view(np.float32)[:] = factor
     return out
 
 
@@ -100,7 +103,7 @@ def dequantize(rows: Bytes, kind: GgmlType, columns: int) -> Rows:
 @cache
 def _transposer(name: str) -> Transposer:
     block, encoding = BLOCKS[name], GGUF_ENCODINGS[name]
-    if block.scales is None:
+    if block.scales is None:  # floats, whose words stay as they are
         words = np.arange(encoding.group * encoding.bits).reshape(-1, 32)
         return Transposer(
             Moves(encoding.group * block.size, encoding.block_bytes, (*vectors_from(0, words),))
@@ -123,6 +126,8 @@ def _transposer(name: str) -> Transposer:
 
 
 def _grid_vectors(start: int, block: Block, grid: Grid) -> list[Vector]:
+    """In the order that `grids.py` describes."""
+
     def by_run(bits: Positions) -> Positions:
         return bits.reshape(RUNS, len(bits) // RUNS, bits.shape[1]).T.reshape(-1, 32)
 
