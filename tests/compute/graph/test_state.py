@@ -17,7 +17,7 @@ def rows(*shape):
 
 @pytest.mark.parametrize("value_bytes", [2, 4])
 @pytest.mark.parametrize(
-    ("window", "draft_tokens"), [(None, 3), (1, 0), (1, 64), (61, 3), (64, 0), (64, 1), (65, 0), (130, 70)]
+    ("window", "draft_tokens"), [(None, 3), (1, 0), (1, 64), (61, 3), (64, 0), (64, 1), (65, 0), (64, 130)]
 )
 def test_attention(window, draft_tokens, value_bytes):
     """A window's ring has 2 to 5 pages, so it wraps round."""
