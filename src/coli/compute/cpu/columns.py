@@ -20,7 +20,7 @@ class Columns:
             self._unpacker = Unpacker(isa, encoding)
 
     def levels(self, blocks: list[ir.Value], meanwhile: Meanwhile = idle) -> Iterator[Column]:
-        """Emits the loop over a group. What it yields is a weight once `scaled` and `finished`."""
+        """Emits the loop over a group. What it yields is a weight once `scaled` and `in_units`."""
         return (self._of_codes if self.encoding.quantized else self._of_floats)(blocks, meanwhile)
 
     def scaled(self, block: ir.Value, value: ir.Value) -> ir.Value:

@@ -9,26 +9,24 @@ from coli.compute.cpu.columns import Columns
 from coli.compute.cpu.intrinsics import address_of, call, view
 from coli.compute.cpu.isa import NATIVE, i64
 from coli.compute.cpu.jit import IntRows, Ints, Rows, routine
-from coli.compute.cpu.matmul import FACTOR, FIELDS, START, TILE_BYTES
+from coli.compute.cpu.matmul import FIELDS, apply_factor, tile_address
 from coli.compute.cpu.operation import EXIT, NEXT, operation
 from coli.compute.cpu.paging import TOKEN
 from coli.compute.cpu.thread_pool import parallel_for, task
-from coli.compute.cpu.unpacking import finished
+from coli.compute.cpu.unpacking import in_units
 from coli.compute.encodings import TILE, Encoding
 
 
 def row_reader(encoding: Encoding) -> int:
-    """The address of the routine (tile, lane, out, columns, factor)."""
+    """The address of the routine (tile, lane, out, columns)."""
 
-    def emit(
-        b: ir.IRBuilder, tile: ir.Value, lane: ir.Value, out: ir.Value, count: ir.Value, factor: ir.Value
-    ) -> None:
+    def emit(b: ir.IRBuilder, tile: ir.Value, lane: ir.Value, out: ir.Value, count: ir.Value) -> None:
         isa = NATIVE(b)
         columns = Columns(isa, encoding)
         with isa.loop(0, count, encoding.group) as first:
             block = isa.at(tile, b.udiv(first, i64(encoding.group)), encoding.block_bytes)
             for column, (levels,) in columns.levels([block]):
-                weights = finished(isa, encoding, columns.scaled(block, levels), factor)
+                weights = in_units(isa, encoding, columns.scaled(block, levels))
                 with b.if_then(b.icmp_signed("<", b.add(first, column), count)):
                     isa.store(isa.at(out, b.add(first, column), 4), b.extract_element(weights, lane))
 
@@ -39,8 +37,8 @@ def row_reader(encoding: Encoding) -> int:
 @task
 def _take_row(row: int, matrix: Ints, reader: int, slots: IntRows, out: Rows) -> None:
     tile, lane = divmod(slots[row, TOKEN], TILE)
-    start = matrix[START] + tile * matrix[TILE_BYTES]
-    call(reader, (start, lane, address_of(out[row]), out.shape[1], matrix[FACTOR]))
+    call(reader, (tile_address(matrix, 0, tile), lane, address_of(out[row]), out.shape[1]))
+    apply_factor(matrix, 0, out[row])
 
 
 @operation()

@@ -13,7 +13,7 @@ from coli.compute.cpu.activations import Activation
 from coli.compute.cpu.hits import HitCounts, find_all, note
 from coli.compute.cpu.intrinsics import address_of, call, stack, view
 from coli.compute.cpu.isa import LANES
-from coli.compute.cpu.jit import Bytes, Floats, IntRows, Ints, Rows, helper, kernel, view_helper
+from coli.compute.cpu.jit import Bytes, IntRows, Ints, Rows, helper, kernel, view_helper
 from coli.compute.cpu.matmul import (
     FIELDS,
     GROUP,
@@ -21,12 +21,14 @@ from coli.compute.cpu.matmul import (
     INTEGER_INPUTS,
     ROW_CHUNK,
     START,
+    TILE_BYTES,
     TILES,
     activation_bytes,
     describe,
     multiply_tiles,
     quantize_activations,
     quantize_rows,
+    tile_address,
 )
 from coli.compute.cpu.operation import EXIT, NEXT, Call, Category, array_at, operation
 from coli.compute.cpu.thread_pool import THREADS, ceil_div, parallel_for, task, task_size, thread_pool
@@ -39,6 +41,8 @@ _GATE, _UP, _DOWN = range(3)
 _BIAS, EXPERT_FIELDS = FIELDS, FIELDS + 1  # after a matrix's own
 _SLAB = 256  # outputs that a task holds at once, for each row
 _LEAST_SLAB = 64  # or a group of the down matrix, if that is larger
+# A jump in memory costs as much as reading 20 kB, so a lone row, which waits for memory, takes long runs.
+_LONE_SLAB, _LONG_RUN = 1024, 1 << 18  # outputs; bytes
 _SLAB_TILES, _SLAB_VALUES = _SLAB // TILE, _SLAB * ROW_CHUNK
 
 
@@ -274,14 +278,25 @@ def begin(pool: Ints, moe: Moe, hits: HitCounts) -> int:
 
 
 @helper
-def _project(matrix: Ints, record: int, tile: int, columns: int, rows: Ints, out: Floats) -> None:
-    """So many outputs from that tile on, with their biases. Each row's go into a slab of `out`."""
-    multiply_tiles(matrix, record, tile, ceil_div(columns, TILE), rows, address_of(out), _SLAB)
+def _project(
+    matrix: Ints, record: int, tile: int, columns: int, rows: Ints, out: Rows, following: int
+) -> None:
+    """So many outputs from that tile on, with their biases."""
+    multiply_tiles(
+        matrix, record, tile, ceil_div(columns, TILE), rows, address_of(out), out.shape[1], following
+    )
     if matrix[_BIAS]:
         bias = view(record + matrix[_BIAS] + 4 * TILE * tile, columns, np.float32)
-        for start in range(0, len(rows) * _SLAB, _SLAB):
+        for row in range(len(rows)):
             for i in range(0, columns, LANES):
-                store(out, start + i, load(out, start + i) + load(bias, i))
+                store(out[row], i, load(out[row], i) + load(bias, i))
+
+
+@helper
+def _weights(moe: Moe, job: int, matrix: int, tile: int) -> int:
+    """Their address. After the last job comes the first again."""
+    job %= moe.counts[1]
+    return tile_address(moe.fields[3 * moe.experts[job] + matrix], moe.addresses[job], tile)
 
 
 @task
@@ -291,20 +306,27 @@ def _gate_up(index: int, size: int, moe: Moe) -> None:
     job, slab = divmod(index, ceil_div(width, size))
     expert, record, down = moe.experts[job], moe.addresses[job], fields[_DOWN]
     own = fields[3 * expert :]
-    gate, up = stack(_SLAB_VALUES, np.float32), stack(_SLAB_VALUES, np.float32)
+    shape = _SLAB_VALUES // size, size
+    gate = view(address_of(stack(_SLAB_VALUES, np.float32)), shape, np.float32)
+    up = view(address_of(stack(_SLAB_VALUES, np.float32)), shape, np.float32)
     addresses, columns = stack(ROW_CHUNK, np.int64), min(size, width - slab * size)
     tile, has_gate = slab * size // TILE, own[_GATE, START] != own[_UP, START]
-    ups = address_of(up) if has_gate else address_of(gate)
+    next_job, next_slab = divmod(index + 1, ceil_div(width, size))
+    next_task = _weights(moe, next_job, _GATE, next_slab * size // TILE)
     intermediates = moe.intermediates + slab * size // down[GROUP] * down[INPUT_BYTES]
     for first in range(bounds[expert], bounds[expert + 1], ROW_CHUNK):
         rows = addresses[: min(ROW_CHUNK, bounds[expert + 1] - first)]
         for matrix in range(_UP + has_gate):
             for i in range(len(rows)):
                 rows[i] = _inputs(moe, matrix) + pairs[first + i] // k * activation_bytes(fields[matrix])
-            _project(own[matrix], record, tile, columns, rows, up if matrix == _UP else gate)
+            following = _weights(moe, job, _UP, tile) if has_gate and matrix == _GATE else next_task
+            _project(own[matrix], record, tile, columns, rows, up if matrix == _UP else gate, following)
         for i in range(len(rows)):
-            intermediate = gate[i * _SLAB : i * _SLAB + columns]
-            call(moe.activation, (address_of(intermediate), ups + 4 * i * _SLAB, columns))
+            intermediate = gate[i][:columns]
+            call(
+                moe.activation,
+                (address_of(intermediate), address_of(up[i] if has_gate else gate[i]), columns),
+            )
             quantize_activations(down, intermediate, intermediates + (first + i) * activation_bytes(down))
 
 
@@ -314,21 +336,26 @@ def _down(index: int, size: int, moe: Moe) -> None:
     fields, bounds, pairs = moe.fields, moe.bounds, _pairs(moe)
     topk_weights, sums = moe.topk_weights, moe.sums
     hidden, k = sums.shape[1] - 1, topk_weights.shape[1]
-    outputs, addresses = stack(_SLAB_VALUES, np.float32), stack(ROW_CHUNK, np.int64)
+    outputs = view(address_of(stack(_SLAB_VALUES, np.float32)), (ROW_CHUNK, _SLAB), np.float32)
+    addresses = stack(ROW_CHUNK, np.int64)
     stop = min((index + 1) * size, fields[_DOWN, TILES])
     for job in range(moe.counts[1]):
         expert, record = moe.experts[job], moe.addresses[job]
         down = fields[3 * expert + _DOWN]
         for tile in range(index * size, stop, _SLAB_TILES):
             columns = min(_SLAB, min(stop * TILE, hidden) - tile * TILE)
+            if tile + _SLAB_TILES < stop:
+                following = tile_address(down, record, tile + _SLAB_TILES)
+            else:
+                following = _weights(moe, job + 1, _DOWN, index * size if job + 1 < moe.counts[1] else stop)
             for first in range(bounds[expert], bounds[expert + 1], ROW_CHUNK):
                 rows = addresses[: min(ROW_CHUNK, bounds[expert + 1] - first)]
                 for i in range(len(rows)):
                     rows[i] = moe.intermediates + (first + i) * activation_bytes(down)
-                _project(down, record, tile, columns, rows, outputs)
+                _project(down, record, tile, columns, rows, outputs, following)
                 for i in range(len(rows)):
                     row, rank = divmod(pairs[first + i], k)
-                    output = outputs[i * _SLAB : i * _SLAB + columns]
+                    output = outputs[i][:columns]
                     target = sums[row][tile * TILE : tile * TILE + columns]
                     if not _add_fixed(output, topk_weights[row, rank], target):
                         sums[row, hidden] = 1
@@ -351,14 +378,17 @@ def _add_fixed(output: Any, weight: float, target: Ints) -> bool:
 @operation(Category.EXPERTS)
 def add(pool: Ints, moe: Moe) -> int:
     """Compute the experts that are next. It exits if there are none, since they have yet to be brought."""
-    jobs, slab = moe.counts[1], _SLAB  # memory is faster in long runs
+    jobs, alone = moe.counts[1], len(moe.sums) == 1
+    slab = _LONE_SLAB if alone else _SLAB
     if not jobs:
         return EXIT
     while slab > max(_LEAST_SLAB, moe.fields[_DOWN, GROUP]) and jobs * moe.width < 4 * pool[THREADS] * slab:
         slab //= 2
-    parallel_for(pool, jobs * ceil_div(moe.width, slab), _gate_up(slab, moe), len(moe.sums) == 1)
+    parallel_for(pool, jobs * ceil_div(moe.width, slab), _gate_up(slab, moe), alone)
     tiles = moe.fields[_DOWN, TILES]
     size = max(task_size(pool, tiles, 2), min(_SLAB_TILES, task_size(pool, 2 * tiles, 2)))
+    if alone:
+        size = max(size, min(ceil_div(tiles, pool[THREADS]), _LONG_RUN // moe.fields[_DOWN, TILE_BYTES]))
     parallel_for(pool, ceil_div(tiles, size), _down(size, moe), True)
     return NEXT
 

@@ -16,12 +16,10 @@ Cells = list[list[ir.Value]]  # [row][tile]
 Fetch = Callable[[ir.Value, ir.Value, int], None]  # is told a group, a step in it, and how many there are
 
 
-def fetch(
-    isa: Generic, ahead: ir.Value, size: int, locality: int, group: ir.Value, step: ir.Value, steps: int
-) -> None:
-    """Prefetch a step's share of the bytes from `ahead` on, of which each group has `size`."""
+def fetch(isa: Generic, start: ir.Value, size: int, locality: int, step: ir.Value, steps: int) -> None:
+    """Prefetch a step's share of so many bytes."""
     for offset in range(0, size // steps, CACHE_LINE):
-        isa.prefetch(isa.at(isa.at(isa.at(ahead, group, size), step, size // steps), offset), locality)
+        isa.prefetch(isa.at(isa.at(start, step, size // steps), offset), locality)
 
 
 class GroupProduct(ABC):
@@ -87,7 +85,11 @@ class IntegerProduct(GroupProduct):
             for n, (pair, half) in enumerate(in_order(scales)):
                 isa.store(self._sub_scale(tile, i64(n)), isa.sub_scale(pair, half))
         bias = filled(INTS, self._dots.bias)
-        sums = [[isa.variable(b.mul(self._minus_sum(row, own), bias)) for own, _ in pairs] for row in x]
+        starts = [
+            [b.mul(self._minus_sum(row, own), bias) if self._dots.bias else bias for own, _ in pairs]
+            for row in x
+        ]
+        sums = [[isa.variable(start) for start in row] for row in starts]
         quads = self._reader.quads(w, self._dots.bias, meanwhile)
         for first in quads:
             self._add_run(sums, x, first, islice(quads, self._run - 1))

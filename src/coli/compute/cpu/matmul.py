@@ -22,7 +22,7 @@ from coli.compute.cpu.vector import (
 )
 from coli.compute.encodings import SUB_SUMS, SUPER_GROUP, TILE, Encoding
 
-# What compiled code knows of a matrix is a row of integers with these fields.
+# What compiled code knows of a matrix is a row of integers with these fields. FACTOR counts from START.
 ROUTINE, GROUP, INPUT_BYTES, INTEGER_INPUTS, GROUPS, TILES, TILE_BYTES, START, FACTOR, FIELDS = range(10)
 ROW_CHUNK = MOST_ROWS  # rows that go through the weights together, while their inputs stay in the cache
 _SUMS_OF_16, _SUMS_OF_32 = SUB_SUMS[16], SUB_SUMS[32]
@@ -42,7 +42,7 @@ def describe(
         tiles,
         groups * block,
         start,
-        start + tiles * groups * block,
+        tiles * groups * block if encoding.factor_bytes else 0,
     ]
 
 
@@ -160,13 +160,30 @@ def activation_bytes(matrix: Ints) -> int:
 
 
 @helper
+def tile_address(matrix: Ints, base: int, tile: int) -> int:
+    return base + matrix[START] + tile * matrix[TILE_BYTES]
+
+
+@helper
+def apply_factor(matrix: Ints, base: int, out: Floats) -> None:
+    if matrix[FACTOR]:
+        factor = view(base + matrix[START] + matrix[FACTOR], 1, np.float32)[0]
+        for i in range(0, len(out), LANES):
+            store(out, i, load(out, i) * factor)
+
+
+@helper
 def multiply_tiles(
-    matrix: Ints, base: int, first: int, tiles: int, inputs: Ints, out: int, stride: int
+    matrix: Ints, base: int, first: int, tiles: int, inputs: Ints, out: int, stride: int, following: int
 ) -> None:
-    """Multiply some tiles by the quantised rows at the addresses `inputs`. `stride` is in floats."""
-    weights, factor = base + matrix[START] + first * matrix[TILE_BYTES], base + matrix[FACTOR]
-    rows = address_of(inputs)
-    call(matrix[ROUTINE], (weights, tiles, matrix[GROUPS], rows, len(inputs), out, 4 * stride, factor))
+    """Multiply some tiles by the quantised rows at the addresses `inputs`. `stride` is in floats.
+
+    `following` is the address of the tiles that will probably come next, which it begins to fetch.
+    """
+    weights, rows = tile_address(matrix, base, first), address_of(inputs)
+    call(matrix[ROUTINE], (weights, tiles, matrix[GROUPS], rows, len(inputs), out, 4 * stride, following))
+    for row in range(len(inputs)):
+        apply_factor(matrix, base, view(out + 4 * row * stride, tiles * TILE, np.float32))
 
 
 @task
@@ -208,7 +225,10 @@ def _multiply_some(index: int, size: int, rows: int, heads: int, activations: in
     for i in range(len(inputs)):
         inputs[i] = activations + ((row + i) * heads + head) * activation_bytes(matrix)
     tile, width = head * matrix[TILES] + part * size, heads * matrix[TILES] * TILE
-    multiply_tiles(matrix, 0, tile, tiles, inputs, products[n, 1] + 4 * (row * width + TILE * tile), width)
+    out, following = products[n, 1] + 4 * (row * width + TILE * tile), tile_address(matrix, 0, tile + tiles)
+    if tile + tiles == heads * matrix[TILES] and n + 1 < len(products):
+        following = tile_address(view(products[n + 1, 0], FIELDS, np.int64), 0, 0)
+    multiply_tiles(matrix, 0, tile, tiles, inputs, out, width, following)
 
 
 @operation(Category.DENSE)

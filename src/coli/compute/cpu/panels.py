@@ -130,5 +130,6 @@ class PanelProduct:
     def fetch(
         self, ahead: list[ir.Value], rows: list[ir.Value], group: ir.Value, step: ir.Value, steps: int
     ) -> None:
+        size = self.encoding.block_bytes
         for strip in ahead:
-            fetch(self.isa, strip, self.encoding.block_bytes, SECOND_CACHE, group, step, steps)
+            fetch(self.isa, self.isa.at(strip, group, size), size, SECOND_CACHE, step, steps)

@@ -5,7 +5,6 @@ operations in the same order in all of them.
 """
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -14,18 +13,21 @@ from coli.compute.cpu import panels, short_sums
 from coli.compute.cpu.group_products import FloatProduct, IntegerProduct, fetch
 from coli.compute.cpu.isa import FLOATS, LANES, NATIVE, Generic, i64
 from coli.compute.cpu.jit import TARGET, routine
-from coli.compute.cpu.unpacking import finished
+from coli.compute.cpu.unpacking import in_units
 from coli.compute.encodings import Encoding
 
-# Bytes: enough to hide the latency of memory from a lone row. Zen 2 measures best with less.
-READ_AHEAD = 832 if TARGET[1] == "znver2" else 3072
+# Bytes: enough to hide the latency of memory from a lone row. Zen 2 measures best with less, Zen 5 with more.
+READ_AHEAD = {"znver2": 832, "znver5": 6144}.get(TARGET[1], 3072)
 KEPT, PASSING = 3, 0  # how long the CPU's caches should hold what is fetched
 # A lone row needs its weights once. On Zen the hint spares the interpreter's lines; elsewhere it is untried.
 READ_ONCE = PASSING if TARGET[1].startswith("znver") else KEPT
 
 
 def tile_product(encoding: Encoding, instructions: type[Generic] = NATIVE) -> Any:
-    """The routine (weights, tiles, groups, addresses of quantised rows, rows, out, its stride, factor)."""
+    """The routine (weights, tiles, groups, addresses of quantised rows, rows, out, its stride, following).
+
+    It leaves out any factor. The last is the address of the weights that will probably be multiplied next.
+    """
 
     def emit(
         b: ir.IRBuilder,
@@ -36,11 +38,12 @@ def tile_product(encoding: Encoding, instructions: type[Generic] = NATIVE) -> An
         rows: ir.Value,
         out: ir.Value,
         out_stride: ir.Value,
-        factor: ir.Value,
+        following: ir.Value,
     ) -> None:
         isa = instructions(b)
         product = (IntegerProduct if encoding.integer_inputs else FloatProduct)(isa, encoding)
         tile_bytes = b.mul(groups, i64(encoding.block_bytes))
+        end = isa.at(weights, tiles, tile_bytes)
 
         def block(
             indices: list[ir.Value], first_row: ir.Value, count: int, distance: Any, locality: int
@@ -48,14 +51,25 @@ def tile_product(encoding: Encoding, instructions: type[Generic] = NATIVE) -> An
             row_indices = [isa.at(first_row, row) for row in range(count)]
             inputs = [isa.load(isa.at(addresses, row, 8), i64) for row in row_indices]
             starts = [isa.at(weights, tile, tile_bytes) for tile in indices]
-            ahead = partial(
-                fetch, isa, isa.at(starts[0], distance), len(starts) * encoding.block_bytes, locality
-            )
+            size = len(starts) * encoding.block_bytes
+
+            def ahead(group: ir.Value, step: ir.Value, steps: int) -> None:
+                start = isa.at(isa.at(starts[0], distance), group, size)
+                beyond = b.icmp_signed(">=", start, end)
+                fetch(
+                    isa,
+                    b.select(beyond, b.add(start, b.sub(following, end)), start),
+                    size,
+                    locality,
+                    step,
+                    steps,
+                )
+
             results = product.over(groups, starts, inputs, [[FLOATS(None)] * len(starts)] * count, ahead)
             for row, values in zip(row_indices, results, strict=True):
                 for tile, value in zip(indices, values, strict=True):
                     address = isa.at(isa.at(out, row, out_stride), tile, 4 * LANES)
-                    isa.store(address, finished(isa, encoding, value, factor))
+                    isa.store(address, in_units(isa, encoding, value))
 
         if least := panels.least_rows(encoding, instructions):
             many = b.icmp_signed(">=", rows, i64(least))

@@ -172,9 +172,5 @@ def in_order(pairs: list[ir.Value]) -> Iterator[tuple[ir.Value, int]]:
         yield from ((pair, half) for half in (0, 1) for pair in pairs[eight : eight + 4])
 
 
-def finished(isa: Generic, encoding: Encoding, total: ir.Value, factor: ir.Value) -> ir.Value:
-    """With what applies to the whole matrix. Any factor lies at that address."""
-    if not encoding.byte_scales:
-        return total
-    total = isa.b.fmul(total, filled(FLOATS, UNITS[encoding.byte_scales]))
-    return isa.b.fmul(total, isa.load(factor, FLOATS)) if encoding.factor_bytes else total
+def in_units(isa: Generic, encoding: Encoding, total: ir.Value) -> ir.Value:
+    return isa.b.fmul(total, filled(FLOATS, UNITS[encoding.byte_scales])) if encoding.byte_scales else total
