@@ -1,11 +1,12 @@
 """The scheduler and the tree of prefixes, with no model: a token's state is a hash of all before it."""
 
+import ctypes
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from coli.compute.cpu.operation import array_at
 from coli.compute.cpu.paging import NEW, OLD, POSITION, SNAPSHOT, START, Span
 from coli.engine.prefix_cache.tree import PrefixCache
 from coli.engine.scheduler import Request, Scheduler
@@ -13,6 +14,10 @@ from coli.memory.pages import PagePool, pages_for
 from coli.models.batch import Batch
 
 PAGE, CTX = 64, 320
+
+
+def words_at(address):
+    return np.ctypeslib.as_array((ctypes.c_int64 * 3).from_address(address))
 
 
 def states(tokens):
@@ -23,10 +28,10 @@ def recur(mapping, expected):
     """As a tape does for one sequence, by the addresses in its tables."""
     words = np.array(mapping.words)
     slots, sequence = words[: -mapping.width].reshape(mapping.rows, -1), words[-mapping.width :]
-    assert (array_at(sequence[OLD], (3,), np.int64) == expected[sequence[START] :][:3]).all()
+    assert (words_at(sequence[OLD]) == expected[sequence[START] :][:3]).all()
     for position, address in [*slots[:, [POSITION, SNAPSHOT]], (slots[-1, POSITION], sequence[NEW])]:
         if address:
-            array_at(address, (3,), np.int64)[:] = expected[position + 1 :][:3]
+            words_at(address)[:] = expected[position + 1 :][:3]
 
 
 class World:

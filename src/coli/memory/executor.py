@@ -12,7 +12,7 @@ import numpy as np
 from coli.compute.cpu.fused_moe import FusedMoe
 from coli.compute.cpu.jit import Bytes, Rows
 from coli.compute.cpu.matmul import Matrix
-from coli.compute.cpu.operation import Category, array_at
+from coli.compute.cpu.operation import Category
 from coli.compute.cpu.paging import TOKEN, WANTED, SlotMapping
 from coli.compute.encodings import TILE
 from coli.compute.graph.execution import Execution
@@ -216,5 +216,7 @@ class Run:
         call = self.execution.call()
         x = call["x"]
         for matrix, (_, address) in zip(matrices, call["products"].tolist(), strict=True):
-            out = array_at(address, (len(x), matrix.heads, matrix.rows + -matrix.rows % TILE), np.float32)
+            out = call.array_at(
+                address, (len(x), matrix.heads, matrix.rows + -matrix.rows % TILE), np.float32
+            )
             out[..., : matrix.rows] = self._tensor(*matrix.key)(x).reshape(len(x), matrix.heads, -1)  # type: ignore[misc]

@@ -30,7 +30,7 @@ from coli.compute.cpu.matmul import (
     quantize_rows,
     tile_address,
 )
-from coli.compute.cpu.operation import EXIT, NEXT, Call, Category, array_at, operation
+from coli.compute.cpu.operation import EXIT, NEXT, Call, Category, operation
 from coli.compute.cpu.thread_pool import THREADS, ceil_div, parallel_for, task, task_size, thread_pool
 from coli.compute.cpu.vector import absolute, first_lane, load, store, where
 from coli.compute.encodings import TILE, Encoding
@@ -166,7 +166,9 @@ class FusedMoe:
     @property
     def inputs(self) -> Bytes:
         """The rows as the experts' matrices take them: [rows, bytes]."""
-        return array_at(self._call["inputs"], (len(self.topk_ids), self.layout.input_bytes), np.uint8)
+        return self._call.array_at(
+            self._call["inputs"], (len(self.topk_ids), self.layout.input_bytes), np.uint8
+        )
 
     @property
     def choices(self) -> int:
@@ -177,7 +179,7 @@ class FusedMoe:
         """What its down matrix took, once it has been added, times each row's top-k weight."""
         own, encoding = slice(*self.bounds[expert : expert + 2]), self.layout.forms[expert][_DOWN].encoding
         shape = len(self.pairs), self.layout.intermediate_bytes
-        intermediates = array_at(self._call["intermediates"], shape, np.uint8)[own]
+        intermediates = self._call.array_at(self._call["intermediates"], shape, np.uint8)[own]
         values = encoding.decode_inputs(intermediates)[:, : self.layout.width]
         return values * self.topk_weights.ravel()[self.pairs[own], None]
 

@@ -29,7 +29,7 @@ from coli.compute.cpu.thread_pool import POOL_CELLS, thread_pool
 # What an operation tells the interpreter. Returning nothing is NEXT.
 NEXT, JUMP, EXIT = range(3)
 _LOWEST_ADDRESS = 8
-_MEMORY: Any = (ctypes.c_char * (sys.maxsize - _LOWEST_ADDRESS)).from_address(_LOWEST_ADDRESS)
+_AllMemory: Any = ctypes.c_char * (sys.maxsize - _LOWEST_ADDRESS)
 
 
 class Category(IntEnum):
@@ -39,11 +39,6 @@ class Category(IntEnum):
     DENSE = 1
     ATTENTION = 2
     EXPERTS = 3
-
-
-def array_at(address: int, shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
-    """It keeps nothing alive."""
-    return np.ndarray(shape, dtype, _MEMORY, max(0, address - _LOWEST_ADDRESS))
 
 
 def float_word(value: float) -> int:
@@ -144,13 +139,18 @@ class Call:
     """An operation with its words. `owner` keeps alive what they point to."""
 
     def __init__(self, operation: Operation, words: "array[int]", owner: object) -> None:
-        self._operation, self._words, self._owner = operation, words, owner
+        self._operation, self._words = operation, words
+        self._memory = _AllMemory.from_address(_LOWEST_ADDRESS)
+        self._memory.owner = owner  # so that every array in that memory keeps it alive
+
+    def array_at(self, address: int, shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
+        return np.ndarray(shape, dtype, self._memory, max(0, address - _LOWEST_ADDRESS))
 
     def __getitem__(self, name: str) -> Any:
         """An integer or an array among the operands."""
         _, dtype, _, words = self._operation.by_name[name]
         first, *shape = self._words[words]
-        return array_at(first, tuple(shape), dtype) if shape else first
+        return self.array_at(first, tuple(shape), dtype) if shape else first
 
     def run(self, other: Operation | None = None) -> int:
         """Or run another operation, whose parameters are the first of these."""
