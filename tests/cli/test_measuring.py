@@ -9,6 +9,7 @@ import torch
 from support import refusal, run_coli
 
 import coli
+from coli.compute.encodings import Q4
 from coli.tools import benchmark
 
 TEXT = "the user asks why the sky is blue.\n\nIt's <|end|> scattering, the assistant answers.\n" * 4
@@ -118,6 +119,7 @@ def test_a_profile_counts_the_work_that_was_done(engine):
     routed = 3 * layers * config.num_experts_per_tok
     assert name == "decode"
     assert profile.work["experts"].products.total() == routed * 3 * hidden * config.intermediate_size
-    assert profile.work["experts"].touched_bytes == routed * engine.plan.needs.slot
+    expert = 2 * Q4.size(config.intermediate_size, hidden) + Q4.size(hidden, config.intermediate_size)
+    assert profile.work["experts"].touched_bytes == routed * expert
     queries = config.num_attention_heads * config.head_dim
     assert profile.work["attention"].float_products == (11 + 12 + 13) * layers * 2 * queries

@@ -189,7 +189,7 @@ def test_a_billing_header_does_not_spoil_the_prefix(site):
 
 @pytest.mark.parametrize("fault", ["exception", "nan"])
 def test_a_forward_pass_that_fails_fails_loudly_and_the_next_works(site, monkeypatch, capsys, fault):
-    def broken(*_, quoted="a user's secret"):
+    def broken(*_, quoted="a user's secret", **__):
         raise RuntimeError(quoted)
 
     model, good = site.engine.runner.model, site.post(CHAT, asking(CHAT))["choices"]

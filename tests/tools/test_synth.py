@@ -269,7 +269,7 @@ def test_two_processes_never_write_the_same_shards(glm, tmp_path):
         ("glm", {"layers": 6}, "from 2 to 5"),
         ("glm", {"seed": -1}, "--seed"),
         ("glm", {"disk": "much"}, "not a size"),
-        ("glm", {"layout": "gguf"}, "no layout"),
+        ("glm", {"layout": "onnx"}, "no layout"),
         ("glm", {"experts": "q5"}, "no encoding"),
         ("glm", {"layout": "published", "dense": "q8"}, "encodings of its own"),
         ("glm", {"layout": "published", "disk": "500kB"}, "can't share bytes"),
