@@ -67,9 +67,10 @@ def in_llama(perplexity: str, gguf: str, chunks: list[list[int]], reference: tor
         base.write(b"_logits_" + np.int32([LENGTH, vocabulary, len(chunks), *np.ravel(chunks)]).tobytes())
         base.write(np.hstack([np.hstack([step, least]).astype(np.float32).view(np.uint16), codes]).tobytes())
         base.flush()
-        report = output_of(
-            perplexity, "-m", gguf, "-c", LENGTH, "--kl-divergence-base", base.name, "--kl-divergence"
-        )
+        command = perplexity, "-m", gguf, "-c", LENGTH, "--kl-divergence-base", base.name, "--kl-divergence"
+        for _ in range(3):  # it may exit before its logging thread has written the end
+            if "Same top p:" in (report := output_of(*command)):
+                break
     kl, same = (re.search(rf"{name}: +([\d.]+)", report)[1] for name in ("Mean +KLD", "Same top p"))
     size = Path(gguf).stat().st_size
     name = f"llama.cpp on {Path(gguf).name}, {size / 1e6:.1f} MB"

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import drafting
 import fp4
@@ -17,6 +18,7 @@ import torch
 from support import edit_json, error_in_range, random_tokens, same_bits
 
 import coli
+from coli.checkpoint.precision import Precision
 from coli.models.base import DraftRequest
 from coli.models.batch import Sequence
 from coli.utils.progress import Progress
@@ -143,6 +145,10 @@ def test_the_converted_model_gives_the_logits_and_drafts_of_its_safetensors(conv
         assert error_in_range(got, wanted) < 1e-4 if (case, what) in ROUNDED else same_bits(got, wanted)
 
 
+def typical_error(logits, reference):
+    return np.median(abs(logits - reference).max(1)) / np.ptp(reference)
+
+
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_K_M"])
 @pytest.mark.parametrize("case", ["granite", "olmoe", "qwen", "glm", "kimi", "deepseek"])
 def test_the_quantised_model_runs_on_the_values_that_llama_cpp_finds_in_it(
@@ -152,8 +158,14 @@ def test_the_quantised_model_runs_on_the_values_that_llama_cpp_finds_in_it(
     llama.run("llama-quantize", "--allow-requantize", converted[case][1], quantised, kind, 1)
     llama.run("llama-quantize", "--allow-requantize", "--pure", quantised, floats, "F32", 1)
     assert quantised.stat().st_size < floats.stat().st_size / 2
-    (exact,), (expected,) = outputs(quantised, float_inputs=True), outputs(floats)
-    (usual,) = outputs(quantised)
-    errors = [np.median(abs(logits - expected).max(1)) / np.ptp(expected) for logits in (exact, usual)]
-    print(case, kind, errors)
-    assert errors[0] < 2e-3 and errors[1] < 0.05
+    with patch.object(Precision, "kv_value_bytes", 4):  # as the floats have it
+        (exact,), (expected,) = outputs(quantised, float_inputs=True), outputs(floats)
+    assert error_in_range(exact, expected) < 1e-4
+
+    # Rounded inputs flip choices of experts and keys. A container shows how much that does to the family.
+    own = coli.convert(
+        converted[case][0], tmp_path / "q8", experts="q8", dense="q8", progress=Progress()
+    ).folder
+    ours = typical_error(*outputs(quantised), exact)
+    usual = typical_error(*outputs(own), *outputs(own, float_inputs=True))
+    assert ours < 2 * usual

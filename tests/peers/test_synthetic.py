@@ -1,18 +1,17 @@
 """llama.cpp runs what `synth` writes, and predicts what coli does."""
 
 import json
-import re
+import string
 
 import giants
 import numpy as np
 import pytest
 import tiny
-from support import random_tokens
 
 import coli
 from coli.utils.progress import Progress
 
-LENGTH = 128
+LENGTH, LETTERS = 128, list(string.ascii_letters + string.digits)
 WIDE = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 4, "intermediate_size": 256}
 LATENT = {"q_lora_rank": 64, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "v_head_dim": 32}
 # llama.cpp turns an indexer's keys with a Hadamard matrix of at least this size.
@@ -39,29 +38,26 @@ def synth(family, folder, kind):
     return made.folder / "model.gguf"
 
 
-def write_reference(path, tokens, logits):
-    """For llama-perplexity: log-probabilities in 16 bits, over the second half but for its last token."""
-    values = logits[LENGTH // 2 : -1]
-    values = values - np.logaddexp.reduce(values, axis=1, keepdims=True)
-    least = np.maximum(values.min(1), values.max(1) - 16)[:, None]
-    step, vocabulary = (values.max(1)[:, None] - least) / 65535, logits.shape[1]
-    codes = np.pad(np.rint((values - least) / step).clip(0).astype(np.uint16), [(0, 0), (0, vocabulary % 2)])
-    rows = np.hstack([np.hstack([step, least]).astype(np.float32).view(np.uint16), codes])
-    path.write_bytes(
-        b"_logits_" + np.int32([LENGTH, vocabulary, 2, *tokens, *tokens]).tobytes() + 2 * rows.tobytes()
-    )
-    return path
+def in_llama(llama, model, folder):
+    """A chunk of tokens, and the log-probabilities that llama-perplexity saves for its second half."""
+    (text := folder / "text").write_text("".join(np.random.default_rng(0).choice(LETTERS, 3 * LENGTH)))
+    work = "-f", text, "-c", LENGTH, "-b", LENGTH, "--chunks", 1, "-t", 1
+    llama.run("llama-perplexity", "-m", model, *work, "--kl-divergence-base", folder / "saved")
+    content = (folder / "saved").read_bytes().removeprefix(b"_logits_")
+    _, vocabulary, _, *tokens = np.frombuffer(content, np.int32, 3 + LENGTH).tolist()
+    rows = np.frombuffer(content, np.uint16, offset=4 * (3 + LENGTH)).reshape(LENGTH // 2 - 1, -1)
+    step, least = rows[:, :4].copy().view(np.float32).T[..., None]
+    return tokens, least + step * rows[:, 4 : 4 + vocabulary]
 
 
 @pytest.mark.parametrize(
     ("family", "kind", "most"),
-    [*((family, "F32", 1e-3) for family in CHANGES), ("olmoe", "Q4_K", 0.05), ("qwen", "IQ2_XXS", 0.05)],
+    [*((family, "F32", 1e-4) for family in CHANGES), ("olmoe", "Q4_K", 2e-3), ("qwen", "IQ2_XXS", 2e-3)],
 )
 def test_both_engines_predict_alike(llama, family, kind, most, tmp_path):
-    model, tokens = synth(family, tmp_path, kind), random_tokens(LENGTH)
+    tokens, theirs = in_llama(llama, model := synth(family, tmp_path, kind), tmp_path)
     with coli.load(model, progress=Progress()) as engine:
-        reference = write_reference(tmp_path / "reference", tokens, engine.logits(tokens))
-    work = "-c", LENGTH, "-b", LENGTH, "-t", 1, "--kl-divergence-base", reference, "--kl-divergence"
-    report = llama.run("llama-perplexity", "-m", model, *work).stdout
-    print(family, kind, divergence := float(re.search(r"Mean +KLD: +(\S+)", report)[1]))
-    assert divergence < most
+        ours = engine.logits(tokens)[LENGTH // 2 : -1]
+    ours = ours - np.logaddexp.reduce(ours, axis=1, keepdims=True)
+
+    assert abs((np.exp(ours) * (ours - theirs)).sum(1).mean()) < most
