@@ -31,7 +31,7 @@ from coli.utils.progress import Progress
 from coli.utils.settings import Settings
 
 family, store, *_ = open_store(Path(sys.argv[1]), Settings(model=sys.argv[1]), Progress())
-print(kv_key(store, family.model_class(family.config, 2)))
+print(kv_key(store, family.model_class(family.config, store.layout)))
 """
 RELEASED = [f"small.double_ac6f9068beec97f1-3.py311{end}" for end in (".nbi", ".1.nbc")]
 
