@@ -1,6 +1,7 @@
 """Parts of a hub model's files by range requests, which go on from wherever one broke off."""
 
 import mmap
+import shlex
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
@@ -76,9 +77,11 @@ class Links:
                         del self._urls[file.name]
             response.raise_for_status()
             if is_part and not response.headers.get("Content-Range", "").startswith(f"bytes {span.start}-"):
+                one = f" {shlex.quote(file.name)}" * file.name.endswith(".gguf")  # and not every quantisation
                 raise NoRanges(
                     f"The server of {self.model}, or a proxy on the way, doesn't send parts of files. Run "
-                    f"`hf download {self.model} --revision {self._revision}`, then the same command again."
+                    f"`hf download {self.model}{one} --revision {self._revision}`, "
+                    "then the same command again."
                 )
             yield from response.iter_bytes()
 

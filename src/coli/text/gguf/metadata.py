@@ -3,6 +3,7 @@
 import reprlib
 from collections.abc import Mapping
 from functools import cached_property
+from itertools import count
 from typing import Any, TypeVar
 
 import numpy as np
@@ -65,6 +66,19 @@ class TextMetadata:
             raise self.damaged(f"{_PREFIX}token_type holds something that is no type of token")
         return types
 
+    @cached_property
+    def ids(self) -> dict[str, int]:
+        ids = dict(zip(self.tokens, count(), strict=False))
+        if len(ids) - ("" in ids) + self.tokens.count("") < len(self.tokens):
+            raise self.damaged("two of its tokens have the same text, or text that is not UTF-8")
+        return ids
+
+    @cached_property
+    def unusual(self) -> list[int]:
+        """The tokens that no merges make: the added ones, and those that pad the head."""
+        by_type = np.flatnonzero(np.isin(self.types, (UNKNOWN, CONTROL, USER_DEFINED, UNUSED)))
+        return sorted(self.stops_by_text.union(by_type.tolist()))
+
     def token_id(self, role: str) -> int | None:
         token = self.get(f"{role}_token_id", int)
         if token is None or 0 <= token < len(self.tokens):
@@ -83,8 +97,7 @@ class TextMetadata:
 
     @cached_property
     def stops_by_text(self) -> frozenset[int]:
-        names = frozenset(_STOPS)
-        found = {text: token for token, text in enumerate(self.tokens) if text in names}
+        found = {text: self.ids[text] for text in _STOPS if text in self.ids}
         if any(pair <= found.keys() for pair in _HARMONY):
             found.pop("<|end|>", None)
         if "</s>" in found and self.types[found["</s>"]] == NORMAL:  # HTML's tag, for Qwen and Gemma

@@ -1,14 +1,15 @@
 """From a GGUF's tokens and merges to a tokenizer of the `tokenizers` library."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from operator import methodcaller
 from typing import Any
 
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from coli.text.byte_level import from_byte_level
-from coli.text.gguf.metadata import CONTROL, UNKNOWN, UNUSED, USER_DEFINED, TextMetadata
+from coli.text.gguf.metadata import UNUSED, USER_DEFINED, TextMetadata
 from coli.text.gguf.pre_tokenizers import GEMMA4, PRE_TOKENIZERS, PreTokenizer
 from coli.text.ranks import encoder_of
 from coli.text.tokenizer_spec import Encode, TokenizerSpec
@@ -26,15 +27,12 @@ def gguf_spec(metadata: Mapping[str, Any], name: str, model_type: object) -> Tok
     """`name` is the file's, for messages."""
     text = TextMetadata(metadata, name)
     pre = _pre_tokenizer(text)
-    ordinary, added = _tokens(text, pre)
+    ordinary, added = _ordinary_tokens(text, pre), _added_tokens(text, pre)
     # Added tokens keep the ids that the model has for them when they are added. The model that encodes
     # must not know them, or it could make one out of a message's text.
     backend = tokenizers.Tokenizer(models.BPE({token.content: n for n, token in added.items()}, []))
     backend.add_tokens(list(added.values()))
-    merges = [] if pre.model == "ranks" else _merges(text, ordinary)
-    backend.model = models.BPE(
-        ordinary, merges, ignore_merges=pre.ignore_merges, byte_fallback=pre.model == "characters"
-    )
+    backend.model = _model(text, ordinary, pre)
     _set_pipeline(backend, pre)
     if (bos := _prefix(text, pre)) is not None:
         backend.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[("bos", bos)])
@@ -70,38 +68,49 @@ def _prefix(text: TextMetadata, pre: PreTokenizer) -> int | None:
     return bos if stated or (by_default and pre.add_bos) else None
 
 
-def _tokens(text: TextMetadata, pre: PreTokenizer) -> tuple[dict[str, int], dict[int, AddedToken]]:
-    """The ordinary ones and the added ones. What only pads the head is neither."""
-    ordinary, added, stops = dict[str, int](), dict[int, str](), text.stops_by_text
-    if len(set(filter(None, text.tokens))) + text.tokens.count("") < len(text.tokens):
-        raise text.damaged("two of its tokens have the same text, or text that is not UTF-8")
-    for n, (token, kind) in enumerate(zip(text.tokens, text.types, strict=True)):
-        if kind in (UNKNOWN, CONTROL, USER_DEFINED) or n in stops:
-            if token not in ("", f"[PAD{n}]"):
-                added[n] = token
-        elif token and kind != UNUSED:
-            ordinary[token] = n
+def _added_tokens(text: TextMetadata, pre: PreTokenizer) -> dict[int, AddedToken]:
+    """What only pads the head is left out."""
+    stops, added = text.stops_by_text, dict[int, AddedToken]()
+    kinds = {n: text.types[n] for n in text.unusual if text.types[n] != UNUSED or n in stops}
+    if sum(len(text.tokens[n]) for n in kinds) > MAX_ADDED_CHARACTERS:
+        raise text.damaged(f"its added tokens are over the limit of {MAX_ADDED_CHARACTERS:,} characters")
+    for n, kind in kinds.items():
+        # Plain text may hold a user-defined token, but tiktoken knows only special ones.
+        special = kind != USER_DEFINED or n in stops or pre.model == "ranks"
+        if text.tokens[n] not in ("", f"[PAD{n}]"):
+            added[n] = AddedToken(text.tokens[n], normalized=False, special=special)
+    return added
+
+
+def _ordinary_tokens(text: TextMetadata, pre: PreTokenizer) -> dict[str, int]:
+    ordinary = text.ids.copy()
+    for token in ("", *(text.tokens[n] for n in text.unusual)):
+        ordinary.pop(token, None)
     if not ordinary:
         raise text.damaged("it has no token for ordinary text")
-    if sum(map(len, added.values())) > MAX_ADDED_CHARACTERS:
-        raise text.damaged(f"its added tokens are over the limit of {MAX_ADDED_CHARACTERS:,} characters")
     if pre.model != "characters" and "\ufffd" in "".join(ordinary):  # no byte is spelled so
         raise text.damaged("a token's text is not UTF-8")
-    # Plain text may hold a user-defined token, but tiktoken knows only special ones.
-    plain = () if pre.model == "ranks" else {n for n in added if text.types[n] == USER_DEFINED} - stops
-    return ordinary, {n: AddedToken(t, normalized=False, special=n not in plain) for n, t in added.items()}
+    return ordinary
 
 
-def _merges(text: TextMetadata, ordinary: dict[str, int]) -> list[tuple[str, str]]:
-    """Those among ordinary tokens."""
-    merges, others = [], set(text.tokens).difference(ordinary)
-    for merge in text.strings("merges"):
-        left, _, right = merge.partition(" ")
-        if left in ordinary and right in ordinary and left + right in ordinary:
-            merges.append((left, right))
-        elif not all(token in ordinary or token in others for token in (left, right, left + right)):
-            raise text.damaged(f"it merges {reprlib.repr(merge)}, and lacks a token for that")
-    return merges
+def _model(text: TextMetadata, ordinary: dict[str, int], pre: PreTokenizer) -> models.BPE:
+    """Merges that make or use any other token are left out."""
+    others = {text.tokens[n] for n in text.unusual}
+    parts = map(methodcaller("partition", " "), [] if pre.model == "ranks" else text.strings("merges"))
+    merges = [(a, b) for a, _, b in parts if not (a in others or b in others or a + b in others)]
+    lacking = text.damaged("it has a merge for which it lacks a token")
+    if _longest(map("".join, merges)) > _longest(ordinary):  # on which the library panics
+        raise lacking
+    try:
+        return models.BPE(
+            ordinary, merges, ignore_merges=pre.ignore_merges, byte_fallback=pre.model == "characters"
+        )
+    except Exception as error:  # the library raises nothing narrower
+        raise lacking from error
+
+
+def _longest(tokens: Iterable[str]) -> int:
+    return max(map(len, map(str.encode, tokens)), default=0)
 
 
 def _set_pipeline(backend: tokenizers.Tokenizer, pre: PreTokenizer) -> None:
