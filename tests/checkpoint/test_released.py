@@ -1,13 +1,19 @@
 """Containers as each format version wrote them. They must open in every later release: never remake one."""
 
+import hashlib
+import json
+
 import numpy as np
 import pytest
 import tiny
+import xxhash
 from support import ROOT, error_in_range
 
 import coli
 from coli.checkpoint.container.container import FORMAT_VERSION, read_manifest
 from coli.checkpoint.precision import Precision
+from coli.compute.encodings import GGUF_ENCODINGS
+from coli.compute.quant.ggml import BY_NAME, repack
 
 RELEASED = sorted((ROOT / "tests" / "released").glob("container-*"))
 
@@ -41,3 +47,16 @@ def test_only_shared_values_in_q4_get_six_bits(kv_heads, dense, six, tmp_path):
     result = coli.convert(source, tmp_path / "out", dense=dense)
     found = {(name.split(".")[-2], encoding.name) for name, encoding in result.precision.exceptions.items()}
     assert found == ({("v_proj", "q6")} if six else set())
+
+
+def tiles_digest(kind):
+    size = kind.row_bytes(512)
+    rows = np.frombuffer(hashlib.shake_128(kind.name.encode()).digest(20 * size), np.uint8)
+    return xxhash.xxh3_64_hexdigest(repack(rows.reshape(20, size), kind, 512))
+
+
+def test_ggufs_types_lie_in_their_tiles_as_containers_have_them():
+    """A sample of each would take a megabyte. Other tiles need a new format version."""
+    stored = json.loads((ROOT / "tests" / "released" / "tiles-6.json").read_text())
+    assert {name: tiles_digest(BY_NAME[name]) for name in stored} == stored
+    assert stored.keys() == GGUF_ENCODINGS.keys()

@@ -14,6 +14,7 @@ from coli.utils.errors import ColiError
 MAX_SIZE, MAX_LAYERS, MAX_EXPERTS = 2**31, 1024, 500_000
 MayBeZero = Annotated[int, "may be 0"]
 Negative = Annotated[float, "below 0"]
+AtLeastOne = Annotated[float, "1 or more"]
 _WHOLE = core_schema.int_schema(ge=0, lt=MAX_SIZE)
 # By a field's type, its schema and the words for that.
 _SCHEMAS: dict[Any, tuple[core_schema.CoreSchema, str]] = {
@@ -23,6 +24,7 @@ _SCHEMAS: dict[Any, tuple[core_schema.CoreSchema, str]] = {
     float: (core_schema.float_schema(gt=0, allow_inf_nan=False), "a positive number"),
     MayBeZero: (_WHOLE, "a whole number"),
     Negative: (core_schema.float_schema(lt=0, allow_inf_nan=False), "a negative number"),
+    AtLeastOne: (core_schema.float_schema(ge=1, allow_inf_nan=False), "a number from 1 on"),
     list[int]: (core_schema.list_schema(_WHOLE), "a list of whole numbers"),
 }
 _BY_LAYER = ("layer_types", "indexer_types", "_pattern")  # how keys end that have an item for each layer
@@ -155,7 +157,7 @@ class DecoderConfig(Config):
 
     num_attention_heads: int
     intermediate_size: int
-    rope_theta: float = 10000.0
+    rope_theta: AtLeastOne = 10000.0
     tie_word_embeddings: bool = False
 
     implemented: ClassVar[dict[str, tuple[Any, ...]]] = {

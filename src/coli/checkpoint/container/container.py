@@ -22,7 +22,7 @@ from coli.utils.errors import ColiError
 from coli.utils.files import Stamp, json_checksum
 
 FORMAT_VERSION = 6
-_LAST_WITHOUT_GGUF = 5  # which is written where it will do, so that earlier releases open it
+_LAST_WITHOUT_GGUF = 5  # which is written where it will do, so that an earlier coli opens it
 _FIRST_WITH_OWN_CHECKSUM = 5
 JOURNAL = "coli.unfinished.json"  # the manifest, until every file is in it
 LOCK = ".coli.lock"
