@@ -39,6 +39,7 @@ class LoadedModel:
         self._grammar = Grammar.from_file(settings.grammar) if settings.grammar else None
         self._progress, self._noticed = progress, set[str]()
         self._batcher: Batcher | None = None
+        machine.return_free_memory()  # or what the caller has freed would hide what loading adds
         rss_before = machine.rss_bytes()
         self.cluster = connected(settings, progress) if settings.cluster else None
         try:
