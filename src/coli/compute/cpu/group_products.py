@@ -103,18 +103,16 @@ class IntegerProduct(GroupProduct):
         isa = self.isa
         if not self._sub:
             return isa.splat(isa.load(isa.at(row, self.encoding.group + 4), i32))
-        total, sums = INTS(None), isa.at(row, SUB_SUMS[self._sub.group])
-        for n, pair in enumerate(factors):
-            total = self.b.add(total, isa.pair_dot(pair, self.b.bitcast(isa.quad(sums, n), SHORTS)))
-        return total
+        sums = isa.quads(isa.at(row, SUB_SUMS[self._sub.group]), len(factors))
+        return isa.pair_dots(factors, [self.b.bitcast(pair, SHORTS) for pair in sums])
 
     def _add_run(self, sums: Cells, x: list[ir.Value], first: Quad, rest: Iterator[Quad]) -> None:
         isa, b, dots = self.isa, self.b, self._dots
         direct = not (self._sub or dots.short_run)
         runs = [[b.load(total) if direct else dots.zero for total in row] for row in sums]
-        for quad, weights in chain([first], rest):
-            for row, own in zip(x, runs, strict=True):
-                inputs = isa.quad(row, quad)
+        rows = [isa.quads(isa.at(row, first[0], 4), self._run) for row in x]
+        for _, weights in chain([first], rest):
+            for inputs, own in zip(map(next, rows), runs, strict=True):
                 own[:] = [
                     isa.dot(run, weight, inputs, dots) for run, weight in zip(own, weights, strict=True)
                 ]

@@ -5,7 +5,7 @@ A vector is 64 bytes on every CPU. LLVM cuts it into the registers that the CPU 
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, reduce
 from typing import Any, ClassVar, NamedTuple
 
 from llvmlite import binding, ir
@@ -99,10 +99,14 @@ class Generic:
         pairs = self.b.add(self.b.mul(w_low, x_low), self.b.mul(w_high, x_high))
         return self.b.add(total, self.b.add(*self._split_lanes(pairs, INTS)))
 
-    def pair_dot(self, left: ir.Value, right: ir.Value) -> ir.Value:
-        """In each 32-bit lane, the sum of the products of its two int16."""
-        lows, highs = zip(self._split_lanes(left, INTS), self._split_lanes(right, INTS), strict=True)
-        return self.b.add(self.b.mul(*lows), self.b.mul(*highs))
+    def pair_dots(self, lefts: list[ir.Value], rights: list[ir.Value]) -> ir.Value:
+        """In each 32-bit lane, the sum of the products of its two int16, over all the vectors."""
+        b, wide = self.b, ir.VectorType(i32, SHORTS.count)
+        products = (
+            b.mul(b.sext(one, wide), b.sext(other, wide)) for one, other in zip(lefts, rights, strict=True)
+        )
+        total = reduce(b.add, products)
+        return b.add(*(self.pick(total, range(half, wide.count, 2)) for half in (0, 1)))
 
     def half_of(self, pairs: ir.Value, half: int) -> ir.Value:
         """The first or the second int16 of each lane."""
@@ -184,6 +188,9 @@ class Generic:
         """Four bytes from that address on, in every lane."""
         return self.b.bitcast(self.splat(self.load(self.at(inputs, number, 4), i32)), BYTES)
 
+    def quads(self, inputs: ir.Value, count: int) -> Iterator[ir.Value]:
+        return (self.quad(inputs, number) for number in range(count))
+
     def pick(self, vector: ir.Value, lanes: Sequence[int], second: ir.Value | None = None) -> ir.Value:
         mask = ir.VectorType(i32, len(lanes))(list(lanes))
         return self.b.shuffle_vector(vector, vector if second is None else second, mask)
@@ -251,14 +258,17 @@ class Avx2(Generic):
         """The products of bytes, with neighbours added in 16 bits."""
         return self.by_halves("llvm.x86.avx2.pmadd.ub.sw", SHORTS, unsigned, signed)
 
-    def pair_dot(self, left: ir.Value, right: ir.Value) -> ir.Value:
+    def pair_dots(self, lefts: list[ir.Value], rights: list[ir.Value]) -> ir.Value:
+        return reduce(self.b.add, map(self._pair_dot, lefts, rights))
+
+    def _pair_dot(self, left: ir.Value, right: ir.Value) -> ir.Value:
         return self.by_halves("llvm.x86.avx2.pmadd.wd", INTS, left, right)
 
     def sub_scale(self, pairs: ir.Value, half: int) -> ir.Value:
         return self.pick(pairs, [lane // 2 * 2 + half for lane in range(SHORTS.count)])
 
     def widened(self, sums: ir.Value, sub_scale: ir.Value | None = None) -> ir.Value:
-        return self.pair_dot(
+        return self._pair_dot(
             sums, filled(SHORTS, 1) if sub_scale is None else self.b.bitcast(sub_scale, SHORTS)
         )
 
@@ -295,7 +305,7 @@ class Avx512Vnni(AvxVnni):
     def dot(self, total: ir.Value, weights: ir.Value, inputs: ir.Value, dots: Dots) -> ir.Value:
         return self.call("llvm.x86.avx512.vpdpbusd.512", INTS, total, weights, inputs)
 
-    def pair_dot(self, left: ir.Value, right: ir.Value) -> ir.Value:
+    def _pair_dot(self, left: ir.Value, right: ir.Value) -> ir.Value:
         return self.call("llvm.x86.avx512.pmaddw.d.512", INTS, left, right)
 
 
@@ -320,6 +330,13 @@ class Neon(Generic):
     def dot(self, total: ir.Value, weights: ir.Value, inputs: ir.Value, dots: Dots) -> ir.Value:
         dot = partial(self.call, "llvm.aarch64.neon.sdot.v4i32.v16i8", ir.VectorType(i32, 4))
         return self._by_quarters(dot, total, weights, inputs)
+
+    def quads(self, inputs: ir.Value, count: int) -> Iterator[ir.Value]:
+        """A dot product can take its four bytes from any lane of a register."""
+        for first in range(0, count - count % 4, 4):
+            words = self.load(self.at(inputs, first, 4), ir.VectorType(i32, 4))
+            yield from (self.b.bitcast(self.pick(words, [n] * LANES), BYTES) for n in range(4))
+        yield from (self.quad(inputs, number) for number in range(count - count % 4, count))
 
     def _by_quarters(self, operation: Callable[..., ir.Value], *arguments: ir.Value) -> ir.Value:
         return self._on_halves(partial(self._on_halves, operation), *arguments)

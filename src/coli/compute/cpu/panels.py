@@ -67,11 +67,8 @@ class Panel(Reader):
 class PanelProduct:
     def __init__(self, isa: Generic, encoding: Encoding) -> None:
         self.isa, self.b, self.encoding, self._panel = isa, isa.b, encoding, Panel(isa, encoding)
-        self.strip_groups, self.heights, self.bias = (
-            STRIP // encoding.group,
-            isa.panel_rows,
-            isa.dots(encoding.codebook).bias,
-        )
+        self.strip_groups, self.bias = STRIP // encoding.group, isa.dots(encoding.codebook).bias
+        self.heights = isa.rows if encoding.sub_scales else isa.panel_rows  # those need more registers
         self.product: GroupProduct = IntegerProduct(isa, encoding, Panel)
         self._panels = [isa.scratch(self.strip_groups * self._panel.block_bytes) for _ in range(isa.tiles)]
 
