@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from coli.compute.cpu.group_products import GroupProduct, IntegerProduct, fetch
 from coli.compute.cpu.isa import BYTES, FLOATS, SHORTS, Generic, i64
-from coli.compute.cpu.unpacking import VECTOR, Reader, Unpacker
+from coli.compute.cpu.unpacking import VECTOR, Reader, Unpacker, in_units
 from coli.compute.encodings import Encoding
 
 MOST_ROWS = 64
@@ -21,7 +21,7 @@ SECOND_CACHE = 2  # where the next strip waits
 
 def least_rows(encoding: Encoding, instructions: type[Generic]) -> int | None:
     """From how many on they pay, if ever."""
-    if not (encoding.integer_inputs and encoding.codebook) or encoding.byte_scales:
+    if not (encoding.integer_inputs and encoding.codebook):
         return None
     return 2 if encoding.grid else instructions.least_panel_rows
 
@@ -93,9 +93,10 @@ class PanelProduct:
             so_far = [[isa.load(cell, FLOATS) for cell in row] for row in cells]
             inputs = [self.inputs(addresses, row, first) for row in own]
             totals = self.product.over(count, self._panels, inputs, so_far, partial(self.fetch, ahead, own))
+            complete = b.icmp_signed("==", b.add(first, count), groups)
             for row, row_totals in zip(cells, totals, strict=True):
                 for cell, total in zip(row, row_totals, strict=True):
-                    isa.store(cell, total)
+                    isa.store(cell, b.select(complete, in_units(isa, self.encoding, total), total))
 
         with isa.loop(0, rows) as row, isa.loop(0, tiles) as tile:
             isa.store(isa.at(isa.at(out, row, out_stride), tile, VECTOR), FLOATS(None))

@@ -10,7 +10,7 @@ from typing import Any
 from llvmlite import ir
 
 from coli.compute.cpu import panels, short_sums
-from coli.compute.cpu.group_products import FloatProduct, IntegerProduct, fetch
+from coli.compute.cpu.group_products import Fetch, FloatProduct, IntegerProduct, fetch
 from coli.compute.cpu.isa import FLOATS, LANES, NATIVE, Generic, i64
 from coli.compute.cpu.jit import TARGET, routine
 from coli.compute.cpu.unpacking import in_units
@@ -45,31 +45,36 @@ def tile_product(encoding: Encoding, instructions: type[Generic] = NATIVE) -> An
         tile_bytes = b.mul(groups, i64(encoding.block_bytes))
         end = isa.at(weights, tiles, tile_bytes)
 
-        def block(
-            indices: list[ir.Value], first_row: ir.Value, count: int, distance: Any, locality: int
-        ) -> None:
+        def upcoming(address: ir.Value) -> ir.Value:
+            return b.select(b.icmp_signed("<", address, end), address, b.add(address, b.sub(following, end)))
+
+        def block(indices: list[ir.Value], first_row: ir.Value, count: int, ahead: Fetch) -> None:
             row_indices = [isa.at(first_row, row) for row in range(count)]
             inputs = [isa.load(isa.at(addresses, row, 8), i64) for row in row_indices]
             starts = [isa.at(weights, tile, tile_bytes) for tile in indices]
-            size = len(starts) * encoding.block_bytes
-
-            def ahead(group: ir.Value, step: ir.Value, steps: int) -> None:
-                start = isa.at(isa.at(starts[0], distance), group, size)
-                beyond = b.icmp_signed(">=", start, end)
-                fetch(
-                    isa,
-                    b.select(beyond, b.add(start, b.sub(following, end)), start),
-                    size,
-                    locality,
-                    step,
-                    steps,
-                )
-
             results = product.over(groups, starts, inputs, [[FLOATS(None)] * len(starts)] * count, ahead)
             for row, values in zip(row_indices, results, strict=True):
                 for tile, value in zip(indices, values, strict=True):
                     address = isa.at(isa.at(out, row, out_stride), tile, 4 * LANES)
                     isa.store(address, in_units(isa, encoding, value))
+
+        def one_row(tile: ir.Value) -> None:
+            """Memory is the limit, and likes one straight stream."""
+            start, size = isa.at(isa.at(weights, tile, tile_bytes), READ_AHEAD), encoding.block_bytes
+
+            def ahead(group: ir.Value, step: ir.Value, steps: int) -> None:
+                fetch(isa, upcoming(isa.at(start, group, size)), size, READ_ONCE, step, steps)
+
+            block([tile], i64(0), 1, ahead)
+
+        def many_rows(first: ir.Value) -> None:
+            start = upcoming(isa.at(weights, isa.at(first, isa.tiles), tile_bytes))
+            indices, size = isa.next_tiles(first, tiles), isa.tiles * encoding.block_bytes
+
+            def ahead(group: ir.Value, step: ir.Value, steps: int) -> None:
+                fetch(isa, isa.at(start, group, size), size, KEPT, step, steps)
+
+            isa.cover(rows, isa.rows, lambda row, count: block(indices, row, count, ahead))
 
         if least := panels.least_rows(encoding, instructions):
             many = b.icmp_signed(">=", rows, i64(least))
@@ -77,12 +82,10 @@ def tile_product(encoding: Encoding, instructions: type[Generic] = NATIVE) -> An
                 kind = short_sums.ShortSums if short_sums.suit(encoding, isa) else panels.PanelProduct
                 kind(isa, encoding).emit(weights, tiles, groups, addresses, rows, out, out_stride)
             tiles = b.select(many, i64(0), tiles)
-        with b.if_else(b.icmp_signed("==", rows, i64(1))) as (one_row, many_rows):
-            with one_row, isa.loop(0, tiles) as tile:  # memory is the limit, and likes one straight stream
-                block([tile], i64(0), 1, READ_AHEAD, READ_ONCE)
-            with many_rows, isa.loop(0, tiles, isa.tiles) as first:
-                indices, next_block = isa.next_tiles(first, tiles), b.mul(tile_bytes, i64(isa.tiles))
-                if least != 2:
-                    isa.cover(rows, isa.rows, lambda row, count: block(indices, row, count, next_block, KEPT))
+        with b.if_then(b.icmp_signed("==", rows, i64(1))), isa.loop(0, tiles) as tile:
+            one_row(tile)
+        if least != 2:
+            with b.if_then(b.icmp_signed(">", rows, i64(1))), isa.loop(0, tiles, isa.tiles) as first:
+                many_rows(first)
 
     return routine(f"tiles {replace(encoding, name='')} {instructions.name}", emit)
