@@ -111,18 +111,20 @@ class IntegerProduct(GroupProduct):
         direct = not (self._sub or dots.short_run)
         runs = [[b.load(total) if direct else dots.zero for total in row] for row in sums]
         rows = [isa.quads(isa.at(row, first[0], 4), self._run) for row in x]
-        for _, weights in chain([first], rest):
-            for inputs, own in zip(map(next, rows), runs, strict=True):
+        for count, (_, weights) in enumerate(chain([first], rest), 1):
+            ends = count == self._run  # and each sum joins its total at once, which frees its register
+            scales = [self._run_scale(tile, first[0]) for tile in range(len(weights) * ends)]
+            for inputs, own, totals in zip(map(next, rows), runs, sums, strict=True):
                 own[:] = [
                     isa.dot(run, weight, inputs, dots) for run, weight in zip(own, weights, strict=True)
                 ]
-        for tile in range(len(first[1])):
-            scale = None
-            if self._sub:
-                scale = isa.load(self._sub_scale(tile, b.udiv(first[0], i64(self._sub.group // 4))), INTS)
-            for totals, own in zip(sums, runs, strict=True):
-                total = own[tile] if direct else b.add(b.load(totals[tile]), isa.widened(own[tile], scale))
-                b.store(total, totals[tile])
+                for scale, run, total in zip(scales, own, totals, strict=False):
+                    b.store(run if direct else b.add(b.load(total), isa.widened(run, scale)), total)
+
+    def _run_scale(self, tile: int, quad: ir.Value) -> ir.Value | None:
+        if not self._sub:
+            return None
+        return self.isa.load(self._sub_scale(tile, self.b.udiv(quad, i64(self._sub.group // 4))), INTS)
 
     def _floats(self, w: list[ir.Value], x: list[ir.Value], sums: Cells) -> Cells:
         isa, b, reader = self.isa, self.b, self._reader
