@@ -86,7 +86,7 @@ class Generic:
         return Dots()
 
     def lookup(self, table: Sequence[int], codes: ir.Value) -> ir.Value:
-        """table[code] for each byte."""
+        """table[code % len(table)] for each byte."""
         choices = [filled(BYTES, entry) for entry in table]
         for bit in range(len(table).bit_length() - 1):
             is_set = self.b.icmp_unsigned("!=", self.b.and_(codes, filled(BYTES, 1 << bit)), BYTES(None))
@@ -246,6 +246,7 @@ class Avx2(Generic):
         return Dots(_bias(levels), min(8, 1 << quads.bit_length() - 1), False) if quads else Dots(0, 1)
 
     def lookup(self, table: Sequence[int], codes: ir.Value) -> ir.Value:
+        codes = self.b.and_(codes, filled(BYTES, len(table) - 1))
         return self.by_halves("llvm.x86.avx2.pshuf.b", BYTES, BYTES(list(table) * (64 // len(table))), codes)
 
     def dot(self, total: ir.Value, weights: ir.Value, inputs: ir.Value, dots: Dots) -> ir.Value:
@@ -300,7 +301,11 @@ class Avx512Vnni(AvxVnni):
     lane_rows = (12, 4, 1)
 
     def lookup(self, table: Sequence[int], codes: ir.Value) -> ir.Value:
-        return self.call("llvm.x86.avx512.pshuf.b.512", BYTES, BYTES(list(table) * (64 // len(table))), codes)
+        entries = BYTES(list(table) * (64 // len(table)))
+        if "avx512vbmi" in FEATURES:  # this one ignores a code's top bits
+            return self.call("llvm.x86.avx512.permvar.qi.512", BYTES, entries, codes)
+        codes = self.b.and_(codes, filled(BYTES, len(table) - 1))
+        return self.call("llvm.x86.avx512.pshuf.b.512", BYTES, entries, codes)
 
     def dot(self, total: ir.Value, weights: ir.Value, inputs: ir.Value, dots: Dots) -> ir.Value:
         return self.call("llvm.x86.avx512.vpdpbusd.512", INTS, total, weights, inputs)
@@ -323,6 +328,7 @@ class Neon(Generic):
 
     def lookup(self, table: Sequence[int], codes: ir.Value) -> ir.Value:
         entries = ir.VectorType(i8, 16)(list(table) * (16 // len(table)))
+        codes = self.b.and_(codes, filled(BYTES, len(table) - 1))
         return self._by_quarters(
             partial(self.call, "llvm.aarch64.neon.tbl1.v16i8", entries.type, entries), codes
         )

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import reduce
 
 from llvmlite import ir
 
@@ -107,10 +108,12 @@ class Unpacker(Reader):
             b.store(words[0].value, self._chains[block])
             words = codes_of(earlier, *words)
         for fields in _quads(encoding.code_bits, self.step_quads):
-            codes = self._codes(words, fields)
             if encoding.even_levels:
-                yield b.add(codes, filled(BYTES, bias + min(encoding.codebook, default=0)))
+                yield b.add(
+                    self._codes(words, fields), filled(BYTES, bias + min(encoding.codebook, default=0))
+                )
             else:
+                codes = self._moved(words, *fields) if len(fields) == 1 else self._codes(words, fields)
                 yield isa.lookup([level + bias for level in encoding.codebook], codes)
 
     def _words(self, address: ir.Value, size: int) -> list[_Words]:
@@ -122,13 +125,17 @@ class Unpacker(Reader):
         scales = self.isa.load(self.isa.at(block, self.encoding.scales_start), HALF_BITS)
         return self.isa.variable(first_chain(_Words(self.b, self.b.zext(scales, INTS))).value)
 
+    def _moved(self, words: list[_Words], field: Field) -> ir.Value:
+        """Its bits are in their place, among others."""
+        b, kind, distance = self.b, self.isa.shifted, field.shift - field.low
+        move = b.lshr if distance >= 0 else b.shl
+        return b.bitcast(move(b.bitcast(words[field.vector].value, kind), filled(kind, abs(distance))), BYTES)
+
     def _codes(self, words: list[_Words], fields: list[Field]) -> ir.Value:
-        b, kind, codes = self.b, self.isa.shifted, BYTES(None)
-        for vector, shift, width, low in fields:
-            move = b.lshr if shift >= low else b.shl
-            moved = move(b.bitcast(words[vector].value, kind), filled(kind, abs(shift - low)))
-            codes = b.or_(codes, b.and_(b.bitcast(moved, BYTES), filled(BYTES, 2**width - 1 << low)))
-        return codes
+        parts = (
+            self.b.and_(self._moved(words, own), filled(BYTES, 2**own.width - 1 << own.low)) for own in fields
+        )
+        return reduce(self.b.or_, parts)
 
     def sub_scales(self, block: ir.Value) -> tuple[list[ir.Value], list[ir.Value]]:
         b, sub, size = self.b, self.encoding.sub_scales, self.encoding.sub_scale_bytes
