@@ -64,6 +64,12 @@ def test_plan_and_doctor(ask, model):
     assert all(words in said for words in ("is a GGUF", "can be read", "chat template renders"))
 
 
+def test_chat_and_cache(ask, model, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"sky\n")))
+    assert call_coli(capsys, "chat", "-m", model, "--max-tokens=3").out.strip()
+    assert f"{model}, 1 turn" in call_coli(capsys, "cache").out
+
+
 def test_a_staged_mirror_may_lie_below_the_files_folder(ask, model, expected):
     folder = model.parent / "another drive"
     try:

@@ -1,26 +1,32 @@
 """A GGUF that runs where it lies, and the container that is made of one."""
 
+import gc
 import json
 import os
 import shutil
 import sys
 import tracemalloc
 from contextlib import closing
+from dataclasses import replace
 
 import gguf
 import gguf_files
 import numpy as np
 import psutil
 import pytest
+import tiny
 from support import Notices, contents, random_tokens, same_bits
 
 import coli
 from coli.checkpoint.gguf import store as gguf_store
+from coli.checkpoint.gguf.files import Gguf
+from coli.checkpoint.weight_spec import Role
 from coli.engine.loader.gguf import open_gguf
 from coli.memory.arena import allocate
 from coli.memory.direct import UncachedFile
 from coli.memory.reader import Reader
 from coli.memory.weights import tensor_of
+from coli.tools.synthetic.gguf import Types
 from coli.utils.errors import ColiError
 from coli.utils.progress import Progress
 
@@ -149,6 +155,34 @@ def test_a_run_writes_only_what_it_learns_and_only_at_home(whole, tmp_path):
             assert any(map(any, engine.runner.memory._history.usage)) == bool(cached)
             assert list(engine.generate(TOKENS, max_tokens=2))[-1].stats.cached_tokens == cached
     assert contents(whole.parent) == before and not (tmp_path / "models").exists()
+
+
+def test_an_engine_keeps_no_metadata(whole, monkeypatch):
+    opened, original = [], Gguf.open
+    monkeypatch.setattr(Gguf, "open", lambda path: opened.append(original(path)) or opened[-1])
+    with coli.load(whole):
+        tokens = opened.pop().metadata["tokenizer.ggml.tokens"]
+        gc.collect()
+        assert sys.getrefcount(tokens) == 2
+
+
+def test_an_mtp_head_of_mixed_types_drafts(tmp_path, monkeypatch):
+    def as_llama_quantize_does(types, tensor, *others, of=Types.of, **more):
+        return of(
+            types,
+            replace(tensor, role=Role.DENSE) if tensor.role is Role.FRAGILE else tensor,
+            *others,
+            **more,
+        )
+
+    monkeypatch.setattr(Types, "of", as_llama_quantize_does)
+    config_class, own = tiny.FAMILIES["glm"]
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 32, "num_nextn_predict_layers": 1}
+    (config := tmp_path / "config.json").write_text(config_class(**tiny.SIZES | own | sizes).to_json_string())
+    coli.synth(config, tmp_path / "model", layout="gguf", experts="Q4_K", dense="Q4_K", progress=Progress())
+    with coli.load(tmp_path / "model", progress=(notices := Notices())) as engine:
+        assert len({part.encoding.input_format for part in engine.store.layout.draft_experts[0].parts}) == 2
+        assert engine.runner.model.drafts and "useless" not in notices
 
 
 def test_a_fine_tune_with_the_same_header_is_another_model(tmp_path):

@@ -51,7 +51,8 @@ class Manifest:
 
     @property
     def from_gguf(self) -> bool:
-        return GGUF_METADATA in (self.sidecars or ())
+        has_its_types = any(encoding.only_in_gguf for encoding in self.precision.encodings)
+        return has_its_types or GGUF_METADATA in (self.sidecars or ())
 
     def layout(self, spec: WeightSpec) -> Layout:
         spec = spec.without(self.omitted)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from coli.checkpoint.gguf.store import GgufStore
 from coli.compute.cpu.fused_moe import FusedMoe
 from coli.compute.cpu.jit import IntRows, Rows
 from coli.compute.cpu.thread_pool import thread_pool
@@ -55,6 +56,8 @@ class ExpertNode:
         self._progress = progress = StderrProgress()
         settings, here = settings_for(request, memory_limit, progress), machine.Machine.probe()
         family, store, _ = open_store(Path(settings.model), settings, progress)
+        if isinstance(store, GgufStore):
+            store.take_metadata()  # a worker reads no text
         self._store, self._settings = store, (settings := tuned(settings, store, progress))
         layout = store.layout = store.layout.with_float_inputs() if settings.float_inputs else store.layout
         model, budget = sized_model(family, layout, settings, progress), here.budget(settings.ram, progress)

@@ -112,7 +112,7 @@ def _with_kept_keys(config: Any, layout: Layout, settings: Settings, progress: P
         kept = everything
         progress.notice(
             f"These weights lack the indexer, so attention is dense: beyond {own:,} tokens that is not "
-            "the real model. To fetch it, open or convert colibri's container again online."
+            "the real model. Use weights that have it: colibri's container gets it when opened online."
         )
     elif kept != min(own, everything):
         keys = "all keys" if kept == everything else f"{kept:,} keys"

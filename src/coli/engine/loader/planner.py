@@ -165,10 +165,14 @@ def plan_for(needs: Needs, budget: int, settings: Settings, grown: int = 0) -> P
 
 def _draft_experts_agree(layout: Layout) -> bool:
     """A layer's experts share their quantised inputs. In colibri's containers, these may be unable to."""
-    encodings = {part.encoding for record in layout.draft_experts for part in record.parts if part.tiled}
-    return len({(encoding.group, encoding.integer_inputs) for encoding in encodings}) <= 1
+    forms = (
+        (part.encoding.input_format for part in each.parts if part.tiled) for each in layout.draft_experts
+    )
+    return len(set(map(tuple, forms))) <= 1
 
 
 def has_coarse_mtp_head(layout: Layout) -> bool:
+    """GGUF's types have a scale for every few weights, so there acceptance decides how much is drafted."""
     tensors = layout.spec.draft.tensors() if layout.spec.draft else []
-    return any(layout.precision.of(tensor).bits < 8 for tensor in tensors if tensor.role is Role.FRAGILE)
+    encodings = (layout.precision.of(tensor) for tensor in tensors if tensor.role is Role.FRAGILE)
+    return any(encoding.bits < 8 and not encoding.only_in_gguf for encoding in encodings)
