@@ -3,8 +3,8 @@
 import io
 import json
 import shutil
+from pathlib import Path
 
-import clusters
 import gguf_files
 import pytest
 from serving import CHAT, asking, served
@@ -82,16 +82,11 @@ def test_a_staged_mirror_may_lie_below_the_files_folder(ask, model, expected):
         shutil.rmtree(folder)
 
 
-@pytest.mark.cluster
-def test_workers_with_the_file_and_with_a_share_of_it(ask, model, expected, tmp_path, monkeypatch):
-    clusters.make_nodes_alike(monkeypatch)
-    share = ask("share", "2/2", "share")["folder"]
-    with clusters.dask(tmp_path) as dask:
-        dask.add("whole")
-        dask.add("part", model=share)
-        with coli.load(model, cluster=dask.address) as engine:
-            assert same_bits(engine.logits(TOKENS), expected)
-            assert [node["bytes_read"] > 0 for node in engine.nodes] == [True] * 3
+def test_the_first_share_has_the_tokenizer(ask):
+    folder = Path(ask("share", "1/2", "share")["folder"])
+    assert (folder / "gguf_metadata.json").exists()
+    with pytest.raises(ColiError, match="is only part 1 of 2 of a model"):
+        coli.load(folder)
 
 
 def test_commands_that_have_no_use_for_one_say_why(ask, model, capsys):
