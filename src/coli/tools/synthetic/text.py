@@ -30,15 +30,15 @@ def _vocabulary(size: int) -> list[str]:
 
 def text_metadata(vocab_size: int) -> dict[str, Any]:
     """For a GGUF."""
-    tokens = _vocabulary(vocab_size)
+    tokens = [*_vocabulary(vocab_size - 1), 2 * _SPACE]
     keys = {
         "model": "gpt2",
         "pre": "olmo",  # GPT-2's split
         "tokens": tokens,
         "token_type": [_CONTROL if token in SPECIAL_TOKENS else _NORMAL for token in tokens],
-        "merges": [],
-        "bos_token_id": tokens.index(END),
-        "eos_token_id": tokens.index(END),
+        "merges": [f"{_SPACE} {_SPACE}"],  # or ik_llama.cpp warns in the middle of its output
+        "bos_token_id": SPECIAL_TOKENS.index(END),
+        "eos_token_id": SPECIAL_TOKENS.index(END),
         "add_bos_token": False,
     }
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | {
