@@ -23,7 +23,16 @@ from coli.compute.graph.ops.recurrent import keep, previous, recall, softmax_poo
 from coli.compute.graph.ops.rowwise import concat, softplus, sqrt, zero_before
 from coli.compute.graph.ops.streams import blend, read_streams, write_streams
 from coli.models.base import DraftRequest, Model, Routing, Traced, by_depth
-from coli.models.config import Config, MayBeZero, bad_config, nested, rope_keys, rope_object, some_keys
+from coli.models.config import (
+    AtLeastOne,
+    Config,
+    MayBeZero,
+    bad_config,
+    nested,
+    rope_keys,
+    rope_object,
+    some_keys,
+)
 from coli.models.layers import Rope, Yarn, mlp
 from coli.models.tensors import NUMBERED, Scope
 from coli.models.weights import Layer
@@ -54,9 +63,9 @@ class DeepSeekConfig(Config):
     index_n_heads: int
     index_head_dim: int
     index_topk: int
-    rope_theta: float
+    rope_theta: AtLeastOne
     compress_rope_theta: float
-    factor: float  # this and the next three are YaRN's, in layers that compress
+    factor: AtLeastOne  # this and the next three are YaRN's, in layers that compress
     original_max_position_embeddings: int
     beta_fast: float = 32
     beta_slow: float = 1
