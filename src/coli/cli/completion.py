@@ -23,7 +23,7 @@ def completing(command: Callable[..., None]) -> Callable[..., None]:
     for annotation in command.__annotations__.values():
         for about in get_args(annotation):
             if isinstance(about, ParameterInfo) and about.metavar and not about.autocompletion:
-                if about.metavar == "FOLDER|HUB_ID":
+                if about.metavar == "PATH|HUB_ID":
                     about.autocompletion = models
                 elif re.fullmatch(r"[a-z0-9]+(\|[a-z0-9]+)+", about.metavar):
                     about.autocompletion = one_of(*about.metavar.split("|"))

@@ -119,8 +119,8 @@ class Settings:
 
     model: str = _setting(
         _model,
-        "FOLDER|HUB_ID",
-        "The model. Default: Granite 3.1 1B-A400M.",
+        "PATH|HUB_ID",
+        "A folder, a GGUF file, or a hub id, which may end in :QUANT. Default: Granite 3.1 1B-A400M.",
         default=DEFAULT_MODEL,
         short="-m",
     )
