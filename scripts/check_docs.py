@@ -26,7 +26,7 @@ from markdown_it import MarkdownIt
 ROOT = Path(__file__).resolve().parent.parent
 PORTS, SECONDS = (8000, 8080, 8786), 1800
 EXCERPTS = ("developing.md",)  # whose Python is quoted from the source
-LARGE = r"(?<= )(?:zai-org|Qwen)/(GLM-5.2-FP8|Qwen3-30B-A3B)"
+LARGE = r"(?<= )(?:zai-org|Qwen)/(GLM-5.2-FP8|Qwen3-30B-A3B(?:-GGUF)?)(?::\w+)?"
 # Pattern, replacement and reason. The first are always made, and the second after a refusal.
 ALWAYS = [
     (r"^\./coli", "coli", "the wheel's command"),
@@ -61,6 +61,8 @@ FILES = {
 PREPARE = """set -e
 coli synth glm.json tiny/GLM-5.2-FP8 --layout published
 coli synth qwen.json tiny/Qwen3-30B-A3B --layout published
+coli synth qwen.json tiny/Qwen3-30B-A3B-GGUF --layout gguf
+cp tiny/Qwen3-30B-A3B-GGUF/model.gguf Qwen3-30B-A3B-Q4_K_M.gguf
 coli synth glm.json glm-colibri --layout colibri
 coli convert ./tiny/GLM-5.2-FP8 glm
 cp -r tiny/GLM-5.2-FP8 ~
