@@ -16,8 +16,10 @@ import coli
 from coli import ColiError
 from coli.checkpoint.gguf.quants import find_quant, quants_in
 from coli.compute import speeds
+from coli.compute.encodings import F32
 from coli.engine.loader.sources import runnable_folder
 from coli.tools import storage
+from coli.tools.planning import forecast
 from coli.utils.model_names import without_url
 from coli.utils.progress import Progress
 from coli.utils.settings import Settings
@@ -176,6 +178,27 @@ def test_a_plan_compares_the_quantisations_by_their_headers(hub, fetch, tmp_path
     assert "can't run" in rows[0] and "tok/s" in rows[1] and rows[2].endswith("downloaded; shown above")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert "only the quantisations in the cache" in plan(MODEL)
+
+
+@pytest.mark.parametrize("fault", ["cut off", "lacks", "budget"])
+def test_a_plan_for_one_that_is_refused_still_compares_the_others(hub, capsys, monkeypatch, fault):
+    def refused(name, *flags, words=fault):
+        with pytest.raises(ColiError, match=words):
+            call_coli(capsys, "plan", name, "--ram", "4GB", "--ctx", 64, *flags)
+        return capsys.readouterr().out
+
+    monkeypatch.setattr(speeds, "TRIAL_SECONDS", 0.002)
+    monkeypatch.setattr(speeds, "STREAMED_BYTES", 10**6)
+    if fault == "budget":
+        gguf_files.write(hub.folder / "tiny-F32.gguf", ["F32"], **SIZES)
+        monkeypatch.setattr(forecast, "_loaded_bytes", lambda i: 10**10 * (i.layout.precision.dense is F32))
+    else:
+        (hub.folder / f"tiny-F32{'-00001-of-00002' * (fault == 'lacks')}.gguf").write_bytes(b"GGUF")
+    rows = {row.split()[0]: row for row in refused(f"{MODEL}:F32").splitlines() if row}
+    assert "can't run" in rows["F32"] and "tok/s" in rows["Q4_K_M"] and "tok/s" in rows["UD-Q8_K_XL"]
+    quants = json.loads(refused(f"{MODEL}:F32", "--json", "--disk-speed", "1MB"))["quantisations"]
+    assert [(each["name"], fault in each["refusal"]) for each in quants if each["refusal"]] == [("F32", True)]
+    assert not refused(MODEL, "--ram", "50MB", words="budget")  # since none runs
 
 
 FILES = [

@@ -1,7 +1,7 @@
 """`coli plan`: what goes where, and how fast it will be."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -19,6 +19,7 @@ from coli.utils.units import counted, format_duration, format_size
 if TYPE_CHECKING:
     from coli.memory.plan import Plan
     from coli.tools.planning.forecast import Forecast
+    from coli.tools.planning.quants import QuantForecast
 
 MOST_NODES = 256
 _REMEDIES = {
@@ -78,8 +79,16 @@ def plan(
     bandwidth = units.parse_bit_rate(network or "1Gbit", "--network")
     ping = None if latency is None else units.parse_milliseconds(latency, "--latency")
     from coli.tools.planning.forecast import make_forecast
+    from coli.tools.planning.quants import QuantRefused
 
-    result = make_forecast(settings, StderrProgress(), experts, dense, speed, nodes, bandwidth, ping)
+    try:
+        result = make_forecast(settings, StderrProgress(), experts, dense, speed, nodes, bandwidth, ping)
+    except QuantRefused as error:
+        if as_json:
+            print_json({"model": settings.model, "quantisations": [each.figures() for each in error.quants]})
+        else:
+            print(printable("\n".join(_quant_lines(error.quants))), end="\n\n", flush=True)
+        raise
     if as_json:
         print_json(result.figures())
     else:
@@ -89,7 +98,7 @@ def plan(
             *_gpu_lines(result),
             *_speed_lines(result),
             *_cluster_lines(result),
-            *_quant_lines(result),
+            *(["", *_quant_lines(result.quants)] if result.quants else []),
             *(f"\n{reason}" for reason in result.not_predicted),
         ]
         print(printable("\n".join(lines)), flush=True)
@@ -181,17 +190,15 @@ def _speed(tokens: float) -> str:
     return f"{tokens:.{0 if tokens >= 10 else 2}f} tok/s"
 
 
-def _quant_lines(result: "Forecast") -> Iterator[str]:
-    if not result.quants:
-        return
-    yield "\nQuantisations, predicted"
-    width = max(len(quant.name) for quant in result.quants)
-    for quant in result.quants:
-        remark = f"can't run: {quant.refusal}"
+def _quant_lines(quants: Sequence["QuantForecast"]) -> Iterator[str]:
+    yield "Quantisations, predicted"
+    width = max(len(quant.name) for quant in quants)
+    for quant in quants:
+        remark = "can't run: see below" if quant.chosen else f"can't run: {quant.refusal}"
         if estimate := quant.estimate:
             remark = f"{_speed(estimate.decode_tok_s):>11}   {estimate.hit_rate:.0%} hits, bound by "
             remark += f"{estimate.bottleneck}; long prompt {format_duration(estimate.prompt_seconds)}"
-        notes = "; downloaded" * quant.downloaded + "; shown above" * quant.chosen
+        notes = "; downloaded" * quant.downloaded + "; shown above" * bool(quant.chosen and estimate)
         yield _row(quant.name.ljust(width), format_size(quant.size_bytes), remark + notes)
 
 

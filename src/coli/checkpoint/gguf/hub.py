@@ -37,7 +37,7 @@ class GgufRepository(RepositoryFiles):
             raise unknown_quant(name, self.quants, wanted)
         self.chosen = chosen
         if not self.is_offline:
-            files = [self.file(name) for name in self._whole(chosen)]
+            files = [self.file(name) for name in chosen.files if name in self.files]
             caches = gguf_caches(self._id)
             holding = (cache for cache in caches if all(cache.has(self.revision, file) for file in files))
             self._cache = next(holding, caches[0])

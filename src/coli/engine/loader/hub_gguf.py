@@ -19,6 +19,14 @@ if TYPE_CHECKING:
     from coli.checkpoint.gguf.hub import GgufRepository
 
 
+class UnreadableQuant(ColiError):
+    """The fault is in one quantisation's files, so another of the repository may run."""
+
+    def __init__(self, cause: ColiError, repository: "GgufRepository") -> None:
+        super().__init__(str(cause))
+        self.repository = repository
+
+
 def open_repository(name: str, progress: Progress, long_waits: bool = True) -> "GgufRepository":
     from coli.checkpoint.gguf.hub import GgufRepository  # slow to import, and seldom needed
 
@@ -36,8 +44,9 @@ def describe_chosen(repository: "GgufRepository", progress: Progress) -> tuple[F
     """It is also refused for a tokenizer that coli can't use, since few would download it for token ids."""
     with progress.task("Reading headers", 0):
         (header,) = repository.headers([repository.chosen])
+    if isinstance(header, ColiError):
+        raise UnreadableQuant(header, repository) from header
     family, layout = described(header)
-    assert isinstance(header, Gguf)
     if repository.lacking(repository.chosen):
         _ = TextSettings.of_gguf(header.metadata, str(header.path), {}, 0, None).tokenizer
     return family, layout

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from coli.checkpoint.layout import Layout
 from coli.checkpoint.precision import Precision
@@ -16,7 +16,7 @@ from coli.compute.encodings import Encoding
 from coli.compute.selfcheck import check_kernels
 from coli.engine.cluster.opening import connected
 from coli.engine.cluster.placement import GIGABIT, NodeInfo
-from coli.engine.loader.hub_gguf import open_repository
+from coli.engine.loader.hub_gguf import UnreadableQuant, open_repository
 from coli.engine.loader.opening import check_share, sized_model
 from coli.engine.loader.planner import Fitted, Planner
 from coli.engine.loader.profiles import tuned
@@ -24,12 +24,12 @@ from coli.engine.loader.resolve import resolve
 from coli.engine.loader.sources import space_to_convert
 from coli.memory.drives import empty_drive_speed, read_speed
 from coli.memory.mirrors.opening import open_mirrors
-from coli.memory.plan import Plan
+from coli.memory.plan import BudgetTooSmall, Plan
 from coli.memory.vram.plan import GpuPlan
 from coli.text.tokenizer import has_tokenizer
 from coli.tools.planning.estimate import LONG_PROMPT, CostModel, Estimate, MachineSpeeds
 from coli.tools.planning.model_info import ModelInfo
-from coli.tools.planning.quants import QuantForecast, forecast_quants
+from coli.tools.planning.quants import QuantForecast, QuantRefused, forecast_quants
 from coli.tools.planning.scaling import USUAL_LATENCY, ClusterForecast, Scaling, Wiring
 from coli.utils import machine
 from coli.utils.errors import ColiError
@@ -37,6 +37,9 @@ from coli.utils.files import existing_parent
 from coli.utils.progress import Progress
 from coli.utils.settings import Settings
 from coli.utils.units import format_size
+
+if TYPE_CHECKING:
+    from coli.checkpoint.gguf.hub import GgufRepository
 
 # What an engine measures as it starts, a plan has to estimate.
 _KERNEL_BYTES, _BYTES_PER_TOKEN, _BYTES_PER_EXPERT = 30_000_000, 600, 2_000
@@ -105,14 +108,23 @@ def make_forecast(
     latency: float | None = None,
 ) -> Forecast:
     """With `nodes`, also for so many machines like this one; with a cluster in the settings, for that."""
-    info = ModelInfo.find(settings.model, settings.home_folder, progress, experts, dense)
+    try:
+        info = ModelInfo.find(settings.model, settings.home_folder, progress, experts, dense)
+    except UnreadableQuant as error:
+        budget = _budget(settings.ram, progress)
+        raise _with_the_others(error, error.repository, settings, budget, disk_speed, progress) from None
     store = info.store
     if store:
         check_share(store.folder, store.layout, bool(settings.cluster) and not nodes)
         settings = tuned(settings, store, progress)
     threads, budget = _measurable_threads(settings.threads), _budget(settings.ram, progress)
     thread_pool.use(threads)
-    layout, fitted = _fitted(info, settings, budget, progress)
+    try:
+        layout, fitted = _fitted(info, settings, budget, progress)
+    except BudgetTooSmall as error:
+        if not info.repository:
+            raise
+        raise _with_the_others(error, info.repository, settings, budget, disk_speed, progress) from None
     vram, plan = fitted.vram, fitted.vram.ram
 
     destination = info.repository.folder if info.repository else settings.home_folder
@@ -164,6 +176,31 @@ def make_forecast(
     if repository.is_offline:
         not_predicted.append("The hub doesn't answer, so only the quantisations in the cache are listed.")
     return replace(forecast, quants=forecast_quants(repository, forecast.estimate, estimate, progress))
+
+
+def _with_the_others(
+    refusal: ColiError,
+    repository: "GgufRepository",
+    settings: Settings,
+    budget: int,
+    disk_speed: float | None,
+    progress: Progress,
+) -> ColiError:
+    """The refusal of the chosen quantisation, with the forecasts of the others if any of them runs."""
+    trials = None
+
+    def estimate(other: ModelInfo) -> Estimate:
+        nonlocal trials
+        layout, fitted = _fitted(other, settings, budget, Progress())
+        if not trials:
+            slot = fitted.vram.alone.needs.slot
+            speed = disk_speed or _disk_speed(other, repository.folder, slot, settings, progress)
+            trials = _Trials(speed, settings.prefetch is not False)
+        return trials.costs(layout, fitted, Progress()).estimate()
+
+    thread_pool.use(_measurable_threads(settings.threads))
+    quants = forecast_quants(repository, refusal, estimate, progress)
+    return QuantRefused(refusal, quants) if any(quant.estimate for quant in quants) else refusal
 
 
 def _fitted(info: ModelInfo, settings: Settings, budget: int, progress: Progress) -> tuple[Layout, Fitted]:

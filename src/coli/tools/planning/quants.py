@@ -29,21 +29,29 @@ class QuantForecast(NamedTuple):
         return own | (estimate._asdict() if estimate else dict.fromkeys(Estimate._fields))
 
 
+class QuantRefused(ColiError):
+    """The quantisation that was named can't run here, and some others can."""
+
+    def __init__(self, cause: ColiError, quants: list[QuantForecast]) -> None:
+        super().__init__(str(cause))
+        self.quants = quants
+
+
 def forecast_quants(
     repository: "GgufRepository",
-    chosen: Estimate,
+    chosen: Estimate | ColiError,
     estimate: Callable[[ModelInfo], Estimate],
     progress: Progress,
 ) -> list[QuantForecast]:
-    """The smallest first. The chosen one's estimate is known already."""
+    """The smallest first. The chosen one's estimate, or its refusal, is known already."""
     others = [quant for quant in repository.quants if quant != repository.chosen]
-    outcomes: dict[object, tuple[Estimate | None, str | None]] = {repository.chosen: (chosen, None)}
+    outcomes: dict[object, Estimate | ColiError] = {repository.chosen: chosen}
     with progress.task("Comparing the quantisations", len(others)) as advance:
         for quant, header in zip(others, repository.headers(others), strict=True):
             try:
-                outcomes[quant] = estimate(ModelInfo(*described(header))), None
+                outcomes[quant] = estimate(ModelInfo(*described(header)))
             except ColiError as error:
-                outcomes[quant] = None, str(error)
+                outcomes[quant] = error.with_traceback(None)  # which would keep the header
             advance(1)
     return [
         QuantForecast(
@@ -53,7 +61,7 @@ def forecast_quants(
             repository.size(quant),
             len(repository.cached(quant)) == len(quant.files),
             quant == repository.chosen,
-            *outcomes[quant],
+            *((None, str(found)) if isinstance(found := outcomes[quant], ColiError) else (found, None)),
         )
         for quant in sorted(repository.quants, key=repository.size)
     ]
