@@ -19,6 +19,7 @@ from coli.checkpoint.gguf.mtp_head import mtp_head_beside
 from coli.checkpoint.gguf.sources import Sources
 from coli.checkpoint.weight_spec import INDEXER
 from coli.compute.quant.ggml import BY_NAME
+from coli.engine.loader.gguf import open_gguf
 from coli.models import Family
 from coli.utils.progress import Progress
 
@@ -235,6 +236,15 @@ def test_only_a_whole_head_of_the_same_model_is_taken_from_beside_it(files, tmp_
     assert "join_hidden" in opened(gguf, mtp_head_beside(gguf))[1].spec.draft.dense
     with pytest.raises(ColiError, match="holds only an MTP head"):
         opened(Gguf.open(tmp_path / head))
+
+
+def test_a_head_that_coli_cannot_use_does_not_stop_the_model(files, tmp_path):
+    folder = shutil.copytree(files["deepseek"].parent, tmp_path / "model")
+    assert open_gguf(folder / "model.gguf")[1].layout.spec.draft
+    head = folder / "mtp-model.gguf"
+    head.write_bytes(head.read_bytes().replace(b"nextn.enorm", b"nextn.other"))
+    store = open_gguf(folder / "model.gguf")[1]
+    assert store.layout.spec.draft is None and store.files == [folder / "model.gguf"]
 
 
 def test_the_halves_of_deepseeks_joint_must_be_whole_blocks(files):

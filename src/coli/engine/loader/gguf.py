@@ -1,5 +1,6 @@
 """Opening a GGUF model."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,14 @@ from coli.utils.errors import ColiError
 
 def open_gguf(path: Path) -> tuple[Family, GgufStore]:
     gguf = Gguf.open(path)
-    config, family, sources = describe(gguf, head := mtp_head_beside(gguf))
+    if head := mtp_head_beside(gguf):
+        with suppress(ColiError):  # the user didn't name that file, so it must not stop the model
+            return _opened(gguf, head)
+    return _opened(gguf, None)
+
+
+def _opened(gguf: Gguf, head: Gguf | None) -> tuple[Family, GgufStore]:
+    config, family, sources = describe(gguf, head)
     return family, GgufStore(gguf, config, sources, head)
 
 
