@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 import pytest
 import tiny
-from support import Notices, contents, random_tokens, same_bits
+from support import Notices, call_coli, contents, random_tokens, same_bits
 
 import coli
 from coli.checkpoint.gguf import store as gguf_store
@@ -24,6 +24,7 @@ from coli.checkpoint.weight_spec import Role
 from coli.engine.loader.gguf import open_gguf
 from coli.memory.arena import allocate
 from coli.memory.direct import UncachedFile
+from coli.memory.mirrors import opening as mirror_opening
 from coli.memory.reader import Reader
 from coli.memory.weights import tensor_of
 from coli.tools.synthetic.gguf import Types
@@ -205,6 +206,47 @@ def test_a_plain_mirror_with_one_of_the_parts(split, expected, tmp_path):
     with coli.load(split, mirror=[tmp_path], disk_weights=[1, 9], expert_cache=0) as engine:
         assert same_bits(engine.logits(TOKENS), expected)
         assert all(engine.runner.reader.bytes_by_drive.values())
+
+
+def negate(path, name, share):
+    """Change a few values of that tensor, that far into it, as if another file had taken the name."""
+    tensor = Gguf.open(path).tensors[name]
+    assert tensor.type.name == "Q8_0"
+    content, start = bytearray(path.read_bytes()), tensor.offset + int(tensor.size * share) // 34 * 34
+    for block in range(8):
+        content[start + 34 * block + 1] ^= 0x80
+    path.write_bytes(content)
+
+
+def test_a_plain_mirror_of_a_fine_tune_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(mirror_opening, "_LONGEST_HEADER", 4096)  # as the vocabulary fills it
+    (mirror := tmp_path / "mirror").mkdir()
+    shutil.copy(path := gguf_files.write(tmp_path / "a.gguf", ["Q8_0"]), mirror)
+    negate(path, "blk.1.attn_output.weight", 0.5)
+    with pytest.raises(ColiError, match=r"a\.gguf has other bytes"):
+        coli.load(path, mirror=[mirror])
+
+
+def test_a_file_that_differs_only_between_the_samples_reuses_neither_mirror_nor_kv(tmp_path, capsys):
+    def cached_tokens():
+        with coli.load(path, home=tmp_path / "home", save_state=True) as engine:
+            return list(engine.generate(TOKENS, max_tokens=2))[-1].stats.cached_tokens
+
+    def stage(*flags):
+        return json.loads(call_coli(capsys, "mirror", mirror, "-m", path, "--json", *flags).out)
+
+    path, mirror = gguf_files.write(tmp_path / "a.gguf", ["Q8_0"], experts=2), tmp_path / "mirror"
+    os.utime(path, (0, 0))
+    stage("--disk=100MB")
+    before, revision = logits(path), open_gguf(path)[1].revision
+    assert (cached_tokens(), cached_tokens()) == (0, len(TOKENS) - 1)
+    negate(path, "blk.0.ffn_up_exps.weight", 0.25)
+    assert open_gguf(path)[1].revision == revision and not cached_tokens()
+    with pytest.raises(ColiError, match=r"a\.gguf has changed since the mirror .* --verify"):
+        coli.load(path, mirror=[mirror])
+    assert stage("--verify")["mended"] == 1
+    mirrored = logits(path, mirror=[mirror], disk_weights=[1, 99], expert_cache=0)
+    assert same_bits(mirrored, logits(path)) and not same_bits(mirrored, before)
 
 
 def text_settings(model):

@@ -66,7 +66,8 @@ class GgufStore:
         self.config, self._metadata = config, gguf.metadata
         self.stamps = gguf.stamps | (head.stamps if head else {})
         self.files = [*gguf.paths, *(head.paths if head else ())]
-        self.revision = _revision(gguf)
+        self.samples = _samples(gguf)
+        self.revision = _revision(gguf, self.samples)
         self.layout = layout = layout_of(sources)
         layers = layout.experts_in_use(drafts=True)
         self._experts = {each.name: (i, n) for i, layer in enumerate(layers) for n, each in enumerate(layer)}
@@ -177,17 +178,21 @@ def _borrow(disk: Disk, tensor: GgufTensor, rows: range) -> Bytes:
     return disk.borrow(_extent(tensor, rows)).reshape(len(rows), -1)
 
 
-def _revision(gguf: Gguf) -> str:
+def _samples(gguf: Gguf) -> list[Extent]:
     """Fine-tunes may have equal headers, so tensors of every kind are sampled too.
 
-    Saved history, KV pages and mirrors are known by it, so the way of sampling must stay.
+    Saved history, KV pages and mirrors are known by them, so the way of sampling must stay.
     """
-    digest, tensors = xxhash.xxh3_128(gguf.digest.encode()), list(gguf.tensors.values())
+    tensors = list(gguf.tensors.values())
     scattered = sorted(range(len(tensors)), key=lambda number: number * _GOLDEN % 1)
     sampled = (tensors[number] for number in sorted(scattered[:_SAMPLED_TENSORS]))
-    for path, its in groupby(sampled, lambda tensor: tensor.path):
+    return [Extent(t.path, t.offset + t.size // 2, min(t.size // 2, ALIGNMENT)) for t in sampled]
+
+
+def _revision(gguf: Gguf, samples: list[Extent]) -> str:
+    digest = xxhash.xxh3_128(gguf.digest.encode())
+    for path, its in groupby(samples, lambda sample: sample.path):
         with reading(path), path.open("rb", buffering=0) as file:
-            for tensor in its:
-                half = tensor.size // 2
-                digest.update(read_at(file, tensor.offset + half, min(half, ALIGNMENT)))
+            for sample in its:
+                digest.update(read_at(file, sample.start, sample.size))
     return digest.hexdigest()

@@ -62,6 +62,11 @@ class MirrorIndex:
     model: str  # its fingerprint
     size: int | None = None  # the limit that was asked for
     checksums: dict[Ranges, str] = field(default_factory=dict)
+    dates: dict[str, int] = field(default_factory=dict)  # of the model's files that have no checksums
+
+    def changed_files(self, store: Store) -> list[Path]:
+        """Since their bytes were copied. The fingerprint only samples them."""
+        return [path for path, (_, date) in store.stamps.items() if self.dates.get(path.name, date) != date]
 
     @classmethod
     def read(cls, folder: Path, store: Store) -> "MirrorIndex":
@@ -77,6 +82,7 @@ class MirrorIndex:
             has_checksum = content["format_version"] > 1 or "checksum" in content
             if has_checksum and content.pop("checksum") != json_checksum(content):
                 raise ValueError("it fails its checksum")
+            index.dates = dict(content.get("dates", {}))
             names = {path.name: path.name for path in store.files}
             for checksum, ranges in content["records"]:
                 if not re.fullmatch("[0-9a-f]{16}", checksum):
@@ -91,6 +97,7 @@ class MirrorIndex:
             "model": self.model,
             "size": self.size,
             "records": records,
+            **({"dates": self.dates} if self.dates else {}),
         }
         content["checksum"] = json_checksum(content)
         write_atomically(folder / INDEX, json.dumps(content).encode() + b"\n")

@@ -9,6 +9,7 @@ from itertools import chain
 from pathlib import Path
 
 from coli.checkpoint.container.container import Container, Manifest
+from coli.checkpoint.gguf.store import GgufStore
 from coli.checkpoint.layout import ALIGNMENT, MANIFEST
 from coli.checkpoint.safetensors import read_at
 from coli.checkpoint.store import Extent, Store
@@ -140,11 +141,20 @@ def open_plain(store: Store, folder: Path, beat: Heartbeat = lambda: None) -> Pl
             cause = "was cut off, or is another model's" if size < own else "is another model's"
             raise stale(f"{path.name} has {size:,} bytes and not {own:,}, so it {cause}")
         with path.open("rb", buffering=0) as original, (folder / path.name).open("rb", buffering=0) as copy:
-            header = min(8 + int.from_bytes(original.read(8), "little"), _LONGEST_HEADER)
-            samples = [(0, header), *((start, ALIGNMENT) for start in _sample_starts(size))]
-            if any(read_at(original, *sample) != read_at(copy, *sample) for sample in samples):
-                raise stale(f"{path.name} has other bytes")
+            samples = [*_telling_bytes(store, path), *((start, ALIGNMENT) for start in _sample_starts(size))]
+            for sample in samples:
+                beat()
+                if read_at(original, *sample) != read_at(copy, *sample):
+                    raise stale(f"{path.name} has other bytes")
     return PlainMirror(folder, stamps, whole=len(stamps) == len(store.files))
+
+
+def _telling_bytes(store: Store, path: Path) -> list[tuple[int, int]]:
+    """The starts and sizes of what tells that file from another model's."""
+    if isinstance(store, GgufStore):
+        return [(0, _LONGEST_HEADER), *((e.start, e.size) for e in store.samples if e.path == path)]
+    with path.open("rb", buffering=0) as file:
+        return [(0, min(8 + int.from_bytes(file.read(8), "little"), _LONGEST_HEADER))]
 
 
 def _sample_starts(size: int) -> list[int]:
@@ -155,6 +165,8 @@ def _sample_starts(size: int) -> list[int]:
 
 def _open_staged(store: Store, folder: Path, progress: Progress, beat: Heartbeat) -> StagedMirror | None:
     index, remedy = MirrorIndex.read(folder, store), f"Run `{mend_command(store, folder)}`, which mends it."
+    if changed := index.changed_files(store):
+        raise ColiError(f"{changed[0]} has changed since the mirror {folder} was written. {remedy}")
     paths = {path.name: path for path in store.files}
     spans, missing = defaultdict[Path, list[MirroredSpan]](list), 0
     step = max(1, len(index.checksums) // _SAMPLED_RECORDS)

@@ -108,6 +108,8 @@ class _Staging:
             )
         listed = {ranges: index.checksums[ranges] for ranges in wanted if ranges in index.checksums}
         kept = {r: name for r, name in listed.items() if present.get(dest / record_file(name)) == size_of(r)}
+        kept = self._as_in_the_model(kept)
+        index.dates = {path.name: date for path, (_, date) in self._store.stamps.items()}
         verified = sum(map(size_of, kept)) if verify else 0
         index.checksums = self._sound(kept) if verify else kept
         lacking = [ranges for ranges in wanted if ranges not in index.checksums]
@@ -162,6 +164,23 @@ class _Staging:
             f"and one expert takes {least}. Free some space, or give --disk."
         )
 
+    def _as_in_the_model(self, checksums: dict[Ranges, str]) -> dict[Ranges, str]:
+        """A file with another date may only have been moved, so its records are compared."""
+        changed = {path.name for path in self._index.changed_files(self._store)}
+        doubtful = [ranges for ranges in checksums if any(part.file in changed for part in ranges)]
+        if not doubtful:
+            return checksums
+        stale = set()
+        with self._progress.task("Comparing with the model", sum(map(size_of, doubtful))) as advance:
+            for ranges in doubtful:
+                digest = xxhash.xxh3_64()
+                for chunk in self._source_bytes(ranges):
+                    digest.update(chunk)
+                if digest.hexdigest() != checksums[ranges]:
+                    stale.add(ranges)
+                advance(size_of(ranges))
+        return {ranges: checksum for ranges, checksum in checksums.items() if ranges not in stale}
+
     def _sound(self, checksums: dict[Ranges, str]) -> dict[Ranges, str]:
         sound = {}
         with self._progress.task("Verifying the mirror", sum(map(size_of, checksums))) as advance:
@@ -197,7 +216,7 @@ class _Staging:
         """A file gets its name only once it has been read back."""
         scratch, digest = self._dest / _SCRATCH, xxhash.xxh3_64()
         with scratch.open("wb") as file:
-            for chunk in (chunk for part in ranges for chunk in self._source_bytes(part)):
+            for chunk in self._source_bytes(ranges):
                 file.write(chunk)
                 digest.update(chunk)
             file.flush()
@@ -214,15 +233,16 @@ class _Staging:
         scratch.replace(target)
         return checksum
 
-    def _source_bytes(self, part: Range) -> Iterator[memoryview | bytes]:
-        source = self._sources[part.file]
-        size, stamp = min(part.size, source.size - part.start), self._store.stamps.get(source.path)
-        try:
-            for chunk in self._files.chunks(Location(source.path, part.start, stamp), size):
-                yield chunk.data
-        except OSError as error:
-            raise explained(source.path, error, self._store.remedy) from error
-        yield bytes(part.size - size)
+    def _source_bytes(self, ranges: Ranges) -> Iterator[memoryview | bytes]:
+        for part in ranges:
+            source = self._sources[part.file]
+            size, stamp = min(part.size, source.size - part.start), self._store.stamps.get(source.path)
+            try:
+                for chunk in self._files.chunks(Location(source.path, part.start, stamp), size):
+                    yield chunk.data
+            except OSError as error:
+                raise explained(source.path, error, self._store.remedy) from error
+            yield bytes(part.size - size)
 
 
 def _hottest_first(experts: list[list[Ranges]], usage: ExpertCounts) -> list[Ranges]:
