@@ -2,6 +2,7 @@
 
 import os
 import struct
+import subprocess
 import sys
 
 import gguf
@@ -168,6 +169,39 @@ def test_a_folder_stands_for_its_only_model(tmp_path):
         find_gguf(tmp_path)
     (tmp_path / "model.safetensors").touch()
     assert find_gguf(tmp_path) is None
+
+
+def test_a_download_beside_a_model_is_no_second_one(tmp_path):
+    for name in ("a.gguf", "b.gguf.downloadInProgress"):
+        (tmp_path / name).write_bytes(file())
+    assert find_gguf(tmp_path) == tmp_path / "a.gguf"
+
+
+def test_a_repositorys_folder_stands_for_the_quantisation_in_a_folder_of_its_own(tmp_path):
+    def add(quant):
+        (tmp_path / quant).mkdir()
+        for number in (1, 2):
+            (tmp_path / quant / f"a-0000{number}-of-00002.gguf").write_bytes(file())
+
+    (tmp_path / "mmproj-F16.gguf").write_bytes(file())
+    add("Q2_K")
+    assert find_gguf(tmp_path) == tmp_path / "Q2_K/a-00001-of-00002.gguf"
+    add("Q8_0")
+    with pytest.raises(ColiError, match=r"2 GGUF models: Q2_K.a-00001-of-00002\.gguf, Q8_0"):
+        find_gguf(tmp_path)
+
+
+@pytest.mark.parametrize("given", ["", "a b.gguf.part1of12", "a b.gguf.part2of12"])
+def test_the_command_that_is_shown_joins_a_files_pieces(tmp_path, given):
+    content = file()
+    for number, piece in enumerate(
+        [content[:4], *(bytes([byte]) for byte in content[4:14]), content[14:]], 1
+    ):
+        (tmp_path / f"a b.gguf.part{number}of12").write_bytes(piece)
+    with pytest.raises(ColiError, match="only a piece of a GGUF") as refusal:
+        coli.load(tmp_path / given)
+    subprocess.run(["bash", "-c", str(refusal.value).split("`")[1]], check=True)
+    assert find_gguf(tmp_path).read_bytes() == content
 
 
 def test_a_missing_file_is_not_looked_for_on_the_hub():

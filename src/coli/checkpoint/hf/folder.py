@@ -14,7 +14,9 @@ def read_config(folder: Path) -> dict[str, Any]:
     if folder.is_file():
         with folder.open("rb") as file:
             refuse_foreign(folder, file.read(32))
-        raise ColiError(f"{folder} is a file. Give the model's folder, which holds {CONFIG} and the weights.")
+        raise ColiError(
+            f"{folder} is a file, and no GGUF. Give a GGUF, or a folder with {CONFIG} and the weights."
+        )
     if not (folder / CONFIG).exists():
         require_safetensors(str(folder), [path.name for path in folder.iterdir()])
     return read_json(folder / CONFIG, "Copy it from where the model came from.")
