@@ -2,15 +2,17 @@
 
 import io
 import json
+import re
 import shutil
 from pathlib import Path
 
 import gguf_files
 import pytest
 from serving import CHAT, asking, served
-from support import call_coli, random_tokens, same_bits
+from support import call_coli, contents, random_tokens, same_bits
 
 import coli
+from coli.tools.storage import KINDS
 from coli.utils.errors import ColiError
 
 TOKENS = random_tokens(30)
@@ -87,6 +89,22 @@ def test_the_first_share_has_the_tokenizer(ask):
     assert (folder / "gguf_metadata.json").exists()
     with pytest.raises(ColiError, match="is only part 1 of 2 of a model"):
         coli.load(folder)
+
+
+def test_no_output_overwrites_one_and_clearing_leaves_it(ask, model, capsys, tmp_path):
+    before = contents(model.parent)
+    (tmp_path / "lines").write_text('{"prompt": "sky"}\n')
+    for words in (("run", "sky", "--trace"), ("batch", "lines", "--output"), ("calibrate", "text")):
+        with pytest.raises(ColiError, match=re.escape(model.name)):
+            ask(*words, model)
+    ask("run", "sky", "--max-tokens=2")
+    call_coli(capsys, "cache", "clear", *KINDS, "--yes")
+    assert contents(model.parent) == before
+
+
+def test_a_trace_of_one_replays(ask, capsys):
+    ask("run", "sky", "--max-tokens=9", "--trace", "trace")
+    assert "Belady" in call_coli(capsys, "replay", "trace").out
 
 
 def test_commands_that_have_no_use_for_one_say_why(ask, model, capsys):

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from coli.checkpoint.gguf.files import is_gguf
 from coli.memory.learning.lines import numbered_lines
 from coli.memory.learning.usage_file import with_mtp_head
 from coli.utils.errors import ColiError
@@ -52,6 +53,8 @@ class TraceWriter:
         self._path, self._progress = path, progress
         self._last_layer = max((layer for layer, count in enumerate(experts) if count), default=0)
         self._pass: list[LayerRequest] = []
+        if is_gguf(path):
+            raise ColiError(f"--trace would overwrite the model {path}. Give it the name of a new file.")
         try:
             # Private, since routing says something about the text.
             descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
