@@ -19,7 +19,7 @@ from coli.checkpoint.gguf.mtp_head import mtp_head_beside
 from coli.checkpoint.gguf.sources import Sources
 from coli.checkpoint.weight_spec import INDEXER
 from coli.compute.quant.ggml import BY_NAME
-from coli.engine.loader.gguf import open_gguf
+from coli.engine.loader.gguf import describe, open_gguf
 from coli.models import Family
 from coli.utils.progress import Progress
 
@@ -169,6 +169,11 @@ def test_granites_rows_are_put_back_from_llamas_order_in_bands_too(files):
 def test_metadata_that_coli_would_get_wrong_is_refused(files, family, keys, words):
     with pytest.raises(ColiError, match=words):
         opened(edited(files[family], keys))
+
+
+def test_a_refused_config_has_a_remedy_that_fits_a_gguf(files):
+    with pytest.raises(ColiError, match=r"the config in its metadata .* Get another GGUF"):
+        describe(edited(files["olmoe"], {"expert_used_count": 1000}))
 
 
 def test_a_dense_model_is_refused_by_name(files):

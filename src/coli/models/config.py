@@ -12,6 +12,7 @@ from coli.models.keys import changes_arithmetic
 from coli.utils.errors import ColiError
 
 MAX_SIZE, MAX_LAYERS, MAX_EXPERTS = 2**31, 1024, 500_000
+USE_THE_PUBLISHED = "Use the config that was published with the weights."
 MayBeZero = Annotated[int, "may be 0"]
 Negative = Annotated[float, "below 0"]
 AtLeastOne = Annotated[float, "1 or more"]
@@ -33,7 +34,7 @@ _OF_YARN = ("factor", "original_max_position_embeddings", "beta_fast", "beta_slo
 
 
 def bad_config(problem: str) -> ColiError:
-    return ColiError(f"config.json {problem}. Use the config that was published with the weights.")
+    return ColiError(f"config.json {problem}. {USE_THE_PUBLISHED}")
 
 
 def nested(content: dict[str, Any], key: str) -> dict[str, Any]:

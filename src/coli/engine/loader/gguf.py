@@ -10,6 +10,7 @@ from coli.checkpoint.gguf.mtp_head import mtp_head_beside
 from coli.checkpoint.gguf.sources import Sources
 from coli.checkpoint.gguf.store import GgufStore
 from coli.models import Family
+from coli.models.config import USE_THE_PUBLISHED
 from coli.utils.errors import ColiError
 
 
@@ -32,5 +33,6 @@ def describe(gguf: Gguf, head: Gguf | None = None) -> tuple[dict[str, Any], Fami
     try:
         family = Family.of(config, str(gguf.path))
     except ColiError as error:
-        raise ColiError(str(error).replace("config.json", "the config in its metadata")) from None
+        message = str(error).replace(USE_THE_PUBLISHED, "Get another GGUF of the model, or use llama.cpp.")
+        raise ColiError(message.replace("config.json", "the config in its metadata")) from None
     return config, family, Sources(gguf, family.spec, head)
