@@ -90,7 +90,7 @@ class Layout:
         """
         self.share, self.absent = share, set[str]()
         self.elsewhere: list[Record] = []
-        self._in_place, self._sizes = in_place, dict[tuple[int, tuple[int, ...]], int]()
+        self._in_place, self._sizes = in_place, dict[tuple[object, ...], int]()
         self.spec, self.precision, self.stored_experts = spec, precision, stored_experts
         self.files: dict[str, list[Record]] = {}
         self.outer = self._add("outer", "outer", spec.outer)
@@ -143,9 +143,9 @@ class Layout:
     def _size(self, part: Part) -> int:
         """Remembered for an expert's, of which there may be a quarter of a million."""
         tensor = part.tensor
-        if tensor.role is not Role.EXPERT or tensor.part or tensor.transposed:
+        if tensor.role is not Role.EXPERT:
             return part.stop - part.start
-        if (kind := (id(part.encoding), tensor.shape)) not in self._sizes:
+        if (kind := (id(part.encoding), tensor.shape, tensor.part, tensor.transposed)) not in self._sizes:
             self._sizes[kind] = part.stop - part.start
         return self._sizes[kind]
 
