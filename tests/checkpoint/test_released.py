@@ -60,3 +60,10 @@ def test_ggufs_types_lie_in_their_tiles_as_containers_have_them():
     stored = json.loads((ROOT / "tests" / "released" / "tiles-6.json").read_text())
     assert {name: tiles_digest(BY_NAME[name]) for name in stored} == stored
     assert stored.keys() == GGUF_ENCODINGS.keys()
+
+
+def test_a_container_made_of_a_gguf_still_reads_text():
+    with coli.load(ROOT / "tests" / "released" / "container-6-gguf") as engine:
+        prompt = list(engine.tokenizer.encode_chat([{"role": "user", "content": "ab"}]))
+        assert engine.tokenizer.backend.decode(prompt) == "user: ab" and prompt[-2:] == [257, 0]
+        assert engine.stop_ids == {0} and engine.sampling.repetition_penalty == 1.25

@@ -49,9 +49,8 @@ def gguf_metadata(metadata: Mapping[str, Any]) -> bytes:
 
 def read_gguf_metadata(folder: Path) -> dict[str, Any]:
     content = read_json(path := folder / GGUF_METADATA)
-    if content.get("version") != _GGUF_METADATA_VERSION or not isinstance(
-        kept := content.get("metadata"), dict
-    ):
+    kept = content.get("metadata")
+    if content.get("version") != _GGUF_METADATA_VERSION or not isinstance(kept, dict):
         raise ColiError(f"{path} is damaged, or from a newer coli. Convert the model again, or upgrade coli.")
     return kept
 

@@ -36,7 +36,6 @@ def _value(value: Any) -> bytes:
         return struct.pack(f"<I{code}", kind, value)
     if all(isinstance(item, str) for item in value):
         return struct.pack("<IIQ", _ARRAY, _STRING, len(value)) + b"".join(map(_string, value))
-    kind, code = (
-        (_SIGNED, "i") if type(value[0]) is int else _NUMBERS[type(value[0])]
-    )  # as llama.cpp has them
+    # llama.cpp wants signed integers in arrays.
+    kind, code = (_SIGNED, "i") if type(value[0]) is int else _NUMBERS[type(value[0])]
     return struct.pack(f"<IIQ{len(value)}{code}", _ARRAY, kind, len(value), *value)

@@ -20,7 +20,7 @@ _MULTIPLIERS = {
 ARCHITECTURES: list[Architecture] = [
     DEEPSEEK,
     GLM,
-    Granite("granitemoe", "granitemoe", _MULTIPLIERS, width="intermediate_size", pairs_neighbours=True),
+    Granite("granitemoe", "granitemoe", _MULTIPLIERS, width="intermediate_size", permutes_qk=True),
     KIMI,
     GroupedQuery("olmoe", "olmoe", fixed={"norm_topk_prob": False}, width="intermediate_size"),
     GroupedQuery("qwen3moe", "qwen3_moe", fixed={"norm_topk_prob": True}),
@@ -41,9 +41,8 @@ def architecture_of(gguf: Gguf) -> Architecture:
         if architecture.name == name:
             if not gguf.tensors:
                 raise refusal(gguf, "holds no weights", _GIVE_THE_MODEL)
-            if NAMES["input_norm"].format(0) not in gguf.tensors and any(
-                ".nextn." in n for n in gguf.tensors
-            ):
+            has_layers = NAMES["input_norm"].format(0) in gguf.tensors
+            if not has_layers and any(".nextn." in tensor for tensor in gguf.tensors):
                 raise refusal(gguf, "holds only an MTP head", f"{_GIVE_THE_MODEL} coli finds this beside it.")
             return architecture
     known = f"In GGUF, coli runs the architectures {', '.join(each.name for each in ARCHITECTURES)}."

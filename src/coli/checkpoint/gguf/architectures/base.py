@@ -104,9 +104,8 @@ class Architecture:
     model_type: str
     keys: Mapping[str, Key] = field(default_factory=dict)  # by field, besides the usual ones
     names: Mapping[str, str] = field(default_factory=dict)  # by the weight spec's key, likewise
-    fixed: Mapping[str, Any] = field(
-        default_factory=dict
-    )  # fields that the converter drops, as llama.cpp runs
+    # Fields that the converter drops, with the values that llama.cpp assumes.
+    fixed: Mapping[str, Any] = field(default_factory=dict)
     count: str = "num_experts"  # the field with the number of experts
     width: str = "moe_intermediate_size"  # and with their intermediate size
 

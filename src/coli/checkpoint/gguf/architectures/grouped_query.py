@@ -13,9 +13,7 @@ from coli.checkpoint.weight_spec import LayerSpec, TensorSpec
 
 @dataclass(frozen=True)
 class GroupedQuery(Architecture):
-    pairs_neighbours: bool = (
-        False  # whether the converter reorders Q and K for such a rope, as it does Llama's
-    )
+    permutes_qk: bool = False  # as the converter does Llama's, for an interleaved rope
 
     def derived(self, metadata: Metadata, fields: Fields, head: Gguf | None) -> Fields:
         heads = fields["num_attention_heads"]
@@ -44,7 +42,7 @@ class GroupedQuery(Architecture):
         self, key: str, tensor: TensorSpec, layer: LayerSpec | None, block: int, fields: Fields
     ) -> Converted:
         converted = super().converted(key, tensor, layer, block, fields)
-        if not (self.pairs_neighbours and key in ("q", "k")):
+        if not (self.permutes_qk and key in ("q", "k")):
             return converted
         return converted._replace(order=np.arange(fields["head_dim"]).reshape(-1, 2).T.reshape(-1))
 
