@@ -33,6 +33,7 @@ def test_renders_as_in_transformers(source):
         ("{{ 'x' * 10**12 }}", "too large"),
         ("{{ 9 ** 999999999 }}", "too large"),
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "ran for over"),
+        ("{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}", "ran for"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "failed"),
         ("{{ raise_exception('Roles must alternate') }}", "refuses this conversation: Roles must alternate"),
     ],

@@ -87,6 +87,8 @@ class ChatTemplate:
             sandbox = _Sandbox()
             tree = sandbox.parse(source)
             self.variables = frozenset(name.name for name in tree.find_all(nodes.Name))
+            for loop in list(tree.find_all(nodes.For)):  # the deadline is checked only in calls
+                loop.body[:0] = sandbox.parse("{{ ''.strip() }}").body
             self._template = sandbox.from_string(tree)
         except (TemplateError, RecursionError) as error:
             raise _broken(error) from error
