@@ -37,6 +37,32 @@ if hasattr(os, "fork"):
 thread_pool.use(3)
 print(np.array_equal(matrix(x), expected))
 """
+SLOW_TO_WAKE = """
+import ctypes, time
+from coli.compute.cpu.thread_pool import ACQUIRE, ASLEEP, LOCKS, thread_pool
+
+Acquire = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
+acquire, pool, wakes = Acquire(int(thread_pool.shared[ACQUIRE])), thread_pool.shared, []
+
+@Acquire
+def slowly(lock, waits):
+    wakes.append(acquire(lock, waits))
+    time.sleep(0.1)
+    return 1
+
+def rests():
+    before = len(wakes)
+    time.sleep(0.5)
+    return len(wakes) == before
+
+pool[ACQUIRE] = ctypes.cast(slowly, ctypes.c_void_p).value
+thread_pool.use(4)
+while not pool[ASLEEP + 1 : ASLEEP + 4].all():
+    time.sleep(0.01)
+pool[ASLEEP + 1] = 0  # as a job does that is over before its worker is up
+ctypes.pythonapi.PyThread_release_lock(ctypes.c_void_p(int(pool[LOCKS + 1])))
+print(any(rests() for _ in range(10)) and bool(wakes))
+"""
 with_thread_clocks = pytest.mark.skipif(sys.platform != "linux", reason="it has no clocks of other threads")
 
 
@@ -107,4 +133,10 @@ def test_sixteen_threads_on_two_cores_neither_hang_nor_keep_the_process_from_end
     """At its end, some workers spin and the others sleep. A forked child ends without any."""
     command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", CROWDED]
     result = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "True\n", "")
+
+
+def test_workers_that_are_slow_to_wake_do_not_keep_waking_each_other():
+    """On a busy machine, one may get its core only after those that woke it have fallen asleep again."""
+    result = subprocess.run([sys.executable, "-c", SLOW_TO_WAKE], capture_output=True, text=True, timeout=600)
     assert (result.returncode, result.stdout, result.stderr) == (0, "True\n", "")

@@ -178,7 +178,8 @@ def _sleep(pool: Ints, rank: int) -> None:
         needed |= atomic_add(pool, UNCLAIMED + queue * _LINE, 0) > 0
     if not (needed and atomic_swap(pool, ASLEEP + rank, 0)):
         call(pool[ACQUIRE], (pool[LOCKS + rank], 1))
-        _wake_some(pool, pool[THREADS])
+        if atomic_load(pool, BUSY):  # or workers that are slow to wake would keep waking each other
+            _wake_some(pool, pool[THREADS])
 
 
 @kernel
