@@ -16,7 +16,7 @@ from coli.compute.cpu.matmul import Matrix
 from coli.compute.encodings import F32
 from coli.compute.graph import interpreter
 from coli.compute.graph.ops import control, rowwise
-from coli.compute.graph.ops.experts import Expect, ExpertLayer, Join
+from coli.compute.graph.ops.experts import Expect, ExpertLayer, Join, OfExperts
 from coli.compute.quant.quantize import quantize
 
 TOLERANCE = 2e-5  # of one operation, in parts of its largest output or 1
@@ -40,15 +40,15 @@ class WithExperts(Traced):
         match key:
             case control.Loaded():
                 return self.random.integers(2)
-            case ExpertLayer(index), "table length":
+            case OfExperts(ExpertLayer(index), "table length"):
                 return len(self._tables[index])
-            case ExpertLayer(index), what:
+            case OfExperts(ExpertLayer(index), part):
                 arrays = {
                     "fields": self._layers[index][0].fields,
                     "table": self._tables[index],
                     "log": self._log,
                 }
-                return arrays[what].ctypes.data
+                return arrays[part].ctypes.data
         return super().register(key)
 
     def begin(self, execution):

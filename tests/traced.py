@@ -132,10 +132,10 @@ class Traced:
             registers[register] = inputs[key].ctypes.data if isinstance(key, int) else self.register(key)
         self.begin(execution)
         while node := execution.run():
-            if isinstance(node.on_exit, EndOfLayer):
+            if isinstance(node.meta, EndOfLayer):
                 self._spoil(execution.idle_memory)
             else:
-                self.serve(execution, node.on_exit)
+                self.serve(execution, node.meta)
         assert is_intact(arena), "written outside the arena"
         assert all(map(is_intact, (output, *inputs))), "written outside the output or an input"
         unchanged = (same_bits(own, x[tokens]) for own, x in zip(inputs, self.inputs, strict=True))

@@ -34,7 +34,7 @@ def test_a_prefill_that_only_hits_stops_within_a_layer(glm_container, monkeypatc
     cancel, exits, run = threading.Event(), [], Execution.run
 
     def stopping(execution):
-        exits.append((node := run(execution)) and node.on_exit)
+        exits.append((node := run(execution)) and node.meta)
         if len(exits) == 2:
             cancel.set() if how == "cancel" else signal.raise_signal(signal.SIGINT)
         return node

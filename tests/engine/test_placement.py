@@ -88,7 +88,7 @@ def default_threads(case, monkeypatch):
 
 def most_joined_matrices(engine):
     nodes = engine.runner.model.tapes[FORWARD].nodes
-    return max(len(node.on_exit) for node in nodes if node.operation is matmul.multiply)
+    return max(len(node.meta.matrices) for node in nodes if node.operation is matmul.multiply)
 
 
 def in_chunks(engine, size):

@@ -18,8 +18,8 @@ from coli.compute.encodings import TILE
 from coli.compute.graph.execution import Execution
 from coli.compute.graph.interpreter import FREE, GOES_ON, HITS, PREFETCHING
 from coli.compute.graph.ops.control import EndOfLayer, IfAtHand, Loaded
-from coli.compute.graph.ops.experts import Expect, ExpertLayer, Join
-from coli.compute.graph.ops.matrices import Linear
+from coli.compute.graph.ops.experts import Expect, ExpertLayer, Join, OfExperts
+from coli.compute.graph.ops.matrices import Embed, Linear, Products
 from coli.compute.graph.tape import Tape
 from coli.memory.arena import allocate, release
 from coli.memory.experts import Experts, Pending
@@ -53,8 +53,8 @@ class _Bindings:
         for key, register in self._keys.items():
             if isinstance(key, Weight):
                 self.by_record[key.record].append((register, key.key))
-            elif not isinstance(key, Loaded):
-                self.streaming[register] = executor.of_experts(*key)  # type: ignore[misc]
+            elif isinstance(key, OfExperts):
+                self.streaming[register] = executor.of_experts(*key)
         for record, tensors in self.tensors.items():
             self.bind(self.streaming, record, tensors)
 
@@ -101,16 +101,16 @@ class Executor:
             known = self._bindings[tape] = _Bindings(tape, weights, self)
         return known
 
-    def of_experts(self, layer: ExpertLayer, what: str) -> int:
+    def of_experts(self, layer: ExpertLayer, part: str) -> int:
         table, log = self.memory.cache.hits.of_layer(layer.number)
-        if what == "table length":
+        if part == "table length":
             return len(table) if self.experts.skips_hits else 0
         arrays: dict[str, Any] = {
             "table": table,
             "log": log,
             "fields": self.experts.layout(layer.number).fields,
         }
-        return int(arrays[what].ctypes.data)
+        return int(arrays[part].ctypes.data)
 
     def take_arena(self, size: int) -> Bytes:
         if self.paused and (execution := self.paused()):
@@ -149,12 +149,12 @@ class Run:
         try:
             while node := execution.run():
                 executor.native_calls += 1
-                if isinstance(node.on_exit, EndOfLayer):
-                    self.layers = node.on_exit.layers
+                if isinstance(node.meta, EndOfLayer):
+                    self.layers = node.meta.layers
                     executor.paused = ref(execution)
                     return False
                 registers[GOES_ON] = 0
-                self._serve(node.on_exit)
+                self._serve(node.meta)
         except BaseException:
             release(execution.arena)  # the error's traceback may keep it for long
             raise
@@ -195,12 +195,12 @@ class Run:
                     self._bind(record, tensors)
                 else:
                     execution.jump()
-            case Linear(key=Weight(record, key)):
+            case Embed(Linear(key=Weight(record, key))):
                 call = execution.call()
                 take = weights.embed if record == EMBEDDING else self._tensor(record, key).take
                 call["out"][:] = take(call["slots"][:, TOKEN].copy())
-            case list():
-                self._multiply(wanted)
+            case Products(matrices):
+                self._multiply(matrices)
             case _:
                 raise wanted
 
@@ -211,12 +211,12 @@ class Run:
     def _tensor(self, record: Any, key: str) -> Any:
         return getattr(self._tensors.get(record) or self._bindings.tensors[record], key)
 
-    def _multiply(self, matrices: list[Linear]) -> None:
+    def _multiply(self, matrices: Sequence[Linear]) -> None:
         """Those that lie on a GPU, or that calibration watches."""
         call = self.execution.call()
         x = call["x"]
         for matrix, (_, address) in zip(matrices, call["products"].tolist(), strict=True):
-            out = call.array_at(
-                address, (len(x), matrix.heads, matrix.rows + -matrix.rows % TILE), np.float32
-            )
-            out[..., : matrix.rows] = self._tensor(*matrix.key)(x).reshape(len(x), matrix.heads, -1)  # type: ignore[misc]
+            assert isinstance(matrix.key, Weight)
+            shape = len(x), matrix.heads, matrix.rows + -matrix.rows % TILE
+            out = call.array_at(address, shape, np.float32)[..., : matrix.rows]
+            out[:] = self._tensor(*matrix.key)(x).reshape(out.shape)

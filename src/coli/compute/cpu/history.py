@@ -71,10 +71,8 @@ def remember(history: History) -> None:
 
 @task
 def _catch_up_one(index: int, sequences: IntRows, rings: IntRows) -> None:
-    sequence, (offset, row_bytes, capacity, tokens) = (
-        sequences[index // len(rings)],
-        rings[index % len(rings)],
-    )
+    sequence = sequences[index // len(rings)]
+    offset, row_bytes, capacity, tokens = rings[index % len(rings)]
     if sequence[OLD] != sequence[NEW] and sequence[VALID] < sequence[START]:
         last = (sequence[START] - 1) // tokens
         for row in range(max(sequence[VALID] // tokens, last + 1 - capacity), last + 1):

@@ -53,7 +53,7 @@ class Node:
     stateful: bool = False  # whether later tokens depend on its inputs
     in_place: "tuple[Tensor, Tensor] | None" = None  # an input, and the output that may take its place
     target: "Node | None" = None  # a jump goes on after that one
-    on_exit: Any = None  # tells whoever runs the tape what is wanted
+    meta: Any = None  # what it stands for, such as `Products` or `EndOfLayer`: for lowering, and for an exit
 
 
 class AttentionCost(NamedTuple):
@@ -137,13 +137,8 @@ class Tensor:
         offset: int = 0,
     ) -> None:
         """`strides` and `offset` are in bytes."""
-        self.graph, self.buffer, self.shape, self.dtype, self.offset = (
-            graph,
-            buffer,
-            shape,
-            np.dtype(dtype),
-            offset,
-        )
+        self.graph, self.buffer, self.offset = graph, buffer, offset
+        self.shape, self.dtype = shape, np.dtype(dtype)
         dense = _dense_strides(shape, self.dtype.itemsize)
         self.strides = dense if strides is None else strides
         # Whether a row's values follow each other.

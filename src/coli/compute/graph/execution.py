@@ -62,7 +62,7 @@ class Execution:
 
     def jump(self) -> None:
         """Have the node that has exited jump instead."""
-        self.registers[r.COUNTER] = int(self.tape.linked.instructions[self.registers[r.COUNTER], 3])
+        self.registers[r.COUNTER] = int(self.tape.linked.instructions[self.registers[r.COUNTER], r.TARGET])
         self._exited = False
 
     @property

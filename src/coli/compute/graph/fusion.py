@@ -2,8 +2,9 @@
 
 from collections import Counter
 
-from coli.compute.cpu import elementwise, matmul
+from coli.compute.cpu import elementwise
 from coli.compute.graph.builder import Buffer, Formula, Node, Tensor, tensors_in
+from coli.compute.graph.ops.matrices import Products
 
 
 def fuse(nodes: list[Node], output: Tensor | None) -> list[Node]:
@@ -19,7 +20,7 @@ def fuse(nodes: list[Node], output: Tensor | None) -> list[Node]:
                 producers[out.buffer] = node
         if fused and node not in ends and fused[-1] not in ends and _share_inputs(fused[-1], node):
             fused[-1].operands[-1] += node.operands[-1]
-            fused[-1].on_exit += node.on_exit
+            fused[-1].meta = Products(fused[-1].meta.matrices + node.meta.matrices)
         else:
             fused.append(node)
         if node.whole or node.target or node in ends:
@@ -48,8 +49,8 @@ def _values(formula: Formula | Tensor) -> int:
 
 def _share_inputs(one: Node, other: Node) -> bool:
     """Whether both multiply the same rows, quantised alike."""
-    if not (one.operation is other.operation is matmul.multiply):
+    if not (isinstance(one.meta, Products) and isinstance(other.meta, Products)):
         return False
-    matrices = [node.on_exit[0] for node in (one, other)]
+    matrices = [node.meta.matrices[0] for node in (one, other)]
     kinds = {(each.encoding.group, each.encoding.integer_inputs, each.heads) for each in matrices}
     return one.operands[0].buffer is other.operands[0].buffer and len(kinds) == 1

@@ -53,9 +53,10 @@ class Register(int):
 ) = map(Register, range(28))
 FREE = NANOSECONDS + len(Category)  # the first of a graph's own registers
 
-# An instruction is an operation's address, or one of these. The first two look at their first word.
+# An instruction's function is an operation's address, or one of these. The first two look at their first word.
 EXIT_IF_ZERO, JUMP_IF_ZERO, NEXT_UBATCH = range(3)
-INSTRUCTION_COLUMNS, TERM_COLUMNS = 5, 5
+FUNCTION, FIRST_WORD, WORD_COUNT, TARGET, CATEGORY, INSTRUCTION_COLUMNS = range(6)
+TERM_COLUMNS = 5
 _ANY = 2**40
 _TIME_UTC = 1
 
@@ -81,10 +82,8 @@ def _interpret(address: int) -> None:
     """Until the tape ends, or an instruction exits. COUNTER is then that one's."""
     registers = view(address, _ANY, np.int64)
     instructions = view(registers[INSTRUCTIONS], (registers[LENGTH], INSTRUCTION_COLUMNS), np.int64)
-    terms, words = (
-        view(registers[TERMS], (_ANY, TERM_COLUMNS), np.int64),
-        view(registers[WORDS], _ANY, np.int64),
-    )
+    terms = view(registers[TERMS], (_ANY, TERM_COLUMNS), np.int64)
+    words = view(registers[WORDS], _ANY, np.int64)
     counter, timed, since = registers[COUNTER], 0, _now(registers)
     while counter < len(instructions):
         function, first, count, target, category = instructions[counter]

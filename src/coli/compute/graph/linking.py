@@ -12,7 +12,7 @@ from coli.compute.cpu.jit import IntRows
 from coli.compute.cpu.operation import Category, Operation, Parameter, flattened, float_word
 from coli.compute.graph import interpreter
 from coli.compute.graph.builder import Buffer, Formula, Node, Tensor, two_axes
-from coli.compute.graph.interpreter import ALL_ROWS, COUNT, LOCAL, ROWS, UBATCH, WHOLE, WORDS, ZERO, Register
+from coli.compute.graph.interpreter import INSTRUCTION_COLUMNS, WORD_COUNT, ALL_ROWS, COUNT, LOCAL, ROWS, UBATCH, WHOLE, WORDS, ZERO, Register
 
 Terms = tuple[int, int, int, int, int]  # of a word
 
@@ -28,19 +28,14 @@ class Linked:
             function, words = node.operation, self._words(node)
             if isinstance(function, Operation):
                 function, category = function.entry.address, function.category
-            first, target = (
-                len(self._terms) // interpreter.TERM_COLUMNS,
-                after[node.target] if node.target else 0,
-            )
+            first = len(self._terms) // interpreter.TERM_COLUMNS
+            target = after[node.target] if node.target else 0
             instructions.append((function, first, len(words), target, category))
             self._terms.extend(chain.from_iterable(words))
-        self.instructions: IntRows = np.array(instructions, np.int64).reshape(
-            -1, interpreter.INSTRUCTION_COLUMNS
-        )
+        self.instructions: IntRows = np.array(instructions, np.int64).reshape(-1, INSTRUCTION_COLUMNS)
         self.first_word = interpreter.FREE + own  # the words lie after the registers
-        self.registers = registers = array("q", [0]) * (
-            self.first_word + self.instructions[:, 2].max(initial=0)
-        )
+        most_words = self.instructions[:, WORD_COUNT].max(initial=0)
+        self.registers = registers = array("q", [0]) * (self.first_word + most_words)
         registers[interpreter.INSTRUCTIONS] = self.instructions.ctypes.data
         registers[interpreter.TERMS], registers[interpreter.LENGTH] = self._terms.buffer_info()[0], len(nodes)
         registers[interpreter.CLOCK], registers[interpreter.GOES_ON] = interpreter.clock(), 1

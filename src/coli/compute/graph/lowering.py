@@ -8,12 +8,13 @@ Within each, values that are never needed at the same time share memory.
 from dataclasses import dataclass
 from itertools import groupby
 
-from coli.compute.cpu import elementwise, fused_moe, history
+from coli.compute.cpu import elementwise, history
 from coli.compute.graph import interpreter
 from coli.compute.graph.builder import Buffer, Graph, Node, Tensor, tensors_in
 from coli.compute.graph.fusion import fuse
 from coli.compute.graph.interpreter import FIXED, LOCAL, WHOLE, Register
 from coli.compute.graph.ops.control import EndOfLayer
+from coli.compute.graph.ops.experts import ExpertLayer
 from coli.compute.graph.tape import ArenaSizes, Tape
 
 ALIGNMENT = 64
@@ -41,7 +42,7 @@ def lower(graph: Graph, output: Tensor | None = None) -> Tape:
         nodes.insert(0, Node(history.catch_up, [graph.sequences, graph.state.rings], whole=True))
     nodes, loops = _looped(nodes)
     lives = _lives(nodes)
-    pauses = [n for n, node in enumerate(nodes) if isinstance(node.on_exit, EndOfLayer)]
+    pauses = [n for n, node in enumerate(nodes) if isinstance(node.meta, EndOfLayer)]
     parts: dict[Register, list[_Life]] = {FIXED: [], LOCAL: [], WHOLE: []}
     for life in dict.fromkeys(lives.values()):
         (first, _), (_, last) = loops[life.first], loops[life.last]
@@ -63,12 +64,12 @@ def lower(graph: Graph, output: Tensor | None = None) -> Tape:
     return Tape(graph, nodes, output, places, sizes, narrowed)
 
 
-def _dropping_unwanted_rows(graph: Graph, nodes: list[Node]) -> tuple[list[Node], object]:
-    """Before the last experts, if later tokens depend on nothing from there on. Then also their `on_exit`."""
+def _dropping_unwanted_rows(graph: Graph, nodes: list[Node]) -> tuple[list[Node], ExpertLayer | None]:
+    """Before the last experts, if later tokens depend on nothing from there on. Then also those experts."""
     for at in range(len(nodes) - 1, -1, -1):
         if nodes[at].stateful:
             break
-        if nodes[at].operation is fused_moe.begin:
+        if isinstance(nodes[at].meta, ExpertLayer):
             before, after = (
                 {tensor.buffer: tensor for tensor in tensors_in([node.operands for node in some])}
                 for some in (nodes[:at], nodes[at:])
@@ -83,7 +84,7 @@ def _dropping_unwanted_rows(graph: Graph, nodes: list[Node]) -> tuple[list[Node]
             buffers = [[_start(tensor), tensor.buffer.size] for tensor in (*live, graph.slots)]
             registers = interpreter.OWN_ADDRESS, int(interpreter.FREE)
             drop = Node(interpreter.drop_unwanted, [registers, graph.slots, buffers], whole=True)
-            return [*nodes[:at], drop, *nodes[at:]], nodes[at].on_exit
+            return [*nodes[:at], drop, *nodes[at:]], nodes[at].meta
     return nodes, None
 
 

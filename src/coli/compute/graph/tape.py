@@ -3,14 +3,13 @@
 from functools import cached_property
 from typing import NamedTuple
 
-from coli.compute.cpu import matmul
 from coli.compute.cpu.operation import Operation
 from coli.compute.graph import interpreter
 from coli.compute.graph.builder import Buffer, Counts, Graph, Node, Tensor
 from coli.compute.graph.interpreter import Register
 from coli.compute.graph.linking import Linked
 from coli.compute.graph.ops.experts import ExpertLayer, Join
-from coli.compute.graph.ops.matrices import Linear
+from coli.compute.graph.ops.matrices import Linear, Products
 
 
 class ArenaSizes(NamedTuple):
@@ -34,9 +33,9 @@ class Tape:
         output: Tensor | None,
         places: dict[Buffer, tuple[Register, int]],
         sizes: ArenaSizes,
-        narrowed: object,
+        narrowed: ExpertLayer | None,
     ) -> None:
-        """`narrowed` is the `on_exit` of the experts that get only the wanted rows, if there are any."""
+        """`narrowed` are the experts that get only the wanted rows, if there are any."""
         self.graph, self.nodes, self.output, self.sizes, self.narrowed = graph, nodes, output, sizes, narrowed
         self._places = places
 
@@ -49,8 +48,8 @@ class Tape:
         """One for each product that every pass makes: a prediction's and an indexer's are left out."""
         found, skipped_to = list[Linear](), None
         for node in self.nodes:
-            if node.operation is matmul.multiply and not skipped_to:
-                found += node.on_exit
+            if isinstance(node.meta, Products) and not skipped_to:
+                found += node.meta.matrices
             if node.target and node.operation != interpreter.NEXT_UBATCH:
                 skipped_to = node.target
             skipped_to = None if node is skipped_to else skipped_to
@@ -59,7 +58,7 @@ class Tape:
     @cached_property
     def experts(self) -> list[tuple[ExpertLayer, int]]:
         """Each use of a layer's, and how many a row chooses."""
-        joins = (node.on_exit for node in self.nodes if isinstance(node.on_exit, Join))
+        joins = (node.meta for node in self.nodes if isinstance(node.meta, Join))
         return [(join.layer, join.k) for join in joins]
 
     def attention_products(self, tokens: Counts) -> Counts:

@@ -25,12 +25,12 @@ class IfAtHand(NamedTuple):
 
 
 def end_layer(graph: Graph, layers: int) -> None:
-    graph.add(interpreter.EXIT_IF_ZERO, interpreter.GOES_ON, whole=True, on_exit=EndOfLayer(layers))
+    graph.add(interpreter.EXIT_IF_ZERO, interpreter.GOES_ON, whole=True, meta=EndOfLayer(layers))
 
 
 def require(graph: Graph, layer: int) -> None:
     """The weights of a streamed layer last until the next is required."""
-    graph.add(interpreter.EXIT_IF_ZERO, graph.register(Loaded(layer)), whole=True, on_exit=Loaded(layer))
+    graph.add(interpreter.EXIT_IF_ZERO, graph.register(Loaded(layer)), whole=True, meta=Loaded(layer))
 
 
 @contextmanager
@@ -39,6 +39,6 @@ def if_prefetching(graph: Graph, layer: int) -> Iterator[None]:
     wanted = graph.add(interpreter.JUMP_IF_ZERO, interpreter.PREFETCHING, whole=True)
     loaded = graph.register(Loaded(layer))
     with graph.skippable(
-        wanted, graph.add(interpreter.EXIT_IF_ZERO, loaded, whole=True, on_exit=IfAtHand(layer))
+        wanted, graph.add(interpreter.EXIT_IF_ZERO, loaded, whole=True, meta=IfAtHand(layer))
     ):
         yield

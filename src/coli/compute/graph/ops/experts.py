@@ -1,6 +1,6 @@
 """Routers, and the experts that they choose."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from coli.compute.cpu import fused_moe, hits, routing
 from coli.compute.cpu.activations import Activation
 from coli.compute.encodings import Encoding
 from coli.compute.graph import interpreter
-from coli.compute.graph.builder import Graph, Tensor
+from coli.compute.graph.builder import Graph, Tensor, fields
 
 
 class Groups(NamedTuple):
@@ -53,7 +53,7 @@ def look_up_ids(table: Tensor, limit: int, error: Exception) -> Tensor:
     """Each token's row of a table [vocabulary, k]. An id that isn't below the limit raises that error."""
     graph = table.graph
     ids = graph.empty(table.shape[1], dtype=np.int64)
-    graph.add(routing.look_up_ids, graph.slots, table, limit, ids, on_exit=error)
+    graph.add(routing.look_up_ids, graph.slots, table, limit, ids, meta=error)
     return ids
 
 
@@ -65,8 +65,6 @@ def shift_ids(ids: Tensor, by: int) -> Tensor:
 
 
 class ExpertLayer(NamedTuple):
-    """A layer's experts. With "fields", "table", "table length" or "log" it makes the key of a register."""
-
     number: int
     experts: int
     width: int
@@ -74,7 +72,14 @@ class ExpertLayer(NamedTuple):
     activation: Activation
 
     def table(self, graph: Graph) -> tuple[int, int]:
-        return graph.register((self, "table")), graph.register((self, "table length"))
+        return graph.register(OfExperts(self, "table")), graph.register(OfExperts(self, "table length"))
+
+
+class OfExperts(NamedTuple):
+    """The key of a register: for an `ExpertLayout`'s fields, or for a part of `HitCounts`."""
+
+    layer: ExpertLayer
+    part: Literal["fields", "table", "table length", "log"]
 
 
 class Join(NamedTuple):
@@ -95,26 +100,37 @@ class Routed:
             raise ValueError(f"the ids {topk_ids} and the weights {topk_weights} don't agree")
         graph, k = x.graph, topk_ids.size
         row_bytes, intermediate_bytes = fused_moe.quantized_bytes(layer.encodings, x.size, layer.width)
-        self._join, self._sums = Join(layer, k), graph.empty(x.size + 1, dtype=np.int64)
-        fields = graph.register((layer, "fields")), 3 * layer.experts, fused_moe.EXPERT_FIELDS
-        self._operands = (
-            *(fields, layer.width, lambda: layer.activation.address),
-            *(x.contiguous(), topk_ids, topk_weights.contiguous()),
-            *(graph.empty(n, dtype=np.uint8) for n in (row_bytes, k * intermediate_bytes)),
-            *(self._sums, graph.empty(k, dtype=np.int64)),
-            *(
-                graph.empty(n, dtype=np.int64, by_row=False)
-                for n in (layer.experts + 1, layer.experts, layer.experts, 2)
-            ),
+        count, self._join = layer.experts, Join(layer, k)
+        self._sums = graph.empty(x.size + 1, dtype=np.int64)
+
+        def integers(length: int) -> Tensor:
+            return graph.empty(length, dtype=np.int64, by_row=False)
+
+        self._moe = fields(
+            fused_moe.Moe,
+            fields=(graph.register(OfExperts(layer, "fields")), 3 * count, fused_moe.EXPERT_FIELDS),
+            width=layer.width,
+            activation=lambda: layer.activation.address,
+            x=x.contiguous(),
+            topk_ids=topk_ids,
+            topk_weights=topk_weights.contiguous(),
+            inputs=graph.empty(row_bytes, dtype=np.uint8),
+            intermediates=graph.empty(k * intermediate_bytes, dtype=np.uint8),
+            sums=self._sums,
+            pairs=graph.empty(k, dtype=np.int64),
+            bounds=integers(count + 1),
+            experts=integers(count),
+            addresses=integers(count),
+            counts=integers(2),
         )
-        log = graph.register((layer, "log")), hits.LOGGED_PASSES + 1, layer.experts + 1
-        total = graph.cell(interpreter.HITS)
-        graph.add(fused_moe.begin, *self._operands, layer.table(graph), log, total, whole=True, on_exit=layer)
+        log = graph.register(OfExperts(layer, "log")), hits.LOGGED_PASSES + 1, count + 1
+        counts = fields(hits.HitCounts, table=layer.table(graph), log=log, total=graph.cell(interpreter.HITS))
+        graph.add(fused_moe.begin, self._moe, counts, whole=True, meta=layer)
 
     def result(self) -> Tensor:
         """The sum over each row's experts of weight * expert(x)."""
         graph = self._sums.graph
-        graph.add(fused_moe.add, *self._operands, whole=True, on_exit=self._join)
+        graph.add(fused_moe.add, self._moe, whole=True, meta=self._join)
         graph.add(fused_moe.finish, self._sums, out := graph.empty(self._sums.size - 1))
         return out
 
@@ -123,4 +139,4 @@ def expect(layer: ExpertLayer, topk_ids: Tensor, certain: bool = False) -> None:
     """That layer will probably choose these. A prediction always reaches the cache, which scores it."""
     graph = topk_ids.graph
     table = layer.table(graph) if certain else (0, 0)
-    graph.add(hits.expect, graph.slots, topk_ids, table, whole=True, on_exit=Expect(layer, certain))
+    graph.add(hits.expect, graph.slots, topk_ids, table, whole=True, meta=Expect(layer, certain))

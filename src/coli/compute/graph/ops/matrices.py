@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,16 +33,23 @@ class Linear:
         graph, x = self.graph, x.contiguous()
         out = graph.empty(self.heads, self.rows + -self.rows % TILE)
         activations = graph.empty(self.heads * self.encoding.activation_bytes(self.columns), dtype=np.uint8)
-        graph.add(
-            matmul.multiply, x, self.heads, activations, [[graph.register(self.key), out]], on_exit=[self]
-        )
+        products = [[graph.register(self.key), out]]
+        graph.add(matmul.multiply, x, self.heads, activations, products, meta=Products((self,)))
         return out[:, : self.rows].reshape(-1)
 
     def embed(self) -> Tensor:
         """The weights' row for each of the batch's tokens."""
         graph, out = self.graph, self.graph.empty(self.columns)
-        routine = partial(embedding.row_reader, self.encoding)
-        graph.add(
-            embedding.embed, graph.register(self.key), self.rows, routine, graph.slots, out, on_exit=self
-        )
+        matrix, routine = graph.register(self.key), partial(embedding.row_reader, self.encoding)
+        graph.add(embedding.embed, matrix, self.rows, routine, graph.slots, out, meta=Embed(self))
         return out
+
+
+class Products(NamedTuple):
+    """Of one input. Fusion joins them."""
+
+    matrices: tuple[Linear, ...]
+
+
+class Embed(NamedTuple):
+    matrix: Linear

@@ -75,11 +75,8 @@ def delta_rule(name: str, q: Tensor, steps: Tensor) -> Tensor:
     if steps.size != heads * (3 * dim + 1) or dim > MAX_HEAD_DIM:
         raise ValueError(f"the steps {steps} don't fit the queries {q}")
     rows, size = history_of(f"{name} steps", steps.contiguous(), 0), rule.state_bytes(heads, dim)
-    offset, runs, out = (
-        graph.state.recurrent(name, size),
-        graph.empty(2, dtype=np.int64),
-        graph.empty(heads, dim),
-    )
+    offset = graph.state.recurrent(name, size)
+    runs, out = graph.empty(2, dtype=np.int64), graph.empty(heads, dim)
     graph.add(rule.delta_rule, rows, offset, dim, runs, q.contiguous(), out, stateful=True)
     remember(rows)
     graph.attention_costs.append(AttentionCost(lambda n: 0 * n + 5 * heads * dim**2, lambda n: 0 * n + size))
