@@ -13,7 +13,7 @@ from coli.compute.cpu.activations import swiglu
 from coli.compute.cpu.latent_attention import MAX_WIDTH, SEGMENT, scratch_bytes
 from coli.compute.cpu.thread_pool import thread_pool
 from coli.compute.graph.builder import Tensor
-from coli.compute.graph.ops.attention import cached, latent_attention, select
+from coli.compute.graph.ops.attention import Window, cached, latent_attention, select
 from coli.compute.graph.ops.experts import normalize
 from coli.compute.graph.ops.rowwise import gated, layer_norm, sigmoid
 
@@ -79,6 +79,36 @@ def test_segments_that_are_merged_in_several_rounds_give_the_bits_of_one_thread(
         weights = torch.nn.functional.pad(0.5 * q @ keys.T, (0, 1), value=7).softmax(-1)
         assert same_bits(last, whole[-1:])
         assert_allclose(last[0], weights[:, :-1] @ keys, atol=2e-5)
+
+
+@pytest.mark.parametrize("kind", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(("size", "block"), [(1, 1), (7, 5), (SEGMENT + 9, 2), (3, 70)])
+def test_the_rows_of_a_block_see_each_other_and_the_window_before_them(kind, size, block):
+    """Pasts are shorter and longer than the window. Blocks of 5 and 70 take more than a micro-batch."""
+    x = np.random.default_rng(size).standard_normal((3 * size + 2 * block, 4, 12), np.float32)
+
+    def write(x):
+        Window("", x[0], size).write()
+        return x
+
+    def attend(x):
+        x.graph.together = block
+        return latent_attention(x[1:], 0.3, None, window=Window("", x[0], size, block=True))
+
+    writer, traced = (Traced(each, x, value_bytes=kind.itemsize, sequences=200) for each in (write, attend))
+    writer.pages, members = traced.pages, []
+    for n in range(min(110, traced.tape.sizes.ubatch_rows // block + 1)):
+        sequence = traced.sequence()
+        if past := (0, 1, size, size + 1, 3 * size)[n % 5]:
+            writer.forward((sequence, range(past)))
+        members.append((sequence, range(past + n % block, past + n % block + block)))
+    pasts = [len(sequence.tokens) for sequence, _ in members]
+    states = [each.recurrent for each, _ in members]
+    for past, state, (sequence, tokens), found in zip(pasts, states, members, traced.forward(*members), strict=True):
+        keys = torch.tensor(x[[*range(past)[-size:], *tokens], 0]).to(kind).double()
+        weights = (0.3 * torch.tensor(x[tokens, 1:]).double() @ keys.T).softmax(-1)
+        assert_allclose(found, weights @ keys, atol=2e-5)
+        assert same_bits(sequence.recurrent, state) if past else not sequence.recurrent.any()
 
 
 @every_isa
