@@ -244,7 +244,7 @@ def routed(g):
     def start(x, scores, shares):
         if table is None:
             return Routed(layer, x, experts.top_k(scores, k)[0], shares)
-        ids = experts.shift_ids(experts.look_up_ids(x.graph.constant(table), EXPERTS, LookupError()), 1)
+        ids = experts.shift_ids(experts.look_up_ids(x.graph.constant(table), EXPERTS, "no such expert"), 1)
         return Routed(layer, x, ids, shares)
 
     def reference(x, scores, shares):

@@ -157,7 +157,7 @@ class Traced:
 
     def serve(self, execution, wanted):
         """An exit other than a layer's end."""
-        raise wanted if isinstance(wanted, Exception) else AssertionError(f"the tape exits for {wanted}")
+        raise AssertionError(f"the tape exits for {wanted}")
 
     def expect_the_same_in_any_schedule(self, chunks=(1, 1, 2, 3, 7, 30, 70, 150), threads=(1, 2, 3)):
         """Three sequences share passes, with drafts and snapshots. Each must get its bits from `alone`."""

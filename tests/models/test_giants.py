@@ -219,6 +219,12 @@ def test_a_table_of_experts_that_names_none_is_refused(tmp_path):
     with exact(giants.write(tmp_path / "source", content, weights), tmp_path) as engine:
         with pytest.raises(coli.ColiError, match="tid2eid"):
             engine.logits([4, 5])
+        depths = []
+        for _ in range(2):
+            with engine.runner.sequence() as sequence, pytest.raises(coli.ColiError) as refused:
+                engine.runner.forward([(sequence, [4, 5])])
+            depths.append(len(refused.traceback))
+        assert depths[0] == depths[1], "the error keeps the frames of earlier passes, and so their memory"
         assert np.isfinite(engine.logits([4, 6])).all()
 
 

@@ -18,7 +18,7 @@ from coli.compute.encodings import TILE
 from coli.compute.graph.execution import Execution
 from coli.compute.graph.interpreter import FREE, GOES_ON, HITS, PREFETCHING
 from coli.compute.graph.ops.control import EndOfLayer, IfAtHand, Loaded
-from coli.compute.graph.ops.experts import Expect, ExpertLayer, Join, OfExperts
+from coli.compute.graph.ops.experts import Expect, ExpertLayer, Failure, Join, OfExperts
 from coli.compute.graph.ops.matrices import Embed, Linear, Products
 from coli.compute.graph.tape import Tape
 from coli.memory.arena import allocate, release
@@ -27,6 +27,7 @@ from coli.memory.hierarchy import Hierarchy
 from coli.memory.plan import LEAST_CHUNK
 from coli.memory.prefetch import LEAST_CHUNK_ROWS
 from coli.memory.weights import Weights
+from coli.utils.errors import ColiError
 
 OUTER, EMBEDDING = "outer", "embedding"  # records, besides the layers' numbers
 _NO_COUNTS = array("q", [0]) * (FREE - HITS)
@@ -201,8 +202,10 @@ class Run:
                 call["out"][:] = take(call["slots"][:, TOKEN].copy())
             case Products(matrices):
                 self._multiply(matrices)
+            case Failure(message):
+                raise ColiError(message)
             case _:
-                raise wanted
+                raise ValueError(f"nothing serves a tape that exits for {wanted}")
 
     def _bind(self, record: int, tensors: SimpleNamespace) -> None:
         self._tensors[record] = tensors

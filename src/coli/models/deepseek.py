@@ -36,7 +36,6 @@ from coli.models.config import (
 from coli.models.layers import Rope, Yarn, mlp
 from coli.models.tensors import NUMBERED, Scope
 from coli.models.weights import Layer
-from coli.utils.errors import ColiError
 
 FINE, COARSE = 4, 128  # tokens to an entry. Fine entries overlap, and an indexer chooses among them.
 DSPARK_STAGES = 3  # whatever the config says
@@ -273,9 +272,7 @@ class DeepSeek(Model[DeepSeekConfig]):
     def hashed(self, graph: Graph, layer: int) -> Tensor | None:
         if f"hash_{layer}" not in (outer := self.outer(graph)):
             return None
-        error = ColiError(
-            f"Layer {layer}'s tid2eid names an expert that isn't there. Download the model again."
-        )
+        error = f"Layer {layer}'s tid2eid names an expert that isn't there. Download the model again."
         return look_up_ids(getattr(outer, f"hash_{layer}"), self.config.n_routed_experts, error)
 
     def expect_hashed(self, graph: Graph, layer: int) -> bool:

@@ -49,11 +49,17 @@ def normalize(x: Tensor, total: float = 1.0, factor: Tensor | None = None) -> Te
     return out
 
 
-def look_up_ids(table: Tensor, limit: int, error: Exception) -> Tensor:
-    """Each token's row of a table [vocabulary, k]. An id that isn't below the limit raises that error."""
+class Failure(NamedTuple):
+    """An exit that ends the run. One exception for all runs would keep the frames of each."""
+
+    message: str
+
+
+def look_up_ids(table: Tensor, limit: int, error: str) -> Tensor:
+    """Each token's row of a table [vocabulary, k]. An id that isn't below the limit is that error."""
     graph = table.graph
     ids = graph.empty(table.shape[1], dtype=np.int64)
-    graph.add(routing.look_up_ids, graph.slots, table, limit, ids, meta=error)
+    graph.add(routing.look_up_ids, graph.slots, table, limit, ids, meta=Failure(error))
     return ids
 
 
