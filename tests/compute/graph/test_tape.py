@@ -145,9 +145,51 @@ def test_matrices_and_experts_are_listed_for_each_use_unless_they_may_be_skipped
     assert tape.experts == [(layers[0], 1), (layers[1], 2)] and tape.narrowed == layers[1]
 
 
+def begun(x, layer=0):
+    return Routed(ExpertLayer(layer, EXPERTS, 8, (F32,) * 3, swiglu()), x, *top_k(x[:EXPERTS], 2))
+
+
 def test_no_rows_are_dropped_before_a_step_that_later_tokens_depend_on():
     def model(x):
-        routed = Routed(ExpertLayer(0, EXPERTS, 8, (F32,) * 3, swiglu()), x, *top_k(x[:EXPERTS], 2))
-        return recurrent.previous("", routed.result())
+        return recurrent.previous("", begun(x).result())
 
     assert tape_of(model, 16).narrowed is None
+
+
+def experts_beside_others(x):
+    return sum(routed.result() for routed in [begun(x), begun(x, 1)])
+
+
+def experts_over_a_pause(x):
+    routed = begun(x)
+    control.end_layer(x.graph, 1)
+    return routed.result()
+
+
+def experts_without_a_result(x):
+    begun(x)
+    return x
+
+
+def experts_with_two_results(x):
+    return (routed := begun(x)).result() + routed.result()
+
+
+@pytest.mark.parametrize(
+    "model", [experts_beside_others, experts_over_a_pause, experts_without_a_result, experts_with_two_results]
+)
+def test_experts_that_the_cache_could_not_serve_are_refused(model):
+    """Such a tape would run as long as it only hits, and no other runs in between."""
+    with pytest.raises(ValueError, match="layer 0's experts need their result taken once"):
+        tape_of(model, 16)
+
+
+def test_state_that_only_some_passes_would_write_is_refused():
+    def model(x):
+        with control.if_prefetching(x.graph, 1):
+            scores = recurrent.previous("router", x[:EXPERTS])
+            expect(ExpertLayer(1, EXPERTS, 8, (F32,) * 3, swiglu()), top_k(scores, 2)[0])
+        return x
+
+    with pytest.raises(ValueError, match="history_remember keeps state"):
+        tape_of(model, 16)

@@ -117,8 +117,10 @@ class Graph:
     @contextmanager
     def skippable(self, *guards: Node) -> Iterator[None]:
         """The guards, which have just been added, jump over all that is added meanwhile."""
-        shared = dict(self._shared)
+        shared, first = dict(self._shared), len(self.nodes)
         yield
+        if stateful := [node.operation for node in self.nodes[first:] if node.stateful]:
+            raise ValueError(f"{stateful[0]} keeps state, so it can't be in a part that some passes skip")
         self._shared = shared
         for guard in guards:
             guard.target = self.nodes[-1]

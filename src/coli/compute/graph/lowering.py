@@ -6,7 +6,7 @@ Within each, values that are never needed at the same time share memory.
 """
 
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from coli.compute.cpu import elementwise, history
 from coli.compute.graph import interpreter
@@ -14,7 +14,7 @@ from coli.compute.graph.builder import Buffer, Graph, Node, Tensor, tensors_in
 from coli.compute.graph.fusion import fuse
 from coli.compute.graph.interpreter import FIXED, LOCAL, WHOLE, Register
 from coli.compute.graph.ops.control import EndOfLayer
-from coli.compute.graph.ops.experts import ExpertLayer
+from coli.compute.graph.ops.experts import ExpertLayer, Join
 from coli.compute.graph.tape import ArenaSizes, Tape
 
 ALIGNMENT = 64
@@ -34,6 +34,7 @@ class _Life:
 
 def lower(graph: Graph, output: Tensor | None = None) -> Tape:
     """The graph is used up."""
+    _check_experts(graph.nodes)
     if output is not None:
         output = output.contiguous() if output.buffer.base is None else output.astype(output.dtype)
         output.buffer.base = interpreter.OUTPUT
@@ -62,6 +63,19 @@ def lower(graph: Graph, output: Tensor | None = None) -> Tape:
     places = {buffer: by_life[life] for buffer, life in lives.items()}
     sizes = ArenaSizes(fixed, local, whole, _extent(offsets[WHOLE], kept), rows)
     return Tape(graph, nodes, output, places, sizes, narrowed)
+
+
+def _check_experts(nodes: list[Node]) -> None:
+    """The cache serves one layer at a time, and while a tape pauses it may move any expert."""
+    events = [node.meta for node in nodes if isinstance(node.meta, ExpertLayer | Join | EndOfLayer)]
+    for event, following in pairwise([None, *events, None]):
+        layer = event if isinstance(event, ExpertLayer) else None
+        joined = following.layer if isinstance(following, Join) else None
+        if layer != joined and (wrong := layer or joined):
+            raise ValueError(
+                f"layer {wrong.number}'s experts need their result taken once, "
+                "before the layer ends or other experts begin"
+            )
 
 
 def _dropping_unwanted_rows(graph: Graph, nodes: list[Node]) -> tuple[list[Node], ExpertLayer | None]:
