@@ -141,6 +141,12 @@ class Model(ABC, Generic[C]):
         encodings = parts.get("gate", up).encoding, up.encoding, down.encoding
         return ExpertLayer(number, len(records), up.tensor.matrix_shape[0], encodings, self.activation())
 
+    def moe(self, w: Layer, x: Residual) -> Tensor:
+        """The routed experts' sum. A layer with other work to do meanwhile takes these steps itself."""
+        routed = self.experts(w, *self.route(w, x))
+        self.prefetch(w, x)
+        return routed.result()
+
     def experts(self, w: Layer, h: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Routed:
         """Reads begin here."""
         return Routed(self.expert_layer(w.number), h, topk_ids, topk_weights)

@@ -58,9 +58,7 @@ class Granite(GroupedQueryModel[GraniteConfig]):
     def layer(self, w: Layer, x: Tensor) -> Tensor:  # x: [hidden]
         config, h = self.config, self.norm(x, w.input_norm)
         x = x + self.attention(w, h, config.attention_multiplier) * config.residual_multiplier
-        routed = self.experts(w, *self.route(w, x))
-        self.prefetch(w, x)
-        return x + routed.result() * config.residual_multiplier
+        return x + self.moe(w, x) * config.residual_multiplier
 
     def head(self, w: Layer, hidden: Tensor) -> Tensor:
         return super().head(w, hidden) / self.config.logits_scaling

@@ -20,9 +20,7 @@ class GroupedQueryModel(Model[C]):
 
     def layer(self, w: Layer, x: Tensor) -> Tensor:  # x: [hidden]
         x = x + self.attention(w, self.norm(x, w.input_norm))
-        routed = self.experts(w, *self.route(w, x))
-        self.prefetch(w, x)
-        return x + routed.result()
+        return x + self.moe(w, x)
 
     def attention(self, w: Layer, h: Tensor, scale: float | None = None) -> Tensor:
         q, k, v = (each.reshape(-1, self.config.head_dim) for each in self.project_qkv(w, h))
