@@ -1,4 +1,4 @@
-"""Ctrl-C may come before any line of a forward pass. Its sequence, and all others, go on with the same bits."""
+"""Ctrl-C may come before any line of a forward pass. All sequences go on with the same bits."""
 
 import random
 import sys

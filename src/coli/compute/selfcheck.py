@@ -71,10 +71,7 @@ def checks_of(tapes: Collection[Tape]) -> list[Check]:
     operations = sorted({operation for tape in tapes for operation in tape.operations}, key=repr)
     sizes = {tape.graph.state.value_bytes for tape in tapes}
     used = {
-        node.meta.activation
-        for tape in tapes
-        for node in tape.nodes
-        if isinstance(node.meta, ExpertLayer)
+        node.meta.activation for tape in tapes for node in tape.nodes if isinstance(node.meta, ExpertLayer)
     }
     checks = [_CHECKS[operation] for operation in operations if operation in _CHECKS]
     checks += [partial(_OF_KV[each], size) for each in operations if each in _OF_KV for size in sizes]

@@ -239,10 +239,8 @@ class DeepSeek(Model[DeepSeekConfig]):
         return x.broadcast_to(self.config.hc_mult, x.size).contiguous()
 
     def layer(self, w: Layer, residual: Residual) -> Residual:
-        x, tapped = (
-            self.stage(w, residual.streams, Stage(self.config.compress_ratios[w.number])),
-            residual.tapped,
-        )
+        x, tapped = residual
+        x = self.stage(w, x, Stage(self.config.compress_ratios[w.number]))
         if self.dspark and w.number in self.config.tapped:
             tapped += ((w.number, blend(x, w.graph.constant([1 / x.shape[0]] * x.shape[0]))),)
         return Residual(x, tapped)
@@ -308,9 +306,8 @@ class DeepSeek(Model[DeepSeekConfig]):
             )
         q = rope(self.norm(w.q_b(q_latent), dim).reshape(-1, dim), ends)
         out = latent_attention(q, dim**-0.5, entries, selection, window=window, sinks=w.sinks)
-        projected: Tensor = w.o(
-            w.o_groups(rope.undo(out, ends))
-        )  # the values were keys, and turned with them
+        out = rope.undo(out, ends)  # the values were keys, and turned with them
+        projected: Tensor = w.o(w.o_groups(out))
         return projected
 
     def window(self, w: Layer, h: Tensor, stage: Stage) -> Window:

@@ -180,10 +180,8 @@ class Glm(Model[GlmConfig]):
         return {"write KV": write_kv, "draft": draft}
 
     def join(self, w: Layer) -> Tensor:
-        hidden, embedded = (
-            w.graph.input(self.config.hidden_size),
-            zero_before(self.embedded(w.graph), 1),
-        )  # as in vLLM
+        hidden = w.graph.input(self.config.hidden_size)
+        embedded = zero_before(self.embedded(w.graph), 1)  # as in vLLM
         joined: Tensor = w.join(
             concat(self.norm(embedded, w.embedding_norm), self.norm(hidden, w.hidden_norm))
         )

@@ -141,10 +141,7 @@ class Kimi(Model[KimiConfig]):
             h, topk_ids, topk_weights = self.route(w, [*sums, growing])
             routed = self.experts(w, w.narrow(h), topk_ids, topk_weights)
         else:
-            h, routed = (
-                self.mixed([*sums, growing], w.mlp_mix_norm * w.mlp_mix[0], w.post_attention_norm),
-                None,
-            )
+            h, routed = self.mlp_input(w, [*sums, growing]), None
         growing = growing + mlp(w, h, self.activation())
         self.prefetch(w, [*sums, growing])
         return [*sums, growing + w.widen(self.norm(routed.result(), w.routed_norm)) if routed else growing]
@@ -153,8 +150,11 @@ class Kimi(Model[KimiConfig]):
         """A sublayer's input: the sums, weighted by how well each points in a direction."""
         return self.norm(blend(sums, softmax(alignments(sums, direction, self.config.rms_norm_eps))), norm)
 
+    def mlp_input(self, w: Layer, sums: Sums) -> Tensor:
+        return self.mixed(sums, w.mlp_mix_norm * w.mlp_mix[0], w.post_attention_norm)
+
     def route(self, w: Layer, sums: Sums) -> Routing:
-        config, h = self.config, self.mixed(sums, w.mlp_mix_norm * w.mlp_mix[0], w.post_attention_norm)
+        config, h = self.config, self.mlp_input(w, sums)
         k, scale = config.num_experts_per_tok, config.routed_scaling_factor
         return Routing(h, *sigmoid_router(w.router(h), w.router_bias, k, config.moe_renormalize, scale))
 

@@ -104,7 +104,9 @@ def test_the_rows_of_a_block_see_each_other_and_the_window_before_them(kind, siz
         members.append((sequence, range(past + n % block, past + n % block + block)))
     pasts = [len(sequence.tokens) for sequence, _ in members]
     states = [each.recurrent for each, _ in members]
-    for past, state, (sequence, tokens), found in zip(pasts, states, members, traced.forward(*members), strict=True):
+    for past, state, (sequence, tokens), found in zip(
+        pasts, states, members, traced.forward(*members), strict=True
+    ):
         keys = torch.tensor(x[[*range(past)[-size:], *tokens], 0]).to(kind).double()
         weights = (0.3 * torch.tensor(x[tokens, 1:]).double() @ keys.T).softmax(-1)
         assert_allclose(found, weights @ keys, atol=2e-5)

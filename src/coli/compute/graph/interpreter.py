@@ -53,7 +53,7 @@ class Register(int):
 ) = map(Register, range(28))
 FREE = NANOSECONDS + len(Category)  # the first of a graph's own registers
 
-# An instruction's function is an operation's address, or one of these. The first two look at their first word.
+# A FUNCTION is an operation's address, or one of these. The first two look at their first word.
 EXIT_IF_ZERO, JUMP_IF_ZERO, NEXT_UBATCH = range(3)
 FUNCTION, FIRST_WORD, WORD_COUNT, TARGET, CATEGORY, INSTRUCTION_COLUMNS = range(6)
 TERM_COLUMNS = 5

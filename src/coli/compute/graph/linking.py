@@ -12,7 +12,19 @@ from coli.compute.cpu.jit import IntRows
 from coli.compute.cpu.operation import Category, Operation, Parameter, flattened, float_word
 from coli.compute.graph import interpreter
 from coli.compute.graph.builder import Buffer, Formula, Node, Tensor, two_axes
-from coli.compute.graph.interpreter import INSTRUCTION_COLUMNS, WORD_COUNT, ALL_ROWS, COUNT, LOCAL, ROWS, UBATCH, WHOLE, WORDS, ZERO, Register
+from coli.compute.graph.interpreter import (
+    ALL_ROWS,
+    COUNT,
+    INSTRUCTION_COLUMNS,
+    LOCAL,
+    ROWS,
+    UBATCH,
+    WHOLE,
+    WORD_COUNT,
+    WORDS,
+    ZERO,
+    Register,
+)
 
 Terms = tuple[int, int, int, int, int]  # of a word
 
