@@ -160,7 +160,7 @@ class Engine(LoadedModel):
 
         Its pieces come first, then one `Done`; with `verbatim`, reasoning is `Text` too. In plain text,
         special tokens are parsed. `tools` are only for reading and enforcing calls: `chat` also lists them.
-        Setting `cancel` ends the answer within a layer.
+        Setting `cancel` ends the answer within a layer, or one short forward pass.
         """
         penalties = repetition_penalty, presence_penalty, frequency_penalty
         sampling = Sampling(temperature, top_k, top_p, min_p, seed, *penalties, logit_bias).over(

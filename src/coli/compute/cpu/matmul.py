@@ -118,7 +118,7 @@ def _place(n: int) -> int:
 
 
 @helper
-def _note_sum(group: int, n: int, minus_sum: int) -> None:
+def _note_sum(group: int, n: int, minus_sum: np.int32) -> None:
     """Of the nth sixteen inputs."""
     sixteens, thirty_twos = view(group + _SUMS_OF_16, 16, np.int16), view(group + _SUMS_OF_32, 8, np.int16)
     sixteens[_place(n)] = minus_sum

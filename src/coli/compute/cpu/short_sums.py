@@ -10,7 +10,7 @@ from functools import reduce
 from llvmlite import ir
 
 from coli.compute.cpu.group_products import Cells, GroupProduct
-from coli.compute.cpu.isa import BYTES, CACHE_LINE, FLOATS, INTS, SHORTS, Avx2, Generic, f32, filled, i32, i64
+from coli.compute.cpu.isa import BYTES, CACHE_LINE, FLOATS, INTS, SHORTS, Avx2, f32, filled, i32, i64
 from coli.compute.cpu.panels import MOST_ROWS, SECOND_CACHE, Panel, PanelProduct
 from coli.compute.cpu.unpacking import VECTOR, Meanwhile
 from coli.compute.encodings import Encoding
@@ -22,10 +22,10 @@ RUNS = (2, 4, 8)
 _LONGEST, _INPUT_BYTES = VECTOR + 4, 2 * VECTOR
 
 
-def suit(encoding: Encoding, isa: Generic) -> bool:
+def suit(encoding: Encoding) -> bool:
     """Smaller weights have long runs whatever the inputs."""
     plain = encoding.group == 4 * QUADS and not encoding.minimum
-    return type(isa) is Avx2 and plain and 16 < max(map(abs, encoding.codebook)) <= BIAS
+    return plain and 16 < max(map(abs, encoding.codebook)) <= BIAS
 
 
 class ShortSums(PanelProduct):

@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from coli.compute.cpu import panels, short_sums
 from coli.compute.cpu.group_products import Fetch, FloatProduct, IntegerProduct, fetch
-from coli.compute.cpu.isa import FLOATS, LANES, NATIVE, Generic, i64
+from coli.compute.cpu.isa import FLOATS, LANES, NATIVE, Avx2, Generic, i64
 from coli.compute.cpu.jit import TARGET, routine
 from coli.compute.cpu.unpacking import in_units
 from coli.compute.encodings import Encoding
@@ -21,6 +21,12 @@ READ_AHEAD = {"znver2": 832, "znver5": 6144}.get(TARGET[1], 3072)
 KEPT, PASSING = 3, 0  # how long the CPU's caches should hold what is fetched
 # A lone row needs its weights once. On Zen the hint spares the interpreter's lines; elsewhere it is untried.
 READ_ONCE = PASSING if TARGET[1].startswith("znver") else KEPT
+
+
+def _panel_product(isa: Generic, encoding: Encoding) -> panels.PanelProduct:
+    if type(isa) is Avx2 and short_sums.suit(encoding):
+        return short_sums.ShortSums(isa, encoding)
+    return panels.PanelProduct(isa, encoding)
 
 
 def tile_product(encoding: Encoding, instructions: type[Generic] = NATIVE) -> Any:
@@ -79,8 +85,7 @@ def tile_product(encoding: Encoding, instructions: type[Generic] = NATIVE) -> An
         if least := panels.least_rows(encoding, instructions):
             many = b.icmp_signed(">=", rows, i64(least))
             with b.if_then(many):
-                kind = short_sums.ShortSums if short_sums.suit(encoding, isa) else panels.PanelProduct
-                kind(isa, encoding).emit(weights, tiles, groups, addresses, rows, out, out_stride)
+                _panel_product(isa, encoding).emit(weights, tiles, groups, addresses, rows, out, out_stride)
             tiles = b.select(many, i64(0), tiles)
         with b.if_then(b.icmp_signed("==", rows, i64(1))), isa.loop(0, tiles) as tile:
             one_row(tile)
