@@ -19,9 +19,10 @@ from coli.memory.experts import Experts
 from coli.memory.experts.cpu import CpuExperts
 from coli.memory.experts.gpu import experts_in
 from coli.memory.hierarchy import Hierarchy
+from coli.memory.needs import LOGIT_ROWS
 from coli.memory.plan import Plan
 from coli.memory.reserve import Reserve
-from coli.models.base import FORWARD, Model
+from coli.models.base import FORWARD, HEAD, Model
 from coli.models.batch import Batch, Sequence, Snapshot
 from coli.utils.errors import ColiError, EngineFailure
 from coli.utils.progress import Advance, Progress
@@ -38,10 +39,11 @@ class ForwardPass:
         parts: list[tuple[Sequence, list[int]]],
         drafted: list[int] | None = None,
         outputs: list[int] | None = None,
+        with_logits: bool = False,
     ) -> None:
         """Of each sequence's last tokens, so many may be taken back, and so many need their outputs.
 
-        The other rows may come out as NaN.
+        The other rows may come out as NaN. `with_logits` leaves `logits` too, if all of a few rows are needed.
         """
         self._runner, self._parts, self._drafted = runner, parts, drafted or [0] * len(parts)
         self._outputs = (
@@ -51,6 +53,8 @@ class ForwardPass:
             raise ValueError("each sequence needs the output of its last row")
         self._before = [Snapshot(len(sequence.tokens), sequence.recurrent) for sequence, _ in parts]
         self.rows = sum(len(tokens) for _, tokens in parts)
+        self._with_logits = with_logits and sum(self._outputs) == self.rows <= LOGIT_ROWS
+        self.logits: Rows | None = None  # unchecked
         self.done = 0.0  # the share of its layers
         self._started: tuple[Batch, Run] | None = None
         self._weights = runner.memory.weights
@@ -62,6 +66,18 @@ class ForwardPass:
         pass is meant to run `whole` and is quick.
         """
         return self._runner.despite_failures(partial(self._run, goes_on, whole))
+
+    def complete(self, advance: Advance | None) -> Rows:
+        """`advance` counts tokens, a fraction with each layer."""
+
+        def goes_on(share: float) -> bool:
+            if advance:
+                advance(self.rows * share)
+            return True
+
+        hidden = self.run(goes_on, whole=True)
+        assert hidden is not None
+        return hidden
 
     def _run(self, goes_on: Callable[[float], bool], whole: bool) -> Rows | None:
         runner, model = self._runner, self._runner.model
@@ -78,7 +94,8 @@ class ForwardPass:
             if self.done < 1:
                 goes_on(1 - self.done)
             batch.commit()
-            return self._with_all_rows(run.output)
+            self.logits = run.outputs[1] if self._with_logits else None
+            return self._with_all_rows(run.outputs[0])
         except BaseException:
             self.abandon()
             raise
@@ -91,7 +108,8 @@ class ForwardPass:
             sequence.grow(len(sequence.tokens) + len(tokens))
             spans.append((sequence, Span(tokens, len(sequence.tokens), sequence.pages, outputs, drafted)))
         batch = Batch(spans, model.state.recurrent_bytes, marking=True)
-        return batch, Run(model.executor, model.tapes[FORWARD], batch.slots, ())
+        head = model.tapes[HEAD] if self._with_logits else None
+        return batch, Run(model.executor, model.tapes[FORWARD], batch.slots, (), head)
 
     def _with_all_rows(self, wanted: Rows) -> Rows:
         """The others get NaN, so that nobody can take them for results."""
@@ -135,7 +153,7 @@ class Runner:
         self._lock = threading.RLock()
         self.reserve = Reserve(memory, self._lock)
         self._closed = False
-        self.choosing_seconds = 0.0  # in the head, masks and sampling
+        self.choosing_seconds = 0.0  # in masks and sampling
 
     @property
     def plan(self) -> Plan:
@@ -172,17 +190,8 @@ class Runner:
         advance: Advance | None = None,
         outputs: list[int] | None = None,
     ) -> Rows:
-        """One forward pass over a ragged batch. `advance` counts tokens, a fraction with each layer."""
-        whole = ForwardPass(self, parts, outputs=outputs)
-
-        def goes_on(share: float) -> bool:
-            if advance:
-                advance(whole.rows * share)
-            return True
-
-        hidden = whole.run(goes_on, whole=True)
-        assert hidden is not None
-        return hidden
+        """One forward pass over a ragged batch."""
+        return ForwardPass(self, parts, outputs=outputs).complete(advance)
 
     def unchecked_logits(self, hidden: Rows) -> Rows:
         return self.despite_failures(partial(self.model.logits, hidden))
@@ -197,8 +206,10 @@ class Runner:
         chunks = -(-len(tokens) // self.plan.chunk_rows)
         for n in range(chunks):  # of even sizes: a short last one would read as much for less
             chunk = tokens[n * len(tokens) // chunks : (n + 1) * len(tokens) // chunks]
-            hidden = self.forward([(sequence, chunk)], advance, outputs=[1])
-        logits: Floats = self.logits(hidden[-1:])[0]
+            forward = ForwardPass(self, [(sequence, chunk)], outputs=[1], with_logits=len(chunk) == 1)
+            hidden = forward.complete(advance)
+        logits: Floats = (self.unchecked_logits(hidden[-1:]) if forward.logits is None else forward.logits)[0]
+        check_finite(logits)
         return logits
 
     def close(self) -> None:

@@ -1,7 +1,7 @@
 """One step: a forward pass over the scheduled jobs' rows, and the sampling that follows it."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -56,7 +56,9 @@ class Step:
         outputs = [
             (part.known if part.job.takes_every_row else 1) + len(part.draft_tokens) for part in self._parts
         ]
-        self._forward = ForwardPass(runner, inputs, [len(part.draft_tokens) for part in self._parts], outputs)
+        drafted = [len(part.draft_tokens) for part in self._parts]
+        self._decodes = all(part.decodes and part.known == 1 for part in self._parts)
+        self._forward = ForwardPass(runner, inputs, drafted, outputs, with_logits=self._decodes)
         self._prefilling = [part for part in self._parts if part.job.advance]
         self.rows = self._forward.rows
 
@@ -119,7 +121,7 @@ class Step:
         """A draft token is accepted if it is the one that would have been sampled without it."""
         wanted = self._rows_that_choose()
         while some := list(islice(wanted, LOGIT_ROWS)):
-            logits = self._runner.unchecked_logits(hidden[[row for _, _, row in some]])
+            logits = self._logits(hidden, [row for _, _, row in some])
             for (part, job, _), row in zip(some, logits, strict=True):
                 if part.choosing:
                     token, drafted = _chosen(job, row), part.draft_tokens
@@ -130,6 +132,11 @@ class Step:
         for each in self.jobs:
             if isinstance(each, Generation):
                 each.settle(deadline - time.perf_counter())
+
+    def _logits(self, hidden: Rows, rows: list[int]) -> Iterable[Floats]:
+        if (ready := self._forward.logits) is not None:
+            return [ready[row] for row in rows]
+        return self._runner.unchecked_logits(hidden[rows])
 
     def _rows_that_choose(self) -> Iterator[tuple[_JobRows, Generation, int]]:
         for part in self._parts:
@@ -163,7 +170,7 @@ class Step:
             if part.draft:
                 meter.count_draft(part.draft.source, len(part.draft_tokens), part.accepted)
                 self._drafter.judged(part.draft, part.accepted)
-        if all(part.decodes and part.known == 1 for part in self._parts):
+        if self._decodes:
             self._drafter.timed(len(self._parts), self.rows - len(self._parts), self.seconds)
 
 

@@ -16,7 +16,7 @@ from coli.compute.cpu.operation import Category
 from coli.compute.cpu.paging import TOKEN, WANTED, SlotMapping
 from coli.compute.encodings import TILE
 from coli.compute.graph.execution import Execution
-from coli.compute.graph.interpreter import FREE, GOES_ON, HITS, PREFETCHING
+from coli.compute.graph.interpreter import FREE, GOES_ON, HITS, NANOSECONDS, PREFETCHING
 from coli.compute.graph.ops.control import EndOfLayer, IfAtHand, Loaded
 from coli.compute.graph.ops.experts import Expect, ExpertLayer, Failure, Join, OfExperts
 from coli.compute.graph.ops.matrices import Embed, Linear, Products
@@ -30,7 +30,7 @@ from coli.memory.weights import Weights
 from coli.utils.errors import ColiError
 
 OUTER, EMBEDDING = "outer", "embedding"  # records, besides the layers' numbers
-_NO_COUNTS = array("q", [0]) * (FREE - HITS)
+_NO_COUNTS, _IN_EXPERTS = array("q", [0]) * (FREE - HITS), NANOSECONDS + Category.EXPERTS
 
 
 class Weight(NamedTuple):
@@ -93,7 +93,7 @@ class Executor:
         run = Run(self, tape, slots, inputs)
         while not run.advance():
             pass
-        return run.output
+        return run.outputs[0]
 
     def bindings(self, tape: Tape) -> _Bindings:
         weights, known = self.memory.weights, self._bindings.get(tape)
@@ -122,14 +122,21 @@ class Executor:
 
 
 class Run:
-    """Of one tape. Between two of its layers, others may run."""
+    """Of one tape, and `then` of another on its output. Between two of its layers, others may run."""
 
     def __init__(
-        self, executor: Executor, tape: Tape, slots: SlotMapping | None, inputs: Sequence[Rows]
+        self,
+        executor: Executor,
+        tape: Tape,
+        slots: SlotMapping | None,
+        inputs: Sequence[Rows],
+        then: Tape | None = None,
     ) -> None:
         self._executor, self._memory = executor, executor.memory
         rows = slots.rows if slots else len(inputs[0])
-        self.execution = Execution(tape, executor.take_arena(tape.sizes.total(rows)), slots, inputs)
+        arena = executor.take_arena(max(tape.sizes.total(rows), then.sizes.total(rows) if then else 0))
+        self.execution = first = Execution(tape, arena, slots, inputs)
+        self._executions = [first, first.then(then)] if then else [first]
         self.layers = 0  # that are known to be done
         self._tensors: dict[Hashable, SimpleNamespace] = {}  # of the records that it has exited for
         self._pending: Pending | None = None
@@ -137,43 +144,52 @@ class Run:
             self._memory.cache.begin_pass()
 
     def advance(self, one_layer: bool = False) -> bool:
-        """Returns whether the tape has ended. It pauses after a layer that had to exit, or has many rows."""
-        executor, execution, memory = self._executor, self.execution, self._memory
-        registers, small = execution.registers, execution.rows <= LEAST_CHUNK
-        self._bindings = bindings = executor.bindings(execution.tape)
-        own = bindings.resident() if memory.weights.all_resident else bindings.streaming[FREE:]
-        registers[FREE : FREE + len(own)] = own
-        registers[GOES_ON], registers[PREFETCHING] = small and not one_layer, memory.prefetching
+        """Returns whether it has ended. It pauses after a layer that had to exit, or has many rows."""
+        executor, memory, executions = self._executor, self._memory, self._executions
+        arena, small = self.execution.arena, self.execution.rows <= LEAST_CHUNK
+        for execution in executions:
+            bindings, registers = executor.bindings(execution.tape), execution.registers
+            own = bindings.resident() if memory.weights.all_resident else bindings.streaming[FREE:]
+            registers[FREE : FREE + len(own)] = own
+            registers[GOES_ON], registers[PREFETCHING] = small and not one_layer, memory.prefetching
         executor.paused = None
         if not small:
             executor.spare_arena = None
         try:
-            while node := execution.run():
-                executor.native_calls += 1
-                if isinstance(node.meta, EndOfLayer):
-                    self.layers = node.meta.layers
-                    executor.paused = ref(execution)
+            for self.execution in executions:
+                if not self._run_to_end(self.execution):
+                    executor.paused = ref(self.execution)
                     return False
-                registers[GOES_ON] = 0
-                self._serve(node.meta)
         except BaseException:
-            release(execution.arena)  # the error's traceback may keep it for long
+            release(arena)  # the error's traceback may keep it for long
             raise
         finally:
-            self._count(*registers[HITS:FREE])
-            registers[HITS:FREE] = _NO_COUNTS
-        executor.native_calls += 1
-        self.output = execution.output
+            for execution in executions:
+                self._count(execution.registers)
+        self.outputs = [execution.output for execution in executions]
         if small:
-            executor.spare_arena = execution.arena
-        del self.execution  # and a large arena with it
+            executor.spare_arena = arena
+        del self.execution, self._executions  # and a large arena with them
         return True
 
-    def _count(self, hits: int, *nanoseconds: int) -> None:
+    def _run_to_end(self, execution: Execution) -> bool:
+        while not execution.ended:
+            self._executor.native_calls += 1
+            if node := execution.run():
+                if isinstance(node.meta, EndOfLayer):
+                    self.layers = node.meta.layers
+                    return False
+                execution.registers[GOES_ON] = 0
+                self._serve(node.meta)
+        return True
+
+    def _count(self, registers: "array[int]") -> None:
         traffic, totals = self._memory.cache.traffic, self._executor.nanoseconds
-        traffic.hits += hits
-        traffic.arithmetic_seconds += nanoseconds[Category.EXPERTS] / 1e9
-        totals[:] = map(sum, zip(totals, nanoseconds, strict=True))
+        traffic.hits += registers[HITS]
+        traffic.arithmetic_seconds += registers[_IN_EXPERTS] / 1e9
+        for category in range(len(totals)):
+            totals[category] += registers[NANOSECONDS + category]
+        registers[HITS:FREE] = _NO_COUNTS
 
     def _serve(self, wanted: Any) -> None:
         experts, execution, weights = self._executor.experts, self.execution, self._memory.weights
@@ -209,10 +225,11 @@ class Run:
 
     def _bind(self, record: int, tensors: SimpleNamespace) -> None:
         self._tensors[record] = tensors
-        self._bindings.bind(self.execution.registers, record, tensors)
+        self._executor.bindings(self.execution.tape).bind(self.execution.registers, record, tensors)
 
     def _tensor(self, record: Any, key: str) -> Any:
-        return getattr(self._tensors.get(record) or self._bindings.tensors[record], key)
+        bindings = self._executor.bindings(self.execution.tape)
+        return getattr(self._tensors.get(record) or bindings.tensors[record], key)
 
     def _multiply(self, matrices: Sequence[Linear]) -> None:
         """Those that lie on a GPU, or that calibration watches."""

@@ -16,11 +16,16 @@ from coli.compute.cpu.jit import TARGET, routine
 from coli.compute.cpu.unpacking import in_units
 from coli.compute.encodings import Encoding
 
-# Bytes: enough to hide the latency of memory from a lone row. Zen 2 measures best with less, Zen 5 with more.
-READ_AHEAD = {"znver2": 832, "znver5": 6144}.get(TARGET[1], 3072)
-KEPT, PASSING = 3, 0  # how long the CPU's caches should hold what is fetched
-# A lone row needs its weights once. On Zen the hint spares the interpreter's lines; elsewhere it is untried.
-READ_ONCE = PASSING if TARGET[1].startswith("znver") else KEPT
+KEPT, PASSING = 3, 0  # how long the CPU's first cache should hold what is fetched
+
+
+def _read_ahead(encoding: Encoding) -> tuple[int, int]:
+    """For a lone row: how many bytes hide the latency of memory, and the hint. Each Zen's were measured."""
+    if TARGET[1] == "znver4" and not encoding.grid:  # a grid's block isn't read in order
+        return 1024, panels.SECOND_CACHE
+    # It needs its weights once. On Zen the hint spares the interpreter's lines; elsewhere it is untried.
+    hint = PASSING if TARGET[1].startswith("znver") else KEPT
+    return {"znver2": 832, "znver5": 6144}.get(TARGET[1], 3072), hint
 
 
 def _panel_product(isa: Generic, encoding: Encoding) -> panels.PanelProduct:
@@ -66,10 +71,11 @@ def tile_product(encoding: Encoding, instructions: type[Generic] = NATIVE) -> An
 
         def one_row(tile: ir.Value) -> None:
             """Memory is the limit, and likes one straight stream."""
-            start, size = isa.at(isa.at(weights, tile, tile_bytes), READ_AHEAD), encoding.block_bytes
+            distance, hint = _read_ahead(encoding)
+            start, size = isa.at(isa.at(weights, tile, tile_bytes), distance), encoding.block_bytes
 
             def ahead(group: ir.Value, step: ir.Value, steps: int) -> None:
-                fetch(isa, upcoming(isa.at(start, group, size)), size, READ_ONCE, step, steps)
+                fetch(isa, upcoming(isa.at(start, group, size)), size, hint, step, steps)
 
             block([tile], i64(0), 1, ahead)
 

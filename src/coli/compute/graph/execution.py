@@ -42,9 +42,22 @@ class Execution:
             if not (plain and given.shape == (rows, *wanted.shape)):
                 raise ValueError(f"{given.dtype} {given.shape} is not {rows} contiguous rows of {wanted}")
             registers[register] = _address(given)
-        self._output = np.empty((rows, *tape.output.shape) if tape.output else 0, np.float32)
+        self._output = np.empty(0 if tape.output is None else (rows, *tape.output.shape), np.float32)
         registers[r.OUTPUT] = _address(self._output)
         self._exited = False
+
+    def then(self, tape: Tape) -> "Execution":
+        """Of a tape that takes this one's output, and its arena. It begins within the last native call.
+
+        Python runs slowly in between, since the weights have pushed it out of the CPU's caches.
+        """
+        following = Execution(tape, self.arena, None, [self._output])
+        self.registers[r.THEN], self._following = following._address, following
+        return following
+
+    @property
+    def ended(self) -> bool:
+        return self.registers[r.COUNTER] == len(self.tape.nodes)
 
     def run(self) -> Node | None:
         """Until the end, or until a node exits. The next call goes on after that one."""

@@ -31,6 +31,7 @@ class Register(int):
     CLOCK,
     LENGTH,  # of the tape
     COUNTER,  # the instruction to run next
+    THEN,  # the address of the registers of a tape to run after this one, or 0
     ROWS,  # of the batch: ALL_ROWS, until those are dropped whose outputs nobody takes
     ALL_ROWS,
     UBATCH,  # the most rows of a micro-batch
@@ -50,7 +51,7 @@ class Register(int):
     PREFETCHING,
     HITS,  # of experts, that the cache hasn't seen
     NANOSECONDS,  # from here on, one for each category
-) = map(Register, range(28))
+) = map(Register, range(29))
 FREE = NANOSECONDS + len(Category)  # the first of a graph's own registers
 
 # A FUNCTION is an operation's address, or one of these. The first two look at their first word.
@@ -78,9 +79,9 @@ def _next_ubatch(registers: Ints) -> int:
     return JUMP if registers[FIRST] else NEXT
 
 
-def _interpret(address: int) -> None:
-    """Until the tape ends, or an instruction exits. COUNTER is then that one's."""
-    registers = view(address, _ANY, np.int64)
+@helper
+def _run_tape(registers: Ints) -> bool:
+    """Until it ends, or an instruction exits. COUNTER is then that one's, and the result False."""
     instructions = view(registers[INSTRUCTIONS], (registers[LENGTH], INSTRUCTION_COLUMNS), np.int64)
     terms = view(registers[TERMS], (_ANY, TERM_COLUMNS), np.int64)
     words = view(registers[WORDS], _ANY, np.int64)
@@ -105,6 +106,13 @@ def _interpret(address: int) -> None:
         counter = target if status == JUMP else counter + 1
     registers[COUNTER] = counter
     registers[NANOSECONDS + timed] += _now(registers) - since
+    return bool(counter == len(instructions))
+
+
+def _interpret(address: int) -> None:
+    while address:
+        registers = view(address, _ANY, np.int64)
+        address = registers[THEN] if _run_tape(registers) else 0
 
 
 @operation()
