@@ -2,7 +2,10 @@
 
 Every task of every job runs on one thread and is timed, and goes to the least busy of N imagined ones. Each
 job and task also costs what handing it to a second real thread does. All else stays serial, Python and the
-sampler too. Memory's bandwidth is left out. Two real threads show whether the simulation is right.
+sampler too. Memory's bandwidth is left out.
+
+Two real threads show whether the simulation is right. They share that bandwidth, so it is also given the
+times that the tasks take on them.
 """
 
 import argparse
@@ -16,14 +19,20 @@ from numba import cfunc, njit, types
 from numba.extending import intrinsic
 
 import coli
-from coli.compute.cpu.intrinsics import atomic_add, atomic_load, call, pause, stack, view
+from coli.compute.cpu.intrinsics import address_of, atomic_add, atomic_load, call, pause, stack, view
 from coli.compute.cpu.isa import Generic
 from coli.compute.cpu.thread_pool import DISPATCH, POOL_CELLS, THREADS, parallel_for, task, thread_pool
 from coli.engine.sampler import Sampler
 from coli.engine.sampling import Sampling
 
-COUNTS = 1, 2, 8, 16, 32, 64
-SERIAL, DIVIDED, JOB_COST, TASK_COST = range(56, 60)  # free cells of the pool, for ticks
+REAL, SHARING = "2 real", "2, with the tasks' times on two"
+WAYS = {count: (count, 1, False) for count in (2, 8, 16, 32, 64)} | {
+    SHARING: (2, 2, False),
+    REAL: (2, 2, True),
+}
+# Free cells of the pool: four for ticks, the address of each task's, and any real dispatch to time them on.
+SERIAL, DIVIDED, JOB_COST, TASK_COST, COSTS, TIMED_ON = range(56, 62)
+MOST_TASKS = 2**20
 
 
 @intrinsic
@@ -33,15 +42,30 @@ def ticks(_typing):
     )
 
 
+@cfunc(types.void(types.int64, types.int64))
+def timed_task(index, address):
+    job, began = view(address, 3, np.int64), ticks()
+    call(job[0], (index, job[1]))
+    view(job[2], MOST_TASKS, np.int64)[index] = ticks() - began
+
+
+TIMED_TASK = timed_task.address
+
+
 @cfunc(types.void(*[types.int64] * 5))
-def simulated_dispatch(address, tasks, function, arguments, _alike):
+def simulated_dispatch(address, tasks, function, arguments, alike):
     pool, first = view(address, POOL_CELLS, np.int64), ticks()
-    loads, shared = stack(64, np.int64)[: pool[THREADS]], pool[THREADS] > 1
+    job, costs, shared = stack(3, np.int64), view(pool[COSTS], tasks, np.int64), pool[THREADS] > 1
+    job[0], job[1], job[2] = function, arguments, pool[COSTS]
+    if pool[TIMED_ON]:
+        call(pool[TIMED_ON], (address, tasks, TIMED_TASK, address_of(job), alike))
+    else:
+        for index in range(tasks):
+            call(TIMED_TASK, (index, address_of(job)))
+    loads = stack(64, np.int64)[: pool[THREADS]]
     loads[:] = 0
-    for index in range(tasks):
-        began = ticks()
-        call(function, (index, arguments))
-        loads[loads.argmin()] += ticks() - began + shared * pool[TASK_COST]
+    for cost in costs:
+        loads[loads.argmin()] += cost + shared * pool[TASK_COST]
     pool[DIVIDED] += loads.max() + shared * pool[JOB_COST]
     pool[SERIAL] += ticks() - first
 
@@ -78,11 +102,13 @@ def main(model: str, depth: int, rounds: int) -> None:
     )
     few, many = (median(ticks_of_empty_job(pool, tasks) for _ in range(2000)) for tasks in (2, 202))
     pool[JOB_COST], pool[TASK_COST] = few, (many - few) / 100
+    costs = np.ones(MOST_TASKS, np.int64)
+    pool[COSTS] = costs.ctypes.data
 
-    def seconds(sequence, rows: int, threads: int, real: bool = False) -> float:
-        """Without any wait for the disk."""
-        runner.threads = threads if real else 1
-        thread_pool.use(runner.threads)
+    def seconds(sequence, rows: int, threads: int, running: int, real: bool) -> float:
+        """Without any wait for the disk. The tasks are `running` on so many real threads."""
+        thread_pool.use(running)
+        runner.threads, pool[TIMED_ON] = running, real_dispatch if running > 1 else 0
         pool[THREADS], pool[DISPATCH] = threads, real_dispatch if real else simulated_dispatch.address
         pool[SERIAL], pool[DIVIDED], start = 0, 0, sequence.snapshot()
         tokens = random.integers(engine.vocab_size, size=rows).tolist()
@@ -96,11 +122,9 @@ def main(model: str, depth: int, rounds: int) -> None:
         )
 
     def gains(sequence, rows: int, steps: int) -> list[float]:
-        """Of each count of simulated threads, and last of two real ones, over one real thread."""
-        ways = [(1, True), *((threads, False) for threads in COUNTS[1:]), (2, True)]
-        one, *others = np.median(
-            [[seconds(sequence, rows, *way) for way in ways] for _ in range(steps)], axis=0
-        )
+        """Of each of the `WAYS`, over one real thread."""
+        ways = [(1, 1, True), *WAYS.values()]
+        one, *others = np.median([[seconds(sequence, rows, *way) for way in ways] for _ in range(steps)], 0)
         return [one / each for each in others]
 
     clock()
@@ -115,17 +139,18 @@ def main(model: str, depth: int, rounds: int) -> None:
             if earlier:
                 runner.next_logits(sequence, random.integers(engine.vocab_size, size=earlier).tolist())
             own = np.array([gains(sequence, rows, steps) for _ in range(rounds if rows == 1 else 1)]).T
-        found[rows] = dict(zip([*COUNTS[1:], "2 real"], own, strict=True))
+        found[rows] = dict(zip(WAYS, own, strict=True))
         print(
             f"{name}, times one thread:",
             *(f"{n}: {spread(list(each), 2)}" for n, each in found[rows].items()),
             sep="\n  ",
         )
-    error = median(found[1][2] / found[1]["2 real"]) - 1
+    error, sharing = (median(found[1][way] / found[1][REAL]) - 1 for way in (2, SHARING))
     conclude(
         {
             "16 simulated threads decode 7 times as fast as one": median(found[1][16]) >= 7,
             f"two real threads are within 15% of the simulation ({error:+.0%})": abs(error) <= 0.15,
+            f"and of the one with the tasks' times on two ({sharing:+.0%})": abs(sharing) <= 0.15,
         }
     )
 

@@ -43,7 +43,7 @@ class ForwardPass:
     ) -> None:
         """Of each sequence's last tokens, so many may be taken back, and so many need their outputs.
 
-        The other rows may come out as NaN. `with_logits` leaves `logits` too, if all of a few rows are needed.
+        The other rows may come out as NaN. If there are none, and few rows, `with_logits` sets `logits`.
         """
         self._runner, self._parts, self._drafted = runner, parts, drafted or [0] * len(parts)
         self._outputs = (
