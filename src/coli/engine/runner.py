@@ -80,17 +80,20 @@ class ForwardPass:
         return hidden
 
     def _run(self, goes_on: Callable[[float], bool], whole: bool) -> Rows | None:
-        runner, model = self._runner, self._runner.model
+        runner, all_layers = self._runner, self._runner.model.config.num_hidden_layers
+
+        def after_layer(layers: int) -> bool:
+            before, self.done = self.done, layers / all_layers
+            return goes_on(self.done - before)
+
         if self._weights is not runner.memory.weights:  # they have moved while it paused, after a failure
             self._weights = runner.memory.weights
             self.abandon()
         try:
             batch, run = self._started = self._started or self._start()
             with runner.memory.serving(self.rows, timed=whole):
-                while not run.advance(one_layer=not whole):
-                    before, self.done = self.done, run.layers / model.config.num_hidden_layers
-                    if not goes_on(self.done - before):
-                        return None
+                if not run.advance(after_layer, each_layer=not whole):
+                    return None
             if self.done < 1:
                 goes_on(1 - self.done)
             batch.commit()

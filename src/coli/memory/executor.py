@@ -2,7 +2,7 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from weakref import ref
@@ -91,8 +91,7 @@ class Executor:
 
     def run(self, tape: Tape, slots: SlotMapping | None, *inputs: Rows) -> Rows:
         run = Run(self, tape, slots, inputs)
-        while not run.advance():
-            pass
+        run.advance(lambda _layers: True)
         return run.outputs[0]
 
     def bindings(self, tape: Tape) -> _Bindings:
@@ -137,27 +136,29 @@ class Run:
         arena = executor.take_arena(max(tape.sizes.total(rows), then.sizes.total(rows) if then else 0))
         self.execution = first = Execution(tape, arena, slots, inputs)
         self._executions = [first, first.then(then)] if then else [first]
-        self.layers = 0  # that are known to be done
         self._tensors: dict[Hashable, SimpleNamespace] = {}  # of the records that it has exited for
         self._pending: Pending | None = None
         if slots:
             self._memory.cache.begin_pass()
 
-    def advance(self, one_layer: bool = False) -> bool:
-        """Returns whether it has ended. It pauses after a layer that had to exit, or has many rows."""
+    def advance(self, goes_on: Callable[[int], bool], each_layer: bool = False) -> bool:
+        """Until it ends, or pauses since `goes_on` said no: then False.
+
+        That is told how many layers are done, after one that had to exit, or has many rows.
+        """
         executor, memory, executions = self._executor, self._memory, self._executions
         arena, small = self.execution.arena, self.execution.rows <= LEAST_CHUNK
         for execution in executions:
             bindings, registers = executor.bindings(execution.tape), execution.registers
             own = bindings.resident() if memory.weights.all_resident else bindings.streaming[FREE:]
             registers[FREE : FREE + len(own)] = own
-            registers[GOES_ON], registers[PREFETCHING] = small and not one_layer, memory.prefetching
+            registers[GOES_ON], registers[PREFETCHING] = small and not each_layer, memory.prefetching
         executor.paused = None
         if not small:
             executor.spare_arena = None
         try:
             for self.execution in executions:
-                if not self._run_to_end(self.execution):
+                if not (self.execution.ended or self._run_to_end(self.execution, goes_on)):
                     executor.paused = ref(self.execution)
                     return False
         except BaseException:
@@ -172,15 +173,21 @@ class Run:
         del self.execution, self._executions  # and a large arena with them
         return True
 
-    def _run_to_end(self, execution: Execution) -> bool:
-        while not execution.ended:
-            self._executor.native_calls += 1
-            if node := execution.run():
-                if isinstance(node.meta, EndOfLayer):
-                    self.layers = node.meta.layers
-                    return False
-                execution.registers[GOES_ON] = 0
+    def _run_to_end(self, execution: Execution, goes_on: Callable[[int], bool]) -> bool:
+        executor, registers = self._executor, execution.registers
+        quiet = registers[GOES_ON]
+        while node := execution.run():
+            executor.native_calls += 1
+            if type(node.meta) is not EndOfLayer:
+                registers[GOES_ON] = 0
                 self._serve(node.meta)
+                continue
+            if not quiet:  # the gauges shouldn't wait for a long pass
+                self._count(registers)
+            if not goes_on(node.meta.layers):
+                return False
+            registers[GOES_ON] = quiet
+        executor.native_calls += 1
         return True
 
     def _count(self, registers: "array[int]") -> None:

@@ -106,12 +106,10 @@ class ExpertCache:
     def _settle(self, layers: Iterable[int], changed: bool = True) -> None:
         for layer in layers:
             if changed:
-                base, offsets = self.memory.ctypes.data, self._slots.offsets[layer]
-                absent = {expert for expert, read in self._warming[layer].values() if not read.arrived}
-                slots = self.policies[layer].slot_of.items()
-                self.hits.publish(
-                    layer, {each: base + offsets[slot] for each, slot in slots if each not in absent}
-                )
+                slots = self.policies[layer].slot_of
+                if absent := {expert for expert, read in self._warming[layer].values() if not read.arrived}:
+                    slots = {expert: slot for expert, slot in slots.items() if expert not in absent}
+                self.hits.publish(layer, self._slots.address, self._slots.offsets[layer], slots)
             self.hits.set_open(layer, not (self._prefetch and self._prefetch.layer == layer))
             self._dirty.remove(layer)
 

@@ -12,6 +12,7 @@ class HitTables:
     def __init__(self, experts: Sequence[int]) -> None:
         """`experts` counts each layer's."""
         self._tables = [np.zeros(ADDRESSES + count, np.int64) for count in experts]
+        self._no_addresses = np.zeros(max(experts, default=0), np.int64).data
         self._logs = [np.zeros((LOGGED_PASSES + 1, count + 1), np.uint16) for count in experts]
 
     def of_layer(self, layer: int) -> tuple[Ints, Log]:
@@ -21,11 +22,12 @@ class HitTables:
         """A layer that is closed exits to the cache, whatever its table has."""
         self._tables[layer][OPEN] = is_open
 
-    def publish(self, layer: int, addresses: Mapping[int, int]) -> None:
-        """Of the experts that are whole in memory."""
-        table = self._tables[layer][ADDRESSES:]
-        table.fill(0)
-        table[list(addresses)] = list(addresses.values())
+    def publish(self, layer: int, base: int, offsets: Sequence[int], slots: Mapping[int, int]) -> None:
+        """The slot of each expert that is whole in memory, and where each slot lies."""
+        table = self._tables[layer].data[ADDRESSES:]
+        table[:] = self._no_addresses[: len(table)]
+        for expert, slot in slots.items():
+            table[expert] = base + offsets[slot]
 
     def take_passes(self, layer: int) -> Log | None:
         """For each, the rows that chose each expert, and last all its rows."""

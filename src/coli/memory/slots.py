@@ -19,9 +19,13 @@ class Slots:
         for layer in round_robin(tuple(quotas)):
             self._homes[layer].append(end)
             end += sizes[layer]
-        self.memory = allocate(end)
+        self._allocate(end)
         self._quotas, self._borrowed = tuple(quotas), set[int]()
         self.offsets = [list(homes) for homes in self._homes]  # by layer and slot
+
+    def _allocate(self, size: int) -> None:
+        memory = allocate(size)
+        self.memory, self.address = memory, memory.ctypes.data
 
     def trades(self, layer: int) -> bool:
         return self.sizes[layer] == self._largest
@@ -43,7 +47,8 @@ class Slots:
 
     def move(self, kept: Iterable[tuple[int, int]]) -> None:
         """Into a new buffer, with the contents of these layers' slots. The old one shrinks as that grows."""
-        old, self.memory = self.memory, allocate(len(self.memory))
+        old = self.memory
+        self._allocate(len(old))
         for start, size in sorted(((self.offsets[n][slot], self.sizes[n]) for n, slot in kept), reverse=True):
             self.memory[start : start + size] = old[start : start + size]
             release(old[start:])

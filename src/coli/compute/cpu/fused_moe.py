@@ -116,11 +116,12 @@ class FusedMoe:
 
     def __init__(self, layout: ExpertLayout, begun: Call) -> None:
         self.layout, self._call = layout, begun
-        self._counts, self._experts, self._addresses = begun["counts"], begun["experts"], begun["addresses"]
+        self._counts, self._experts, self._addresses = map(begun.integers, ("counts", "experts", "addresses"))
+        self._memory: Bytes | None = None
         if (count := self._counts[0]) < 0:
             raise ValueError(f"an expert outside 0 to {layout.experts - 1} was chosen")
         self.experts: list[int] = self._experts[:count].tolist()
-        self.topk_ids: IntRows = begun["topk_ids"]
+        self.rows = begun.length("topk_ids")
 
     @classmethod
     def of(cls, layout: ExpertLayout, x: Rows, topk_ids: IntRows, topk_weights: Rows) -> "FusedMoe":
@@ -142,6 +143,11 @@ class FusedMoe:
     def x(self) -> Rows:
         x: Rows = self._call["x"]
         return x
+
+    @cached_property
+    def topk_ids(self) -> IntRows:
+        topk_ids: IntRows = self._call["topk_ids"]
+        return topk_ids
 
     @cached_property
     def topk_weights(self) -> Rows:
@@ -166,9 +172,7 @@ class FusedMoe:
     @property
     def inputs(self) -> Bytes:
         """The rows as the experts' matrices take them: [rows, bytes]."""
-        return self._call.array_at(
-            self._call["inputs"], (len(self.topk_ids), self.layout.input_bytes), np.uint8
-        )
+        return self._call.array_at(self._call["inputs"], (self.rows, self.layout.input_bytes), np.uint8)
 
     @property
     def choices(self) -> int:
@@ -198,12 +202,14 @@ class FusedMoe:
 
     def add(self, memory: Bytes, experts: list[int], offsets: list[int]) -> None:
         """Compute some of the experts, whose records lie at `offsets` in `memory`."""
-        known = all(0 <= expert < self.layout.experts for expert in experts) and len(experts) == len(offsets)
-        if not (known and all(0 <= offset <= len(memory) - self.layout.size for offset in offsets)):
-            raise ValueError(f"experts {experts} at {offsets} don't lie in {len(memory)} bytes")
-        count, base = len(experts), memory.__array_interface__["data"][0]
-        self._experts[:count], self._addresses[:count] = experts, [base + offset for offset in offsets]
-        self._counts[1] = count
+        if memory is not self._memory:
+            self._memory, self._base = memory, memory.__array_interface__["data"][0]
+        count, last = self.layout.experts, len(memory) - self.layout.size
+        for n, (expert, offset) in enumerate(zip(experts, offsets, strict=True)):
+            if not (0 <= expert < count and 0 <= offset <= last):
+                raise ValueError(f"experts {experts} at {offsets} don't lie in {len(memory)} bytes")
+            self._experts[n], self._addresses[n] = expert, self._base + offset
+        self._counts[1] = len(experts)
         self._call.run(add)
         self._counts[1] = 0
 

@@ -152,6 +152,15 @@ class Call:
         first, *shape = self._words[words]
         return self.array_at(first, tuple(shape), dtype) if shape else first
 
+    def length(self, name: str) -> int:
+        """Of an array among the operands."""
+        return self._words[self._operation.by_name[name].words.start + 1]
+
+    def integers(self, name: str) -> memoryview:
+        """A vector of them, which is quicker to get than an array, and to read item by item."""
+        address, length = self._words[self._operation.by_name[name].words]
+        return memoryview(self._memory)[address - _LOWEST_ADDRESS :][: 8 * length].cast("B").cast("q")
+
     def run(self, other: Operation | None = None) -> int:
         """Or run another operation, whose parameters are the first of these."""
         entry = (other or self._operation).entry

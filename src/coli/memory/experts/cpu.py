@@ -52,7 +52,7 @@ class CpuExperts:
         return self.compute(layer, moe, self.noted(layer, moe))
 
     def noted(self, layer: int, moe: FusedMoe) -> Routing:
-        rows = np.diff(moe.bounds)[moe.experts].tolist() if len(moe.topk_ids) > 1 else None
+        rows = np.diff(moe.bounds)[moe.experts].tolist() if moe.rows > 1 else None
         if self._memory.trace:
             self._memory.trace.add(layer, moe.experts, rows)
         return Routing(moe.experts, rows)
