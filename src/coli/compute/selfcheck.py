@@ -283,10 +283,9 @@ def check_expert_predictor() -> None:
     expert_predictor.count_tokens.run(ring, 2, np.array([[0, 1]]), shares, steps, *np.zeros((2, 4), np.int64))
     _expect("the cache's counts", shares, np.array([[3, 3, 1, 1]]) / 8)
     alike, marks = np.array([[0, 0, 1], [1, 1, 1]], np.float32), np.zeros((2, 4), np.int64)
-    expert_predictor.add_successor_votes.run(
-        ring, 2, 3, 1, alike, steps, marks, votes := np.zeros(4, np.float32)
-    )
-    _expect("successor votes", votes, np.array([0, 0, 1, 1]) / 4)
+    votes, last = np.zeros(4, np.float32), np.array([0, 6, 6, 6])
+    expert_predictor.predict.run(ring, 2, 3, 1, alike, steps, marks, shares[0], 0.5, 0.5, last, 2, votes)
+    _expect("successor votes", votes, np.array([-1 / 3, 9 / 32, 7 / 32, 7 / 32]))
 
 
 @cache

@@ -135,15 +135,15 @@ class ExpertCache:
         offsets = self._slots.offsets[layer]
         self.traffic.hits += len(hits) + len(experts if own is None else own) - len(requested)
         if len(hits) < len(requested):
-            missed = [self._records[layer][expert].disk_bytes for expert in requested if expert not in hits]
-            self.traffic.misses += len(missed)
-            self.traffic.missed_bytes += sum(missed)
             for expert, slot in misses.items():
                 if slot is None:
                     fetch.waiting.append(expert)
                 else:
                     self._read(fetch, expert, offsets[slot], Priority.NEEDED)
             self._stage()
+            missed = [self._records[layer][expert].disk_bytes for expert in requested if expert not in hits]
+            self.traffic.misses += len(missed)
+            self.traffic.missed_bytes += sum(missed)
         return self._ready(fetch, list(hits), [offsets[slot] for slot in hits.values()])
 
     def prefetch(

@@ -48,8 +48,8 @@ def _overlap(ring: Ring, row: int, marks: Ints) -> int:
     return common
 
 
-@kernel
-def add_successor_votes(
+@helper
+def _add_successor_votes(
     ring: Ring,
     now: int,
     fresh: int,
@@ -85,3 +85,30 @@ def add_successor_votes(
     _mark(ring, latest, current, 0)
     _mark(ring, latest - 1, previous, 0)
     return total
+
+
+@kernel
+def predict(
+    ring: Ring,
+    now: int,
+    fresh: int,
+    stale: Float32,
+    by_overlap: Rows,
+    by_lag: Floats,
+    marks: IntRows,
+    shares: Floats,
+    shares_vote: Float32,
+    shares_part: Float32,
+    last: Ints,
+    stale_tokens: int,
+    votes: Floats,
+) -> None:
+    """Blend successors' votes with the `shares`. Experts unused for `stale_tokens` are below 0, by age."""
+    for expert in range(len(votes)):
+        votes[expert] = shares[expert] * shares_vote
+    total = _add_successor_votes(ring, now, fresh, stale, by_overlap, by_lag, marks, votes)
+    factor, k = np.float32((1 - shares_part) / (total + shares_vote)), ring.shape[1]
+    for expert in range(len(votes)):
+        overdue = last[expert] - (now + 1 - stale_tokens) * k
+        blended = votes[expert] * factor + shares[expert] * shares_part
+        votes[expert] = overdue / ((now + 1) * k) if overdue < 0 else blended

@@ -11,7 +11,7 @@ from functools import cache
 
 import numpy as np
 
-from coli.compute.cpu.expert_predictor import add_successor_votes, count_tokens
+from coli.compute.cpu.expert_predictor import count_tokens, predict
 from coli.compute.cpu.hits import Log
 from coli.compute.cpu.jit import Floats, IntRows, Rows
 
@@ -103,16 +103,9 @@ class ExpertPredictor:
         shares = self.lately()
         if not self._after_token:
             return shares
-        votes, by_overlap = shares * SHARES_VOTE, _by_overlap(self._ring.shape[1])
-        now, fresh = self._tokens - 1, self._answer_tokens
-        total = add_successor_votes.run(
-            self._ring, now, fresh, EARLIER_ANSWER, by_overlap, BY_LAG, self._marks, votes
-        )
-        votes *= (1 - SHARES_PART) / (total + SHARES_VOTE)
-        votes += shares * SHARES_PART
-        k = self._ring.shape[1]
-        overdue = self._last - (self._tokens - STALE_TOKENS) * k
-        votes[overdue < 0] = overdue[overdue < 0] / (self._tokens * k)
+        votes, weights = np.empty_like(shares), (EARLIER_ANSWER, _by_overlap(self._ring.shape[1]), BY_LAG)
+        successors = self._ring, self._tokens - 1, self._answer_tokens, *weights, self._marks
+        predict.run(*successors, shares, SHARES_VOTE, SHARES_PART, self._last, STALE_TOKENS, votes)
         return votes
 
     def lately(self) -> Floats:
