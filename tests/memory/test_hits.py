@@ -11,6 +11,7 @@ from support import random_tokens, same_bits, watching_experts
 
 import coli
 from coli.compute.cpu.hits import LOGGED_PASSES
+from coli.engine.runner import ForwardPass
 from coli.memory.reader import Reader
 from coli.memory.traffic import Traffic
 from coli.models.base import DraftRequest
@@ -50,6 +51,29 @@ def test_a_decode_step_is_one_native_call_unless_it_misses(container_of, family)
         logits, costs = decoded(engine)
     assert same_bits(logits, expected)
     assert {(calls == 1, misses) for calls, misses in costs} == {(True, 0), (False, 1)}
+
+
+@pytest.mark.parametrize("sequences", [1, 3])
+def test_that_call_includes_the_head(container, sequences):
+    with warmed(container) as engine:
+        runner = engine.runner
+        runner.memory.prefetcher.forced = False
+        parts = [(Sequence(runner.pool), [token]) for token in TOKENS[:sequences]]
+        forward, calls = ForwardPass(runner, parts, with_logits=True), runner.model.executor.native_calls
+        hidden = forward.complete(None)
+        assert runner.model.executor.native_calls == calls + 1
+        assert same_bits(forward.logits, runner.logits(hidden))
+
+
+def test_each_token_of_an_answer_takes_one_native_call(container):
+    def calls(tokens):
+        before = engine.runner.model.executor.native_calls
+        done = list(engine.generate(TOKENS[tokens:][:PROMPT], max_tokens=tokens, min_tokens=tokens))[-1]
+        assert done.stats.generated_tokens == tokens
+        return engine.runner.model.executor.native_calls - before
+
+    with warmed(container, draft=0, prefetch=False) as engine:
+        assert calls(9) - calls(4) == 5
 
 
 def learned(cache):

@@ -67,7 +67,7 @@ class Precision:
     @property
     def kv_value_bytes(self) -> int:
         """The size of one value of the KV cache."""
-        return 2 if self.dense.quantized else 4
+        return 4 if self.dense.bits == 32 else 2
 
     def __str__(self) -> str:
         inputs = ", float inputs" * self.experts.float_inputs

@@ -227,6 +227,21 @@ def test_a_plain_mirror_of_a_fine_tune_is_refused(tmp_path, monkeypatch):
         coli.load(path, mirror=[mirror])
 
 
+def test_a_plain_mirror_under_another_name_is_told_the_right_one(whole, tmp_path):
+    shutil.copy(whole, tmp_path / "renamed.gguf")
+    with pytest.raises(ColiError, match=f"none of its files is named {whole.name}"):
+        coli.load(whole, mirror=[tmp_path])
+
+
+def test_the_kv_cache_is_float16_unless_the_weights_are_float32(tmp_path):
+    def page_bytes(kind):
+        with coli.load(gguf_files.write(tmp_path / f"{kind}.gguf", [kind], layers=1, experts=2)) as engine:
+            return engine.runner.model.page_bytes
+
+    halves = 64 * 2 * 128 * 2  # tokens, keys and values, their width
+    assert [page_bytes(kind) for kind in ("Q8_0", "BF16", "F32")] == [halves, halves, 2 * halves]
+
+
 def test_a_file_that_differs_only_between_the_samples_reuses_neither_mirror_nor_kv(tmp_path, capsys):
     def cached_tokens():
         with coli.load(path, home=tmp_path / "home", save_state=True) as engine:

@@ -125,6 +125,8 @@ def open_plain(store: Store, folder: Path, beat: Heartbeat = lambda: None) -> Pl
     if not stamps:
         if any(folder.glob("*.safetensors")):
             raise stale("it holds another model's files")
+        if any(folder.glob("*.gguf")):
+            raise stale(f"none of its files is named {store.files[0].name}")
         return None
     if isinstance(store, Container) and (folder / MANIFEST).exists():
         try:
