@@ -14,6 +14,7 @@ from numba.core import cgutils
 from coli.compute.cpu.jit import TARGET
 
 LANES, CACHE_LINE = 16, 64
+STREAMED = 16  # the alignment of a non-temporal store, in bytes
 i8, i16, i32, i64, f32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 BYTES, SHORTS = ir.VectorType(i8, 4 * LANES), ir.VectorType(i16, 2 * LANES)
 INTS, FLOATS = ir.VectorType(i32, LANES), ir.VectorType(f32, LANES)
@@ -179,6 +180,11 @@ class Generic:
 
     def store(self, address: ir.Value, value: ir.Value) -> None:
         self.b.store(value, self.b.inttoptr(address, value.type.as_pointer()), align=1)
+
+    def stream(self, address: ir.Value, value: ir.Value) -> None:
+        """A store that bypasses the caches."""
+        store = self.b.store(value, self.b.inttoptr(address, value.type.as_pointer()), align=STREAMED)
+        store.set_metadata("nontemporal", self.b.module.add_metadata([i32(1)]))
 
     def splat(self, scalar: ir.Value) -> ir.Value:
         first = self.b.insert_element(ir.VectorType(scalar.type, LANES)(None), scalar, i32(0))

@@ -13,7 +13,7 @@ import numpy as np
 from llvmlite import ir
 from numpy.typing import NDArray
 
-from coli.compute.cpu.isa import BYTES, CACHE_LINE, INTS, LANES, Generic, filled, i32, i64
+from coli.compute.cpu.isa import BYTES, CACHE_LINE, INTS, LANES, STREAMED, Generic, filled, i32, i64
 from coli.compute.cpu.jit import Bytes, routine
 from coli.compute.encodings import QUADS, TILE
 
@@ -104,8 +104,14 @@ class Transposer:
         thread, without the GIL, and copies only what needs padding.
         """
         (whole, rest), tile_bytes = divmod(len(sources[0]), TILE), blocks * self.moves[0].target_bytes
-        if out.nbytes != (whole + bool(rest)) * tile_bytes or not out.flags.carray:
-            raise ValueError(f"the tiles of {len(sources[0])} rows can't be written to {out.nbytes} bytes")
+        if (
+            out.nbytes != (whole + bool(rest)) * tile_bytes
+            or not out.flags.carray
+            or out.ctypes.data % STREAMED
+        ):
+            raise ValueError(
+                f"the tiles of {len(sources[0])} rows can't be written to these {out.nbytes} bytes"
+            )
         if whole and rest:
             self([rows[:-rest] for rows in sources], blocks, out[:-tile_bytes], sharing)
             return self([rows[-rest:] for rows in sources], blocks, out[-tile_bytes:], sharing)
@@ -134,7 +140,8 @@ class Transposer:
                 target = isa.at(out, b.mul(tile, blocks), self.moves[0].target_bytes)
                 for moves, (start, stride) in zip(self.moves, places, strict=False):
                     rows = isa.at(start, b.mul(tile, i64(TILE)), stride)
-                    _move_tile(isa, moves, rows, stride, blocks, sharing, target)
+                    _move_tile(isa, moves, rows, stride, blocks, sharing, target, len(self.moves) == 1)
+            b.fence("seq_cst")  # or another thread might not see what was streamed
 
         sizes = [moves._replace(vectors=()) for moves in self.moves]
         vectors = [(*v[:2], v.mend and v.mend.__name__) for moves in self.moves for v in moves.vectors]
@@ -157,7 +164,9 @@ def _move_tile(
     blocks: ir.Value,
     sharing: ir.Value,
     out: ir.Value,
+    alone: bool,
 ) -> None:
+    """If these moves `alone` fill the tile, its cache lines needn't be read first."""
     b = isa.b
 
     def step(first: ir.Value, count: int) -> None:
@@ -172,8 +181,11 @@ def _move_tile(
         for vector, lines in zip(own.vectors, shares, strict=True):
             for line in lines.tolist():
                 isa.prefetch(isa.at(ahead, line), 2)
-            isa.prefetch(isa.at(target, vector.start + _WRITE_AHEAD))
-            isa.store(isa.at(target, vector.start), reader.lanes(vector))
+            if alone:
+                isa.stream(isa.at(target, vector.start), reader.lanes(vector))
+            else:
+                isa.prefetch(isa.at(target, vector.start + _WRITE_AHEAD))
+                isa.store(isa.at(target, vector.start), reader.lanes(vector))
 
     together = 1 if moves.shared else -(-_CHUNK // moves.source_bytes)
     isa.cover(blocks, sorted({together, 1}, reverse=True), step)
