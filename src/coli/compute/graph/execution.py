@@ -57,7 +57,7 @@ class Execution:
 
     @property
     def ended(self) -> bool:
-        return self.registers[r.COUNTER] == len(self.tape.nodes)
+        return bool(self.registers[r.COUNTER] == len(self.tape.nodes))
 
     def run(self) -> Node | None:
         """Until the end, or until a node exits. The next call goes on after that one."""
