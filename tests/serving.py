@@ -8,6 +8,7 @@ import socket
 import subprocess
 import threading
 import time
+import weakref
 from contextlib import ExitStack, contextmanager
 
 import anthropic
@@ -165,21 +166,33 @@ class Gate:
         self.layers, self.rows = 0, 0  # that have begun
         self._allowed, self._changed, self.holding = None, threading.Condition(), False
         model, advance = engine.runner.model, Run.advance
+        done = weakref.WeakKeyDictionary()  # each run's layers
 
-        def gated(run, one_layer=False):
+        def gated(run, goes_on, each_layer=False):
+            def before_layer():
+                if done.setdefault(run, 0) < model.config.num_hidden_layers:
+                    self._pass(rows)
+                return True
+
+            def after_layer(layers):
+                assert layers == done[run] + 1
+                done[run] = layers
+                return goes_on(layers) and before_layer()
+
+            if run.execution.tape is not model.tapes[FORWARD]:
+                return advance(run, goes_on, each_layer)
             rows = run.execution.rows
-            if run.execution.tape is not model.tapes[FORWARD] or run.layers == model.config.num_hidden_layers:
-                return advance(run, one_layer)
-            with self._changed:
-                self.holding = self._is_shut()
-                assert self._changed.wait_for(lambda: not self._is_shut(), SECONDS)
-                self.layers, self.rows, self.holding = self.layers + 1, self.rows + rows, False
-            before, ended = run.layers, advance(run, one_layer or rows <= LEAST_CHUNK)
-            assert run.layers == before + 1
-            return ended
+            before_layer()
+            return advance(run, after_layer, each_layer or rows <= LEAST_CHUNK)
 
         monkeypatch.setattr(Run, "advance", gated)
         monkeypatch.setattr("coli.server.worker._GATHERED", 0)  # or the last tokens may wait behind the gate
+
+    def _pass(self, rows):
+        with self._changed:
+            self.holding = self._is_shut()
+            assert self._changed.wait_for(lambda: not self._is_shut(), SECONDS)
+            self.layers, self.rows, self.holding = self.layers + 1, self.rows + rows, False
 
     def _is_shut(self):
         return self._allowed is not None and self.layers >= self._allowed
