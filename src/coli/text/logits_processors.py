@@ -97,11 +97,15 @@ class WithoutCalls:
         return token
 
     def _forbid_signs(self, logits: Floats) -> None:
+        """Unless nothing else is allowed, as where a format's tag must come next."""
+        before = logits.copy()
         logits[self._taken_back] = -np.inf
         for token in np.argsort(logits)[-_LOOKED_AT:].tolist():
             text = self._tokenizer.bytes_of(token).lstrip()
             if _SIGN.match(text) and token not in self._tokenizer.hidden:
                 logits[token] = -np.inf
+        if logits.max() == -np.inf:
+            logits[:] = before
 
     @property
     def _text(self) -> str:
