@@ -17,7 +17,7 @@ PAGE, CTX = 64, 320
 
 
 def words_at(address):
-    return np.ctypeslib.as_array((ctypes.c_int64 * 3).from_address(address))
+    return np.ctypeslib.as_array((ctypes.c_int64 * 3).from_address(int(address)))
 
 
 def states(tokens):

@@ -57,7 +57,7 @@ def test_a_decode_step_is_one_native_call_unless_it_misses(container_of, family)
 def test_that_call_includes_the_head(container, sequences):
     with warmed(container) as engine:
         runner = engine.runner
-        runner.memory.prefetcher.forced = False
+        decoded(engine)  # the first pass finds that the warming has ended
         parts = [(Sequence(runner.pool), [token]) for token in TOKENS[:sequences]]
         forward, calls = ForwardPass(runner, parts, with_logits=True), runner.model.executor.native_calls
         hidden = forward.complete(None)
@@ -73,6 +73,7 @@ def test_each_token_of_an_answer_takes_one_native_call(container):
         return engine.runner.model.executor.native_calls - before
 
     with warmed(container, draft=0, prefetch=False) as engine:
+        decoded(engine)
         assert calls(9) - calls(4) == 5
 
 

@@ -212,7 +212,8 @@ def test_scores_of_a_prompt_that_have_no_room_are_refused_before_the_stream(site
     assert "fewer choices or logprobs" in site.post(COMPLETIONS, scored, 413)["error"]["message"]
 
 
-def test_a_reply_that_outgrows_the_memory_fails_alone(site):
+def test_a_reply_that_outgrows_the_memory_fails_alone(site, monkeypatch):
+    monkeypatch.setattr("coli.server.worker._GATHERED", 0)  # or what arrives depends on the engine's speed
     verbose = asking(CHAT, most=999, logprobs=True, top_logprobs=20, **ENDLESS)
     with site.stream(CHAT, verbose) as chunks:
         assert site.post(CHAT, asking(CHAT, most=50, **ENDLESS))["usage"]["completion_tokens"] == 50

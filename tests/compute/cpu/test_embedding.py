@@ -42,5 +42,5 @@ def test_any_bytes_give_the_same_bits(encoding):
 
 @pytest.mark.parametrize("token", [-1, 20])
 def test_a_token_outside_the_matrix_makes_the_tape_exit(token):
-    with pytest.raises(AssertionError, match="exits for Linear"):
+    with pytest.raises(AssertionError, match="exits for Embed"):
         embedding(F32, 20, 64)[1].alone([3, token])
