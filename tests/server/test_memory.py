@@ -218,7 +218,8 @@ def test_a_reply_that_outgrows_the_memory_fails_alone(site, monkeypatch):
     with site.stream(CHAT, verbose) as chunks:
         assert site.post(CHAT, asking(CHAT, most=50, **ENDLESS))["usage"]["completion_tokens"] == 50
         *output, last = chunks
-    assert len(output) > 50 and last["error"]["code"] == "request_too_large"
+    assert len(output) > 50 and last["error"]["message"].startswith("The reply ")
+    assert last["error"]["code"] in ("request_too_large", "memory_full")  # the other connection has some
 
 
 @pytest.mark.parametrize("route", PROTOCOLS[:3])
