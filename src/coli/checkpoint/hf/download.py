@@ -99,7 +99,12 @@ class Links:
 
         try:
             whole = hf_xet.XetFileInfo(file.xet_hash, file.size)
-            yield from self._xet.download_stream(whole, start=span.start, end=span.stop)
+            lacking = span.size
+            for chunk in self._xet.download_stream(whole, start=span.start, end=span.stop):
+                lacking -= len(chunk)
+                yield chunk
+            if lacking > 0:  # now and then a stream ends before its error has come
+                raise ConnectionError
         except (RuntimeError, ValueError, OSError) as error:
             raise ConnectionError("an error in the Xet transfer") from error  # its own text has signed URLs
 
