@@ -17,12 +17,13 @@ from coli.compute.encodings import ENCODINGS, GGUF_ENCODINGS
 AVX2 = "+avx2,+fma,+f16c"
 LESSER_CPUS = [("generic", "")] + [("haswell", AVX2)] * (issubclass(NATIVE, Avx2) and NATIVE is not Avx2)
 PRINT_ASSEMBLY = """
-from coli.compute.cpu.microkernels import lane_product, kv_product
+from coli.compute.cpu.microkernels import gathered_dots, kv_product, lane_product
 from coli.compute.cpu.tile_product import tile_product
 from coli.compute.encodings import ENCODINGS
 from coli.compute.cpu.isa import NATIVE
 print(NATIVE.name)
-for routine in (*map(tile_product, ENCODINGS.values()), kv_product(2), kv_product(4), lane_product()):
+attention = kv_product(2), kv_product(4), lane_product(), gathered_dots(2)
+for routine in (*map(tile_product, ENCODINGS.values()), *attention):
     print("=====", routine._library.get_asm_str())
 """
 
@@ -58,7 +59,7 @@ def test_the_kernels_pass_their_tests_on_a_lesser_cpu(cpu, features):
 )
 def test_each_set_compiles_to_its_own_instructions(name, cpu, features, dot, register, tmp_path):
     output = python_for(cpu, features, "-c", PRINT_ASSEMBLY, NUMBA_CACHE_DIR=str(tmp_path))
-    chosen, q4, q8, f32, q3, q2, mxfp4, nvfp4, q6, half_state, full_state, lanes = output.split("=====")
+    chosen, q4, q8, f32, q3, q2, mxfp4, nvfp4, q6, half_state, full_state, lanes, dots = output.split("=====")
     assert chosen.strip() == name
 
     def uses(assembly, instruction):
@@ -66,7 +67,7 @@ def test_each_set_compiles_to_its_own_instructions(name, cpu, features, dot, reg
 
     assert all(uses(narrow, dot) and uses(narrow, "vpshufb") for narrow in (q4, q3, q2, mxfp4, nvfp4))
     assert uses(q8, dot) and uses(q6, dot) and uses(f32, "vmulps") and uses(lanes, "vfmadd")
-    assert uses(half_state, "vcvtph2ps") and uses(full_state, "vfmadd")
+    assert uses(half_state, "vcvtph2ps") and uses(full_state, "vfmadd") and uses(dots, "vfmadd")
     assert "vfmadd" not in q4 + q8 + f32 + q3 + q2 + mxfp4 + nvfp4 + q6, "a GPU could not give the same bits"
     assert register == "zmm" or "%zmm" not in output
 

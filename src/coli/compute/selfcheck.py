@@ -74,7 +74,8 @@ def checks_of(tapes: Collection[Tape]) -> list[Check]:
         node.meta.activation for tape in tapes for node in tape.nodes if isinstance(node.meta, ExpertLayer)
     }
     checks = [_CHECKS[operation] for operation in operations if operation in _CHECKS]
-    checks += [partial(_OF_KV[each], size) for each in operations if each in _OF_KV for size in sizes]
+    of_kv = (check for together, check in _OF_KV.items() if set(together) <= set(operations))
+    checks += [partial(check, size) for check in of_kv for size in sizes]
     checks += [partial(check_fused_moe, activation) for activation in used]
     return [*dict.fromkeys(checks), partial(_link, tapes)]
 
@@ -277,6 +278,26 @@ def _check_attention(value_bytes: int) -> None:
 
 
 @cache
+def _check_sparse_attention(value_bytes: int) -> None:
+    rows, heads, dim, tokens, kept = 90, 7, 40, 4, 17
+    q, (k, v) = np.rint(_random(rows, heads, dim)), np.rint(_random(2, rows, 1, dim))  # ties are exact
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        entries, weights = attention_ops.cached("index", v, tokens), q.graph.constant(np.ones(heads))
+        blocks = attention_ops.Blocks(attention_ops.select(entries, kept, lambda: (q, weights)), tokens)
+        return attention_ops.attention("", q, k, v, 1 / 8, blocks=blocks)
+
+    ends = np.arange(rows) | tokens - 1  # of each token's block
+    complete = ends <= np.arange(rows)[:, None]
+    rated = np.einsum("qhd,kd->qhk", q, v[ends.clip(max=rows - 1), 0]).clip(0).sum(1)
+    ranks = np.argsort(np.where(complete, -rated, np.inf), kind="stable").argsort()
+    seen = np.where(complete, ranks < kept * tokens, np.tri(rows, dtype=bool))
+    weights = _softmax(np.where(seen[:, None], np.einsum("qhd,kd->qhk", q, k[:, 0]) / 8, -np.inf))
+    found = _of_rows(attend, q, k, v, value_bytes=value_bytes)
+    _expect("sparse attention", found, np.einsum("qhk,kd->qhd", weights, v[:, 0]))
+
+
+@cache
 def check_expert_predictor() -> None:
     ring = np.array([[0, 1], [2, 3], [0, 0], [0, 0], [0, 0]], np.uint16)
     shares, steps = np.full((1, 4), 0.25, np.float32), np.array([0.5], np.float32)
@@ -395,8 +416,9 @@ _CHECKS: dict[Operation, Check] = {
     history.convolve: _check_convolution,
     delta_rule.delta_rule: _check_delta_rule,
 }
-_OF_KV: dict[Operation, Callable[[int], None]] = {
-    attention.attend: _check_attention,
-    latent_attention.latent_attention: _check_latent_attention,
-    indexer.select: partial(_check_latent_attention, k=53),
+_OF_KV: dict[tuple[Operation, ...], Callable[[int], None]] = {
+    (attention.attend,): _check_attention,
+    (attention.attend, indexer.select): _check_sparse_attention,
+    (latent_attention.latent_attention,): _check_latent_attention,
+    (latent_attention.latent_attention, indexer.select): partial(_check_latent_attention, k=53),
 }

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Self, get_args
 
 from pydantic_core import SchemaValidator, core_schema  # pydantic itself would add 0.1 s to every start
 
-from coli.compute.cpu.attention import MAX_HEAD_DIM
+from coli.compute.cpu.kv_cache import MAX_HEAD_DIM
 from coli.models.keys import changes_arithmetic
 from coli.utils.errors import ColiError
 

@@ -11,8 +11,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from coli.checkpoint.weight_spec import Expert, Heads, LayerSpec, Role, TensorSpec, Vendor, WeightSpec
-from coli.compute.cpu.attention import MAX_HEAD_DIM
 from coli.compute.cpu.jit import Rows
+from coli.compute.cpu.kv_cache import MAX_HEAD_DIM
 from coli.compute.graph.builder import Graph, Tensor
 from coli.compute.graph.ops.attention import Relative, attention
 from coli.compute.graph.ops.experts import gather, normalize, top_k

@@ -13,7 +13,8 @@ from traced import GUARD, NAN_BYTE, Traced
 from transformers.models.gemma2 import modeling_gemma2
 from transformers.models.gpt_oss import modeling_gpt_oss
 
-from coli.compute.cpu.attention import MAX_HEAD_DIM, SEGMENT_PAGES, scratch_bytes
+from coli.compute.cpu.attention import SEGMENT_PAGES, scratch_bytes
+from coli.compute.cpu.kv_cache import MAX_HEAD_DIM
 from coli.compute.cpu.paging import PAGE_TOKENS, SlotMapping, Span
 from coli.compute.cpu.thread_pool import thread_pool
 from coli.compute.graph.execution import Execution

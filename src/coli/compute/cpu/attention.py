@@ -1,12 +1,11 @@
 """Causal attention over keys and values that are kept in pages.
 
-In a page, one layer's head holds its keys as [head_dim, tokens] and then its values as
-[tokens, head_dim], so that neither product sums across lanes. The softmax advances a page at a time.
+The softmax advances a page at a time, or in sparse attention by as many of the selected keys.
 It begins anew with each segment of a few pages, and the segments are merged in order, so that threads can
 share a long context. Both start at fixed positions: a query meets the same operations in any batch.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,8 +14,20 @@ from coli.compute.cpu.history import leave_snapshot
 from coli.compute.cpu.intrinsics import address_of, call, stack, view
 from coli.compute.cpu.isa import LANES
 from coli.compute.cpu.jit import Bytes, Float32, Floats, IntRows, Ints, Rows, helper
+from coli.compute.cpu.kv_cache import (
+    MAX_HEAD_DIM,
+    Cache,
+    Selection,
+    gather,
+    head_bytes,
+    keys_address,
+    padded_dim,
+    seen_before,
+    unseen,
+    write_run,
+)
 from coli.compute.cpu.operation import Category, operation
-from coli.compute.cpu.paging import NEW, PAGE_TOKENS, POSITION, SEQUENCE, page_address, run_end
+from coli.compute.cpu.paging import PAGE_TOKENS, POSITION, SEQUENCE, run_end
 from coli.compute.cpu.thread_pool import THREADS, ceil_div, outnumbers, parallel_for, task
 from coli.compute.cpu.vector import (
     count_from,
@@ -31,28 +42,18 @@ from coli.compute.cpu.vector import (
     where,
 )
 
-MAX_HEAD_DIM = 512
 SEGMENT_PAGES = 8
 MOST_SPLIT_ROWS = 4  # whose segments may go to different threads; each takes memory until they are merged
 ENDLESS = 2**40
 _QUERIES = 32  # queries that share one walk over a head's pages
 _QUERY_VALUES, _SCORES, _TOTALS = _QUERIES * MAX_HEAD_DIM, _QUERIES * PAGE_TOKENS, _QUERIES * LANES
-
-
-class Cache(NamedTuple):
-    """One layer's keys and values, in float16 or float32."""
-
-    slots: IntRows
-    sequences: IntRows
-    offset: int  # within a page; for a window, within the recurrent state
-    ring_pages: int  # a window's; 0 for the sequences' own pages
-    kv_heads: int
-    head_dim: int
-    value_bytes: int
+_ADDRESSES = 2 * PAGE_TOKENS  # of keys, and of their values
 
 
 class Scoring(NamedTuple):
-    routine: int
+    key_routine: int
+    value_routine: int
+    selection: Selection  # of blocks, if the cache has them
     scale: Float32
     soft_cap: Float32  # or 0
     window: int  # how many keys a query sees, its own included
@@ -61,74 +62,6 @@ class Scoring(NamedTuple):
     # features[row, head] · profiles[:, distance] is added to a score, as far as the profiles reach.
     features: Rows  # [rows, heads * n]
     profiles: Rows  # [n, distances]
-
-
-def layer_bytes(kv_heads: int, head_dim: int, value_bytes: int) -> int:
-    """What one layer takes of a page."""
-    return kv_heads * (2 * head_dim + -head_dim % LANES) * PAGE_TOKENS * value_bytes
-
-
-def erase_others(layer: Bytes, head_dim: int, value_bytes: int, tokens: int) -> None:
-    """In one layer's part of a page, zero the slots after the first so many."""
-    heads = layer.reshape(-1, 2 * head_dim + -head_dim % LANES, PAGE_TOKENS * value_bytes)
-    heads[:, :head_dim, tokens * value_bytes :] = 0
-    heads[:, head_dim:].reshape(len(heads), PAGE_TOKENS, -1)[:, tokens:] = 0
-
-
-@helper
-def _padded_dim(cache: Cache) -> int:
-    return ceil_div(cache.head_dim, LANES) * LANES
-
-
-@helper
-def _head_bytes(cache: Cache) -> int:
-    return (cache.head_dim + _padded_dim(cache)) * PAGE_TOKENS * cache.value_bytes
-
-
-@helper
-def _keys(cache: Cache, sequence: int, page: int, head: int) -> int:
-    """Their address. The values follow them."""
-    if cache.ring_pages:
-        start, head = cache.sequences[sequence, NEW], page % cache.ring_pages * cache.kv_heads + head
-    else:
-        start = page_address(cache.sequences[sequence], page)
-    return start + cache.offset + head * _head_bytes(cache)
-
-
-@helper
-def write_row(address: int, value_bytes: int, x: Floats, length: int) -> None:
-    for i in range(0, length, LANES):
-        if value_bytes == 2:
-            store(view(address, length, np.uint16), i, load(x, i))
-        else:
-            store(view(address, length, np.float32), i, load(x, i))
-
-
-@helper
-def _set_column(keys: Any, slot: int, key: Any) -> None:
-    for d in range(len(key)):
-        keys[d * PAGE_TOKENS + slot] = key[d]
-
-
-@task
-def _write_kv(index: int, cache: Cache, runs: IntRows, k: Rows, v: Rows) -> None:
-    run, head = divmod(index, cache.kv_heads)
-    first_row, rows = runs[run]
-    sequence, position = cache.slots[first_row, SEQUENCE], cache.slots[first_row, POSITION]
-    dim, padded, size = cache.head_dim, _padded_dim(cache), cache.value_bytes
-    keys = _keys(cache, sequence, position // PAGE_TOKENS, head)
-    values = keys + dim * PAGE_TOKENS * size
-    key = address_of(stack(MAX_HEAD_DIM, np.float32))
-    for i in range(rows):
-        slot = position % PAGE_TOKENS + i
-        write_row(
-            values + slot * padded * size, size, v[first_row + i][head * dim : (head + 1) * dim], padded
-        )
-        write_row(key, size, k[first_row + i][head * dim : (head + 1) * dim], padded)
-        if size == 2:
-            _set_column(view(keys, dim * PAGE_TOKENS, np.uint16), slot, view(key, dim, np.uint16))
-        else:
-            _set_column(view(keys, dim * PAGE_TOKENS, np.uint32), slot, view(key, dim, np.uint32))
 
 
 @helper
@@ -144,8 +77,14 @@ def _scale(x: Floats, factor: float, out: Floats) -> None:
 
 
 @helper
-def _first_key(scoring: Scoring, position: int) -> int:
-    return min(position, max(scoring.earliest, position + 1 - scoring.window))
+def _own_key(cache: Cache, scoring: Scoring, row: int) -> int:
+    """Its number among those that the row sees."""
+    return cache.slots[row, POSITION] - unseen(cache, scoring.selection, row)
+
+
+@helper
+def _first_key(earliest: int, window: int, position: int) -> int:
+    return min(position, max(earliest, position + 1 - window))
 
 
 @helper
@@ -231,18 +170,20 @@ def _attend_some(
     q: Rows,
     out: Rows,
 ) -> None:
-    dim, padded, size, partials = cache.head_dim, _padded_dim(cache), cache.value_bytes, split.partials
+    dim, padded, size, partials = cache.head_dim, padded_dim(cache), cache.value_bytes, split.partials
     index, part = divmod(index, max(1, split.segments))
     index, block = divmod(index, split.blocks)
     run, kv_head = divmod(index, cache.kv_heads)
     first_row, rows = runs[len(runs) - 1 - run]  # the longest walks start first
-    sequence, position = cache.slots[first_row, SEQUENCE], cache.slots[first_row, POSITION]
+    sequence, position = cache.slots[first_row, SEQUENCE], _own_key(cache, scoring, first_row)
+    earliest = seen_before(cache, scoring.selection, first_row, scoring.earliest)
     sharing = q.shape[1] // (dim * cache.kv_heads)  # query heads to a key head
     segment = ENDLESS if cache.ring_pages else SEGMENT_PAGES
     queries, mixes = stack(_QUERY_VALUES, np.float32), stack(_QUERY_VALUES, np.float32)
     scores, totals = stack(_SCORES, np.float32), stack(_TOTALS, np.float32)
     tops, kept = stack(_QUERIES, np.float32), stack(_TOTALS, np.float32)
     query_rows, columns = stack(_QUERIES, np.int64), stack(_QUERIES, np.int64)
+    gathered, ahead = stack(_ADDRESSES, np.int64), stack(_ADDRESSES, np.int64)
 
     for first in range(block * _QUERIES, rows * sharing, split.blocks * _QUERIES):
         count = min(_QUERIES, rows * sharing - first)
@@ -257,31 +198,41 @@ def _attend_some(
         clear(mixes[: count * padded])
         clear(totals[: count * LANES])
         length = position + query_rows[count - 1] + 1
-        start = _first_key(scoring, position + query_rows[0]) // PAGE_TOKENS
+        start = _first_key(earliest, scoring.window, position + query_rows[0]) // PAGE_TOKENS
         stop = ceil_div(length, PAGE_TOKENS)
         if split.segments:
             start = max(start, (split.first_segment + part) * segment)
             stop = min(stop, (split.first_segment + part + 1) * segment)
+        if cache.block_tokens and start < stop:
+            gather(cache, scoring.selection, first_row, kv_head, start * PAGE_TOKENS, length, ahead)
         for page in range(start, stop):
-            keys = _keys(cache, sequence, page, kv_head)
-            next_keys = _keys(cache, sequence, min(page + 1, stop - 1), kv_head)
-            values = keys + dim * PAGE_TOKENS * size
-            clear(scores[: count * PAGE_TOKENS])
-            a, b = address_of(queries), address_of(scores)
-            call(scoring.routine, (a, 4 * dim, count, keys, dim, PAGE_TOKENS // LANES, b, values))
+            a, b, following = address_of(queries), address_of(scores), min(page + 1, stop - 1)
+            depth = min(PAGE_TOKENS, length - page * PAGE_TOKENS)
+            if cache.block_tokens:
+                gathered, ahead = ahead, gathered
+                gather(cache, scoring.selection, first_row, kv_head, following * PAGE_TOKENS, length, ahead)
+                keys, next_keys = address_of(gathered), address_of(ahead)
+                values = keys + 8 * PAGE_TOKENS
+                call(scoring.key_routine, (a, count, dim, keys, depth, b, values))
+            else:
+                keys = keys_address(cache, sequence, page, kv_head)
+                next_keys = keys_address(cache, sequence, following, kv_head)
+                values = keys + dim * PAGE_TOKENS * size
+                clear(scores[: count * PAGE_TOKENS])
+                call(scoring.key_routine, (a, 4 * dim, count, keys, dim, PAGE_TOKENS // LANES, b, values))
             for i in range(0, count * PAGE_TOKENS if scoring.soft_cap else 0, LANES):
                 store(scores, i, bend(load(scores, i), scoring.soft_cap))
             for i in range(count):
                 distance = position + query_rows[i] - page * PAGE_TOKENS
-                hidden = max(0, _first_key(scoring, position + query_rows[i]) - page * PAGE_TOKENS)
+                hidden = _first_key(earliest, scoring.window, position + query_rows[i]) - page * PAGE_TOKENS
                 own = view(b + 4 * i * PAGE_TOKENS, PAGE_TOKENS, np.float32)
                 if len(by_slot):
                     features = scoring.features[first_row + query_rows[i]][columns[i] // dim * len(by_slot) :]
                     _add_relative(own, features, by_slot, distance)
                 mix, total = mixes[i * padded : (i + 1) * padded], totals[i * LANES :]
-                tops[i] = _weigh(own, hidden, distance + 1, tops[i], total, mix)
-            depth, c = min(PAGE_TOKENS, length - page * PAGE_TOKENS), address_of(mixes)
-            call(scoring.routine, (b, 4 * PAGE_TOKENS, count, values, depth, padded // LANES, c, next_keys))
+                tops[i] = _weigh(own, max(0, hidden), distance + 1, tops[i], total, mix)
+            c, vectors = address_of(mixes), padded // LANES
+            call(scoring.value_routine, (b, 4 * PAGE_TOKENS, count, values, depth, vectors, c, next_keys))
             if page + 1 < stop and (page + 1) % segment:
                 continue
             for i in range(count):
@@ -339,7 +290,7 @@ def _attend_to_runs(
         )
     for row in range(len(q) if len(q) <= MOST_SPLIT_ROWS and outnumbers(pool, tasks) else 0):
         if not cache.ring_pages:  # a window is one segment
-            segments = max(segments, cache.slots[row, POSITION] // (SEGMENT_PAGES * PAGE_TOKENS) + 1)
+            segments = max(segments, _own_key(cache, scoring, row) // (SEGMENT_PAGES * PAGE_TOKENS) + 1)
     blocks = min(blocks, ceil_div(4 * pool[THREADS], tasks))
     kept = view(address_of(scratch), (queries, 2), np.float32)
     at_once = (len(scratch) - 8 * queries) // (4 * queries * (cache.head_dim + 2)) if segments > 1 else 1
@@ -382,9 +333,11 @@ def attend(
             if count and cache.ring_pages and slots[row, SEQUENCE] == slots[row - 1, SEQUENCE]:
                 break
             stop = run_end(slots, row, True)
+            while stop > row + 1 and unseen(cache, scoring.selection, stop - 1):  # it has keys of its own
+                stop = row + 1 if unseen(cache, scoring.selection, row) else stop - 1
             runs[count, 0], runs[count, 1], row, count = row, stop - row, stop, count + 1
-        parallel_for(pool, count * cache.kv_heads, _write_kv(cache, runs, k, v))
+        parallel_for(pool, count * cache.kv_heads, write_run(cache, runs, k, v))
         _attend_to_runs(pool, cache, scoring, by_slot, runs[:count], scratch, q, out)
         for run in range(count if cache.ring_pages else 0):
-            size = cache.ring_pages * cache.kv_heads * _head_bytes(cache)
+            size = cache.ring_pages * cache.kv_heads * head_bytes(cache)
             leave_snapshot(slots[runs[run, 0] + runs[run, 1] - 1], cache.sequences, cache.offset, size)

@@ -2,51 +2,55 @@
 
 import numpy as np
 
-from coli.compute.cpu.attention import clear
-from coli.compute.cpu.intrinsics import address_of, stack, view
+from coli.compute.cpu.intrinsics import address_of, call, stack, view
 from coli.compute.cpu.isa import LANES
-from coli.compute.cpu.jit import Bytes, Ints, Rows, Vectors, helper
-from coli.compute.cpu.latent_attention import (
-    KEY_VALUES,
-    KEYS,
-    LANE_VALUES,
-    SCORES,
-    Entries,
-    Selection,
-    fetch,
-    heads_to_lanes,
-    score,
-    visible,
-)
+from coli.compute.cpu.jit import Bytes, Floats, Ints, Rows, Vectors, helper
+from coli.compute.cpu.kv_cache import Selection
+from coli.compute.cpu.latent_attention import Entries, locate, visible
 from coli.compute.cpu.operation import JUMP, NEXT, Category, operation
+from coli.compute.cpu.paging import PAGE_TOKENS, SEQUENCE
 from coli.compute.cpu.thread_pool import ceil_div, parallel_for, task
-from coli.compute.cpu.vector import lane_sum, load, maximum
+from coli.compute.cpu.vector import load, maximum, splat, store
 
 SCORES_AT_ONCE = 1 << 20  # bounds the memory, unless one row has more
-_SPAN = 16 * KEYS  # entries that a task scores
+_SPAN, _ROWS = 8 * PAGE_TOKENS, 16  # the entries that a task scores, and the rows that share its reads
+_HEADS = 12  # at a time: a multiple of every block of queries
+_ADDRESSES, _DOTS = _SPAN + PAGE_TOKENS, _HEADS * PAGE_TOKENS
+
+
+@helper
+def _score(routine: int, q: Rows, weights: Floats, keys: Ints, out: Floats) -> None:
+    """Up to a page's worth of entries. The addresses of the next ones follow theirs."""
+    dots, table = stack(_DOTS, np.float32), address_of(keys)
+    for first in range(0, len(q), _HEADS):
+        heads, ahead = min(_HEADS, len(q) - first), table + 8 * PAGE_TOKENS
+        call(routine, (address_of(q[first]), heads, q.shape[1], table, len(out), address_of(dots), ahead))
+        for i in range(0, len(out), LANES):
+            total = load(out, i) if first else splat(0)
+            for head in range(heads):
+                total += maximum(load(dots, head * PAGE_TOKENS + i), 0) * weights[first + head]
+            store(out, i, total)
 
 
 @task
 def _score_some(
     index: int, routine: int, entries: Entries, first_row: int, q: Vectors, weights: Rows, k: int, out: Rows
 ) -> None:
-    n, span = divmod(index, ceil_div(out.shape[1], _SPAN))
-    row = first_row + n
-    start, stop = span * _SPAN, min((span + 1) * _SPAN, visible(entries, row))
-    if start >= stop or visible(entries, row) <= k:
-        return
-    queries, keys = stack(LANE_VALUES, np.float32), stack(KEY_VALUES, np.float32)
-    scores = stack(SCORES, np.float32)
-    clear(out[n][start:stop])
-    for head in range(0, q.shape[1], LANES):
-        heads_to_lanes(q[row][head:], 1, queries)
-        for first in range(start, stop, KEYS):
-            count = min(KEYS, stop - first)
-            for i in range(count):
-                fetch(entries, row, first + i, keys, i)
-            score(routine, entries.width, keys, count, queries, scores)
-            for i in range(count):
-                out[n, first + i] += lane_sum(maximum(load(scores, i * LANES), 0) * load(weights[row], head))
+    group, span = divmod(index, ceil_div(out.shape[1], _SPAN))
+    row, end = first_row + group * _ROWS, first_row + min((group + 1) * _ROWS, len(out))
+    start, addresses = span * _SPAN, stack(_ADDRESSES, np.int64)
+    while row < end:
+        stop = row + 1
+        while stop < end and entries.slots[stop, SEQUENCE] == entries.slots[row, SEQUENCE]:
+            stop += 1
+        most = visible(entries, stop - 1)
+        if most > max(start, k):
+            locate(entries, row, start, most, addresses)
+            for first in range(start, min(start + _SPAN, most), PAGE_TOKENS):
+                for each in range(row, stop):
+                    own = out[each - first_row][first : min(first + PAGE_TOKENS, most)]
+                    _score(routine, q[each], weights[each], addresses[first - start :], own)
+        row = stop
 
 
 @helper
@@ -104,5 +108,5 @@ def select(
     for first in range(0, len(q), at_once):
         scores = view(address_of(scratch), (min(at_once, len(q) - first), most), np.float32)
         job = _score_some(routine, entries, first, q, weights, out.shape[1], scores)
-        parallel_for(pool, len(scores) * ceil_div(most, _SPAN), job)
+        parallel_for(pool, ceil_div(len(scores), _ROWS) * ceil_div(most, _SPAN), job)
         parallel_for(pool, len(scores), _choose(entries, first, scores, out))

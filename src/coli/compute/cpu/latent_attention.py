@@ -5,31 +5,26 @@ sum crosses lanes. A query walks its keys in order, a fixed number at a time, al
 As in `attention.py`, it does so in segments, which different threads may take.
 """
 
-from typing import Annotated, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
-from numba import types
-from numpy.typing import NDArray
 
-from coli.compute.cpu.attention import MOST_SPLIT_ROWS, clear, write_row
+from coli.compute.cpu.attention import MOST_SPLIT_ROWS, clear
 from coli.compute.cpu.history import History, earlier
 from coli.compute.cpu.intrinsics import address_of, call, stack, view
 from coli.compute.cpu.isa import LANES
 from coli.compute.cpu.jit import Bytes, Float32, Floats, IntRows, Ints, Rows, Vectors, helper
+from coli.compute.cpu.kv_cache import Selection, write_row
 from coli.compute.cpu.operation import Category, operation
 from coli.compute.cpu.paging import CERTAIN, PAGE_TOKENS, POSITION, SEQUENCE, START, page_address
 from coli.compute.cpu.thread_pool import ceil_div, outnumbers, parallel_for, task
 from coli.compute.cpu.vector import exp, first_lane, load, maximum, splat, store
 
 MAX_WIDTH = 1024
-KEYS = 48  # at a time: a multiple of every block of rows
-SEGMENT = 5 * KEYS
-LANE_VALUES, KEY_VALUES, SCORES = MAX_WIDTH * LANES, KEYS * MAX_WIDTH, KEYS * LANES
-_PARTIAL_VALUES = LANE_VALUES + 2 * LANES
-
-Selection: TypeAlias = Annotated[
-    NDArray[np.int32], types.int32[:, ::1]
-]  # for each row some entries, ascending
+_KEYS = 48  # at a time: a multiple of every block of rows
+SEGMENT = 5 * _KEYS
+_LANE_VALUES, _KEY_VALUES, _SCORES = MAX_WIDTH * LANES, _KEYS * MAX_WIDTH, _KEYS * LANES
+_PARTIAL_VALUES = _LANE_VALUES + 2 * LANES
 
 
 class Entries(NamedTuple):
@@ -76,13 +71,19 @@ def write_entries(entries: Entries, x: Rows) -> None:
 
 
 @helper
-def fetch(entries: Entries, row: int, entry: int, keys: Floats, index: int) -> None:
-    """Put an entry of that row's sequence, as floats, in row `index` of `keys`."""
-    _fetch_from(entries, _address(entries, row, entry), keys, index)
+def locate(entries: Entries, row: int, first: int, stop: int, addresses: Ints) -> None:
+    """Of the entries of that row's sequence from `first` on. Past `stop`, the last one's."""
+    address = 0
+    for i in range(len(addresses)):
+        if first + i < stop:
+            follows = i and ((first + i + 1) * entries.tokens - 1) % PAGE_TOKENS >= entries.tokens
+            size = entries.width * entries.value_bytes
+            address = address + size if follows else _address(entries, row, first + i)
+        addresses[i] = address
 
 
 @helper
-def _fetch_from(entries: Entries, address: int, keys: Floats, index: int) -> None:
+def _fetch(entries: Entries, address: int, keys: Floats, index: int) -> None:
     width = entries.width
     key = keys[index * width : (index + 1) * width]
     for i in range(0, width, LANES):
@@ -93,19 +94,12 @@ def _fetch_from(entries: Entries, address: int, keys: Floats, index: int) -> Non
 
 
 @helper
-def heads_to_lanes(q: Rows, scale: float, lanes: Floats) -> None:
+def _heads_to_lanes(q: Rows, scale: float, lanes: Floats) -> None:
     """Up to 16 heads [heads, width], scaled, as [width, 16]."""
     clear(lanes[: q.shape[1] * LANES])
     for head in range(min(LANES, len(q))):
         for i in range(q.shape[1]):
             lanes[i * LANES + head] = q[head, i] * scale
-
-
-@helper
-def score(routine: int, width: int, keys: Floats, count: int, lanes: Floats, scores: Floats) -> None:
-    """scores[key, head] = keys[key] · lanes[:, head]."""
-    clear(scores[: count * LANES])
-    call(routine, (address_of(keys), 4 * width, 4, count, address_of(lanes), width, address_of(scores)))
 
 
 @helper
@@ -137,8 +131,9 @@ def _conclude(kept: Floats, out: Rows) -> None:
 
 @helper
 def _add_keys(routine: int, width: int, keys: Floats, count: int, queries: Floats, partial: Floats) -> None:
-    scores, mixes, top = stack(SCORES, np.float32), partial[2 * LANES :], load(partial, 0)
-    score(routine, width, keys, count, queries, scores)
+    scores, mixes, top = stack(_SCORES, np.float32), partial[2 * LANES :], load(partial, 0)
+    clear(scores[: count * LANES])
+    call(routine, (address_of(keys), 4 * width, 4, count, address_of(queries), width, address_of(scores)))
     for i in range(count):
         top = maximum(top, load(scores, i * LANES))
     if first_lane(load(partial, 0) < top) < LANES:
@@ -194,18 +189,18 @@ def _attend_some(
     groups, entries = ceil_div(q.shape[1], LANES), keys.entries
     index, part = divmod(task_index, max(1, len(partials) // (len(q) * groups)))
     row, group = len(q) - 1 - index // groups, index % groups  # the longest walks start first
-    queries, fetched = stack(LANE_VALUES, np.float32), stack(KEY_VALUES, np.float32)
+    queries, fetched = stack(_LANE_VALUES, np.float32), stack(_KEY_VALUES, np.float32)
     kept = stack(_PARTIAL_VALUES, np.float32)[: partials.shape[1]]
     partial = partials[task_index] if len(partials) else stack(_PARTIAL_VALUES, np.float32)[: len(kept)]
-    heads_to_lanes(q[row][group * LANES :], scale, queries)
+    _heads_to_lanes(q[row][group * LANES :], scale, queries)
     (oldest, near, length), last = _counts(keys, row), visible(entries, row) - 1
     sparse, part = 0 < keys.selection.shape[1] <= last, first_part + part
 
     _begin(kept, keys.sinks, group)
     for start in range(part * SEGMENT, (part + 1) * SEGMENT if len(partials) else length, SEGMENT):
         _begin(partial, keys.sinks[:0], 0)
-        for first in range(start, min(start + SEGMENT, length), KEYS):
-            count = min(KEYS, length - first)
+        for first in range(start, min(start + SEGMENT, length), _KEYS):
+            count = min(_KEYS, length - first)
             for i in range(count):
                 far = first + i - near
                 if first + i < near:
@@ -214,7 +209,7 @@ def _attend_some(
                     address = _address(
                         entries, row, min(max(keys.selection[row, far], 0), last) if sparse else far
                     )
-                _fetch_from(entries, address, fetched, i)
+                _fetch(entries, address, fetched, i)
             _add_keys(routine, entries.width, fetched, count, queries, partial)
         if not len(partials):
             _merge(kept, partial)

@@ -6,18 +6,19 @@ from typing import NamedTuple
 import numpy as np
 
 from coli.compute.cpu import attention as grouped
-from coli.compute.cpu import indexer
+from coli.compute.cpu import indexer, kv_cache
 from coli.compute.cpu import latent_attention as latent
 from coli.compute.cpu.history import History
 from coli.compute.cpu.isa import NATIVE, Generic
 from coli.compute.cpu.jit import Bytes
 from coli.compute.cpu.latent_attention import MAX_WIDTH, Entries
-from coli.compute.cpu.microkernels import kv_product, lane_product
+from coli.compute.cpu.microkernels import gathered_dots, kv_product, lane_product
 from coli.compute.cpu.paging import PAGE_TOKENS
 from coli.compute.graph.builder import AttentionCost, Counts, Graph, Tensor, fields, graph_of
 from coli.compute.graph.ops.recurrent import history_of, remember
 
 _NO_FLOATS, _NO_ROWS = np.empty(0, np.float32), np.empty((0, 0), np.float32)
+_NO_SELECTION = np.empty((0, 0), np.int32)
 
 
 class Relative(NamedTuple):
@@ -25,6 +26,46 @@ class Relative(NamedTuple):
 
     features: Tensor  # [heads * n]
     profiles: Tensor  # [n, distances]
+
+
+class Blocks(NamedTuple):
+    """Of so many tokens each. A query sees those that `select` gave it, and the unfinished one."""
+
+    selection: Tensor
+    tokens: int
+
+
+def _cache(name: str, k: Tensor, v: Tensor, window: int | None, block_tokens: int) -> kv_cache.Cache:
+    graph, (kv_heads, dim), size = k.graph, k.shape, k.graph.state.value_bytes
+    if k.shape != v.shape or dim > kv_cache.MAX_HEAD_DIM:
+        raise ValueError(f"no kernel attends to {k} and {v}")
+
+    def erase_others(own: Bytes, kept: range) -> None:
+        kv_cache.erase_others(own, dim, size, bool(block_tokens), len(kept))
+
+    page = kv_cache.layer_bytes(kv_heads, dim, size)
+    if window:
+        ring = -(-(window + graph.state.draft_tokens) // PAGE_TOKENS) + 1
+        offset = graph.state.ring(name, page, ring, PAGE_TOKENS)
+    else:
+        ring, graph.uses_pages = 0, True
+        offset = graph.state.in_pages(name, page, erase_others)
+    return fields(
+        kv_cache.Cache,
+        **graph.batch,
+        offset=offset,
+        ring_pages=ring,
+        kv_heads=kv_heads,
+        head_dim=dim,
+        value_bytes=size,
+        block_tokens=block_tokens,
+    )
+
+
+def write_kv(name: str, k: Tensor, v: Tensor, block_tokens: int = 0) -> None:
+    """Without attending, for `attention` of that name without a window, and with blocks of that size."""
+    operands = k.contiguous(), v.contiguous(), k.graph.empty(2, dtype=np.int64)
+    k.graph.add(kv_cache.write_kv, _cache(name, k, v, None, block_tokens), *operands, stateful=True)
 
 
 def attention(
@@ -39,41 +80,29 @@ def attention(
     soft_cap: float | None = None,
     relative: Relative | None = None,
     earliest: int = 0,
+    blocks: Blocks | None = None,
     isa: type[Generic] = NATIVE,
 ) -> Tensor:
     """Causal grouped-query attention, for q [heads, dim] and k and v [kv heads, dim].
 
     A query sees `window` keys, its own included, and none before the position `earliest` but its own. `sinks`
     are one more score for each head, which has no value. `soft_cap` bends the scores towards that limit.
+    With `blocks` it is sparse.
     """
     graph, (heads, dim), kv_heads, size = q.graph, q.shape, k.shape[0], q.graph.state.value_bytes
-    fits = not heads % kv_heads and k.shape == v.shape == (kv_heads, dim) and dim <= grouped.MAX_HEAD_DIM
-    if not fits or (sinks and sinks.size != heads):
+    if heads % kv_heads or k.shape != (kv_heads, dim) or (sinks and sinks.size != heads):
         raise ValueError(f"no kernel attends with {q}, {k}, {v} and the sinks {sinks}")
     if relative and relative.features.size != heads * relative.profiles.shape[0]:
         raise ValueError(f"the features {relative.features} don't fit {q}")
-    page = grouped.layer_bytes(kv_heads, dim, size)
-    if window:
-        ring = -(-(window + graph.state.draft_tokens) // PAGE_TOKENS) + 1
-        offset = graph.state.ring(name, page, ring, PAGE_TOKENS)
-    else:
-        ring, graph.uses_pages = 0, True
-        offset = graph.state.in_pages(
-            name, page, lambda own, kept: grouped.erase_others(own, dim, size, len(kept))
-        )
+    if blocks and (window or relative):
+        raise ValueError("sparse attention knows no distances")
     count, reach = relative.profiles.shape if relative else (0, 0)
-    cache = fields(
-        grouped.Cache,
-        **graph.batch,
-        offset=offset,
-        ring_pages=ring,
-        kv_heads=kv_heads,
-        head_dim=dim,
-        value_bytes=size,
-    )
+    cache = _cache(name, k, v, window, blocks.tokens if blocks else 0)
     scoring = fields(
         grouped.Scoring,
-        routine=lambda: kv_product(size, isa).address,
+        key_routine=lambda: (gathered_dots if blocks else kv_product)(size, isa).address,
+        value_routine=lambda: kv_product(size, isa, bool(blocks)).address,
+        selection=blocks.selection if blocks else _NO_SELECTION,
         scale=scale or dim**-0.5,
         soft_cap=soft_cap or 0,
         window=window or grouped.ENDLESS,
@@ -86,7 +115,9 @@ def attention(
     scratch = graph.empty(grouped.scratch_bytes(heads, dim), dtype=np.uint8, by_row=False)
     inputs, out = (q.contiguous(), k.contiguous(), v.contiguous()), graph.empty(heads, dim)
     graph.add(grouped.attend, cache, scoring, *inputs, runs, by_slot, scratch, out, stateful=True)
-    _count(graph, lambda tokens: tokens.clip(0, window), 2 * heads * dim, page // PAGE_TOKENS)
+    most = blocks.selection.size * blocks.tokens if blocks else window
+    token_bytes = kv_cache.layer_bytes(kv_heads, dim, size) // PAGE_TOKENS
+    _count(graph, lambda tokens: tokens.clip(0, most), 2 * heads * dim, token_bytes)
     return out
 
 
@@ -131,7 +162,7 @@ def select(
             raise ValueError(f"the queries {q} don't fit the weights {weights} and keys of {entries.width}")
         scratch, out = graph.empty(4 * scores, dtype=np.uint8, by_row=False), graph.empty(k, dtype=np.int32)
         operands = entries, q.contiguous(), weights.contiguous(), scratch, out
-        graph.add(indexer.select, lambda: lane_product(isa).address, *operands)
+        graph.add(indexer.select, lambda: gathered_dots(entries.value_bytes, isa).address, *operands)
     _count(
         graph,
         lambda n: n / entries.tokens * (n > k * entries.tokens),
@@ -189,7 +220,7 @@ def latent_attention(
         if window
         else latent.Visibility(0, 0, 0)
     )
-    chosen = selection or np.empty((0, 0), np.int32)
+    chosen = selection or _NO_SELECTION
     keys = fields(
         latent.Keys, entries=entries, selection=chosen, recent=recent, window=seen, sinks=sinks or _NO_FLOATS
     )
