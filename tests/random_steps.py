@@ -306,15 +306,16 @@ def delta_rule(g):
     name = next(g.names)
 
     def function(q, k, v, rate):
-        steps = rowwise.rms_norm(k, 8, 0.1) * 0.3, v, rowwise.sigmoid(k), rowwise.sigmoid(rate)
-        return recurrent.delta_rule(name, q[None], rowwise.concat(*steps))[0]
+        decays, rate = rowwise.sigmoid(k), rowwise.sigmoid(rate)
+        return recurrent.delta_rule(name, q[None], k[None], v[None], decays, rate)[0]
 
     def reference(q, k, v, rate):
         matrix, out = np.zeros((8, 8)), np.zeros_like(q)
-        for row, (key, decay) in enumerate(zip(unit(k) * 0.3, sigmoid(k), strict=True)):
+        queries, keys = (x / np.sqrt((x**2).sum(1, keepdims=True) + 1e-6) for x in (q, k))
+        for row, (key, decay) in enumerate(zip(keys, sigmoid(k), strict=True)):
             matrix *= decay[:, None]
             matrix += sigmoid(rate[row]) * np.outer(key, v[row] - key @ matrix)
-            out[row] = q[row] @ matrix
+            out[row] = queries[row] @ matrix / 8**0.5
         return out
 
     g.close(function, reference, g.shaped(8), g.shaped(8), g.shaped(8), g.shaped(1))

@@ -39,7 +39,8 @@ def filled(pool, count, state_bytes=0):
 def recurrent_tape():
     graph = Graph(StateLayout(draft_tokens=MOST_DRAFT_TOKENS))
     steps = convolve("steps", graph.input(STEP), graph.constant(np.full((STEP, 1, 3), 0.3)))
-    return lower(graph, delta_rule("memory", steps[: HEADS * DIM].reshape(HEADS, DIM), steps))
+    k, v, decays = steps[: 3 * HEADS * DIM].reshape(3, HEADS, DIM)
+    return lower(graph, delta_rule("memory", v, k, v, decays, steps[3 * HEADS * DIM :]))
 
 
 def outputs(sequence, tokens, draft_tokens=0, ubatch_rows=512, ending=Batch.commit):

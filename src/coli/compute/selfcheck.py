@@ -388,13 +388,14 @@ def _check_convolution() -> None:
 
 @cache
 def _check_delta_rule() -> None:
-    (q, k, v, decays), rates = _random(4, 5, 20) / 3, abs(_random(5, 1))
-    matrix, expected = np.zeros((20, 20)), []
-    for t in range(5):
-        matrix *= decays[t][:, None]
-        matrix += rates[t] * np.outer(k[t], v[t] - np.einsum("k,kv->v", k[t], matrix))
-        expected.append(np.einsum("k,kv->v", q[t], matrix))
-    found = _of_rows(partial(recurrent.delta_rule, ""), q[:, None], np.hstack([k, v, decays, rates]))
+    (q, k, v, decays), rates = _random(4, 11, 1, 20), np.exp(-abs(_random(11, 1)))
+    matrix, expected, decays = np.zeros((20, 20)), [], np.exp(-abs(decays))
+    for t in range(11):
+        query, key = (x[t, 0] / np.linalg.norm(x[t, 0]) for x in (q, k))
+        matrix *= decays[t].T
+        matrix += rates[t] * np.outer(key, v[t, 0] - np.einsum("k,kv->v", key, matrix))
+        expected.append(np.einsum("k,kv->v", query, matrix) / 20**0.5)
+    found = _of_rows(partial(recurrent.delta_rule, ""), q, k, v, decays, rates)
     _expect("the delta rule", found[:, 0], np.array(expected))
 
 

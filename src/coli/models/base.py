@@ -64,9 +64,9 @@ class Model(ABC, Generic[C]):
 
     # What every family provides, or may change.
 
-    @staticmethod
+    @classmethod
     @abstractmethod
-    def tensors(config: C) -> WeightSpec: ...
+    def tensors(cls, config: C) -> WeightSpec: ...
 
     def embed(self, graph: Graph) -> Residual:
         return self.embedded(graph)
@@ -162,8 +162,9 @@ class Model(ABC, Generic[C]):
     def run(self, name: str, spans: list[Rowspan], *inputs: Rows) -> Rows:
         """One of the MTP head's graphs. The sequences don't change."""
         rows = ((sequence, Span(tokens, start, sequence.pages)) for sequence, start, tokens in spans)
-        batch = Batch(rows, self.state.recurrent_bytes)
-        output = self.executor.run(self.tapes[name], batch.slots, *map(np.ascontiguousarray, inputs))
+        tape = self.tapes[name]
+        batch = Batch(rows, self.state.recurrent_bytes if tape.graph.uses_recurrent_state else 0)
+        output = self.executor.run(tape, batch.slots, *map(np.ascontiguousarray, inputs))
         batch.keep_as_draft()
         return output
 

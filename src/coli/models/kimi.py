@@ -7,16 +7,14 @@ work in a narrower space than the layers.
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import numpy as np
-
 from coli.checkpoint.weight_spec import MXFP4, LayerSpec, Role, TensorSpec, Vendor, WeightSpec
 from coli.compute.cpu.activations import Activation, situ
-from coli.compute.cpu.attention import MAX_HEAD_DIM
+from coli.compute.cpu.delta_rule import MAX_DIM
 from coli.compute.cpu.latent_attention import MAX_WIDTH
 from coli.compute.graph.builder import Graph, Tensor
 from coli.compute.graph.ops.attention import cached
 from coli.compute.graph.ops.recurrent import convolve, delta_rule
-from coli.compute.graph.ops.rowwise import concat, exp, rms_norm, sigmoid, silu, softmax
+from coli.compute.graph.ops.rowwise import concat, exp, rms_norm, sigmoid, softmax
 from coli.compute.graph.ops.streams import alignments, blend
 from coli.models.base import Model, Routing
 from coli.models.config import LatentConfig, MayBeZero, Negative, bad_config, nested
@@ -25,7 +23,7 @@ from coli.models.tensors import NUMBERED, Scope, latent_attention_tensors
 from coli.models.weights import Layer
 
 Sums = list[Tensor]  # the embedding, each finished block's sum, and the sum that is growing
-INNER_EPS = 1e-6  # of the latents' norms, as in Moonshot's code, and of the lengths of queries and keys
+INNER_EPS = 1e-6  # of the latents' norms, as in Moonshot's code
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,10 +92,8 @@ class KimiConfig(LatentConfig):
         self.check_routing(self.num_experts)
         if self.first_k_dense_replace >= self.num_hidden_layers:
             raise bad_config("has no layer with experts")
-        if self.head_dim > MAX_HEAD_DIM or self.kv_lora_rank + self.qk_rope_head_dim > MAX_WIDTH:
-            raise bad_config(
-                f"has heads of over {MAX_HEAD_DIM} values or latents of over {MAX_WIDTH}, the limits"
-            )
+        if self.head_dim > MAX_DIM or self.kv_lora_rank + self.qk_rope_head_dim > MAX_WIDTH:
+            raise bad_config(f"has heads of over {MAX_DIM} values or latents of over {MAX_WIDTH}, the limits")
 
 
 class Kimi(Model[KimiConfig]):
@@ -162,17 +158,14 @@ class Kimi(Model[KimiConfig]):
         """Kimi Delta Attention."""
         heads, dim = self.config.num_heads, self.config.head_dim
         q, k, v, decay, rate = w.q(h), w.k(h), w.v(h), w.decay_a(h), w.rate(h)
-        unit = np.full(dim, dim**-0.5, np.float32)  # with this weight, an RMS norm gives length 1
-        q = rms_norm(
-            silu(convolve(f"{w.name} q", q, w.q_taps)), w.graph.constant(unit * unit), INNER_EPS / dim
+        q, k, v = (
+            convolve(f"{w.name} {key}", x, getattr(w, f"{key}_taps"), silu=True).reshape(heads, dim)
+            for key, x in zip("qkv", (q, k, v), strict=True)
         )
-        k = rms_norm(silu(convolve(f"{w.name} k", k, w.k_taps)), w.graph.constant(unit), INNER_EPS / dim)
-        v = silu(convolve(f"{w.name} v", v, w.v_taps))
         steepness = exp(w.log_steepness[:heads])[:, None]
         forgetting = sigmoid(steepness * (w.decay_b(decay) + w.decay_bias).reshape(heads, dim))
-        decays = exp(self.config.gate_lower_bound * forgetting).reshape(-1)
-        steps = concat(k, v, decays, sigmoid(rate))
-        return self.norm(delta_rule(w.name, q.reshape(heads, dim), steps), w.o_norm)
+        decays = exp(self.config.gate_lower_bound * forgetting)
+        return self.norm(delta_rule(w.name, q, k, v, decays, sigmoid(rate)), w.o_norm)
 
     def attention(self, w: Layer, h: Tensor) -> Tensor:
         config, rank = self.config, self.config.kv_lora_rank

@@ -13,7 +13,7 @@ from traced import Traced, of_rows
 from transformers.models.kimi_linear.modeling_kimi_linear import recurrent_kimi_delta_attention
 
 from coli.compute.cpu import activations
-from coli.compute.cpu.delta_rule import state_bytes
+from coli.compute.cpu.delta_rule import Heads, state_bytes
 from coli.compute.cpu.thread_pool import thread_pool
 from coli.compute.graph.ops import recurrent, streams
 from coli.compute.graph.ops.attention import Window, latent_attention
@@ -22,19 +22,32 @@ from coli.compute.graph.ops.rowwise import gated, softplus, sqrt
 WIDE = np.concatenate([np.geomspace(1e-6, 60, 500), -np.geomspace(1e-6, 60, 500)]).astype(np.float32)[None]
 
 
-@settings(max_examples=20)
-@given(st.integers(1, 3), st.integers(1, 70), st.integers(2, 40), st.data())
-def test_the_delta_rule_matches_transformers_and_any_chunking(heads, dim, length, data):
-    generator = torch.Generator().manual_seed(length)
-    q, k, v, fading = torch.randn(4, 1, length, heads, dim, generator=generator)
-    k, fading, rates = (
-        k / k.norm(dim=-1, keepdim=True),
-        -fading.abs(),
-        torch.rand(1, length, heads, generator=generator),
+@settings(max_examples=30)
+@given(
+    st.integers(1, 3),
+    st.integers(1, 3),
+    st.integers(1, 70),
+    st.integers(1, 70),
+    st.integers(2, 40),
+    st.data(),
+)
+def test_the_delta_rule_matches_transformers_and_any_chunking(heads, sharing, dim, value_dim, length, data):
+    generator, (tiled, by_channel) = (
+        torch.Generator().manual_seed(length),
+        data.draw(st.tuples(*[st.booleans()] * 2)),
     )
-    expected, _ = recurrent_kimi_delta_attention(q, k, v, fading, rates, None, False)
-    steps = np.hstack([x.reshape(length, -1) for x in (k, v, fading.exp(), rates)])
-    traced = Traced(partial(recurrent.delta_rule, "rule"), q[0] / dim**0.5, steps, draft_tokens=length)
+    q, k = torch.randn(2, 1, length, heads, dim, generator=generator)
+    v, fading = (
+        torch.randn(1, length, heads * sharing, n, generator=generator)
+        for n in (value_dim, dim if by_channel else 1)
+    )
+    fading, rates = -(fading**4), torch.rand(1, length, heads * sharing, generator=generator)
+    shared = (x.repeat(1, 1, sharing, 1) if tiled else x.repeat_interleave(sharing, 2) for x in (q, k))
+    expected, _ = recurrent_kimi_delta_attention(
+        *shared, v, fading.expand(-1, -1, -1, dim), rates, None, False, True
+    )
+    rule = partial(recurrent.delta_rule, "rule", tiled=tiled)
+    traced = Traced(rule, q[0], k[0], v[0], fading[0].exp(), rates[0], draft_tokens=length)
     at_once, in_two = traced.sequence(), traced.sequence()
     thread_pool.use(1)
     (whole,) = traced.forward((at_once, traced.tokens))
@@ -44,9 +57,26 @@ def test_the_delta_rule_matches_transformers_and_any_chunking(heads, dim, length
     cut = data.draw(st.integers(1, length - 1))
     (first,) = traced.forward((in_two, range(cut), {"draft_tokens": data.draw(st.integers(0, cut))}))
     (rest,) = traced.forward((in_two, range(cut, length)))
-    matrices = slice(traced.graph.state.recurrent("rule", state_bytes(heads, dim)), None)
+    matrices = slice(
+        traced.graph.state.recurrent("rule", state_bytes(Heads(heads, dim, *v.shape[2:], tiled))), None
+    )
     assert same_bits(np.vstack([first, rest]), whole)
     assert same_bits(in_two.recurrent[matrices], at_once.recurrent[matrices])
+
+
+@pytest.mark.parametrize(("channels", "taps", "dilation"), [(5, 1, 1), (1100, 4, 3), (70, 90, 1)])
+def test_a_dilated_convolution_matches_torch(channels, taps, dilation):
+    generator = torch.Generator().manual_seed(0)
+    x, weights = (
+        torch.randn(100, channels, generator=generator),
+        torch.randn(channels, 1, taps, generator=generator),
+    )
+    padded = torch.nn.functional.pad(x.T, ((taps - 1) * dilation, 0))
+    expected = torch.nn.functional.silu(torch.conv1d(padded, weights, dilation=dilation, groups=channels)).T
+    found = of_rows(
+        lambda x: recurrent.convolve("", x, x.graph.constant(weights.numpy()), dilation, silu=True), x
+    )
+    assert_allclose(found, expected, atol=3e-5)
 
 
 def test_functions_keep_their_relative_precision_from_tiny_to_huge():

@@ -7,7 +7,7 @@ from traced import Traced
 
 from coli.compute.graph.ops import recurrent
 from coli.compute.graph.ops.attention import Window, attention, cached, latent_attention, select
-from coli.compute.graph.ops.rowwise import concat, sigmoid
+from coli.compute.graph.ops.rowwise import sigmoid
 from coli.compute.graph.state import StateLayout
 
 
@@ -51,13 +51,15 @@ RECURRENT = {
     "convolve": lambda x: recurrent.convolve("", x, x.graph.constant(rows(x.size, 1, 4))),
     "pool": lambda x: recurrent.softmax_pool("", x[:2], x.graph.constant(rows(5, 20)), 20),
     "overlapping pool": lambda x: recurrent.softmax_pool("", x[:2], x.graph.constant(rows(4, 20)), 10),
-    "delta rule": lambda x: recurrent.delta_rule(
-        "", x[:1], concat(x[1] * 0.2, x[2], sigmoid(x[3]), sigmoid(x[0, :1]))
+    "dilated": lambda x: recurrent.convolve("", x, x.graph.constant(rows(x.size, 1, 4)), 3, silu=True),
+    "delta rule": lambda x: recurrent.delta_rule("", x[:1], x[1:2], x[2:3], sigmoid(x[3]), sigmoid(x[0, :1])),
+    "delta net": lambda x: recurrent.delta_rule(
+        "", x[:1], x[1:2], x[2:], sigmoid(x[3, :2]), sigmoid(x[0, :2])
     ),
 }
 
 
-@pytest.mark.parametrize("draft_tokens", [0, 1, 4])
+@pytest.mark.parametrize("draft_tokens", [0, 1, 4, 19])
 @pytest.mark.parametrize("name", RECURRENT)
 def test_recurrent_state(name, draft_tokens):
     traced = Traced(RECURRENT[name], rows(100, 4, 20), seed=draft_tokens, draft_tokens=draft_tokens)

@@ -113,16 +113,16 @@ def test_the_costs_of_sparse_latent_attention():
 def test_the_costs_of_recurrent_state_do_not_grow():
     def layer(x):
         x = recurrent.convolve("conv", x, x.graph.constant(np.ones((112, 1, 4))))
-        return recurrent.delta_rule("rule", x[:32].reshape(2, 16), x[:98])
+        return recurrent.delta_rule("rule", *x[:96].reshape(3, 2, 16), x[96:98], x[98:100])
 
     tape, matrices = (
         tape_of(layer, 112, draft_tokens=8),
         64 + 2 * 16 * 16 * 4,
     )  # after a line for their length
     assert tape.graph.state.page_bytes == 0
-    assert tape.graph.state.recurrent_bytes == (3 + 8) * 112 * 4 + 8 * 98 * 4 + matrices
+    assert tape.graph.state.recurrent_bytes == (3 + 8) * 112 * 4 + (7 + 8) * 66 * 4 + 8 + matrices
     assert tape.attention_bytes(TOKENS).tolist() == [matrices] * 3
-    assert tape.attention_products(TOKENS).tolist() == [5 * 2 * 16 * 16] * 3
+    assert tape.attention_products(TOKENS).tolist() == [3 * 2 * 16 * 16] * 3
 
 
 def test_matrices_and_experts_are_listed_for_each_use_unless_they_may_be_skipped():

@@ -16,7 +16,8 @@ from coli.compute.cpu.paging import NEW, OLD, POSITION, SEQUENCE, SNAPSHOT, STAR
 from coli.compute.cpu.thread_pool import ceil_div, parallel_for, task
 from coli.compute.cpu.vector import Vector, exp, load, maximum, splat, store
 
-_CHANNELS = 1024  # of a convolution, for each task
+MOST_TAPS = 256
+_CHANNELS, _WEIGHTS = 1024, MOST_TAPS * LANES  # the most of a convolution that a task takes
 
 
 class History(NamedTuple):
@@ -96,23 +97,34 @@ def previous(history: History, out: Rows) -> None:
 
 
 @task
-def _convolve_part(index: int, history: History, weights: Floats, out: Rows) -> None:
-    taps, first = len(weights) // out.shape[1], index * _CHANNELS
-    stop = min(first + _CHANNELS, out.shape[1])
-    own = stack(_CHANNELS, np.float32)[: stop - first]
+def _convolve_part(
+    index: int, size: int, history: History, weights: Floats, dilation: int, silu: int, out: Rows
+) -> None:
+    taps, first = len(weights) // out.shape[1], index * size
+    count = min(size, out.shape[1] - first)
+    by_tap = view(address_of(stack(_WEIGHTS, np.float32)), (taps, count), np.float32)
+    inputs = stack(MOST_TAPS, np.int64)
     for tap in range(taps):
-        for channel in range(first, stop):
-            own[channel - first] = weights[channel * taps + tap]
-        for row in range(len(out)):
-            inputs, result = earlier_floats(history, row, taps - 1 - tap)[first:stop], out[row][first:stop]
-            for i in range(0, len(own), LANES):
-                store(result, i, (load(result, i) if tap else splat(0)) + load(inputs, i) * load(own, i))
+        for channel in range(count):
+            by_tap[tap, channel] = weights[(first + channel) * taps + tap]
+    for row in range(len(out)):
+        for tap in range(taps):
+            inputs[tap] = earlier(history, row, (taps - 1 - tap) * dilation) + 4 * first
+        result = out[row][first : first + count]
+        for i in range(0, count, LANES):
+            total = splat(0)
+            for tap in range(taps):
+                total += load(view(inputs[tap], count, np.float32), i) * load(by_tap[tap], i)
+            store(result, i, total / (1 + exp(0 - total)) if silu else total)
 
 
 @operation()
-def convolve(pool: Ints, history: History, weights: Floats, out: Rows) -> None:
+def convolve(pool: Ints, history: History, weights: Floats, dilation: int, silu: int, out: Rows) -> None:
     """Each channel with its own weights [channels, taps], the last of which is for the row itself."""
-    parallel_for(pool, ceil_div(out.shape[1], _CHANNELS), _convolve_part(history, weights, out))
+    size = min(_CHANNELS, _WEIGHTS // (len(weights) // out.shape[1]) // LANES * LANES)
+    parallel_for(
+        pool, ceil_div(out.shape[1], size), _convolve_part(size, history, weights, dilation, silu, out)
+    )
 
 
 @helper

@@ -18,7 +18,7 @@ HALVES, NEIGHBOURS, UNDO_NEIGHBOURS = range(3)
 
 
 @task
-def _norm_some(index: int, size: int, x: Rows, weight: Floats, eps: float, out: Rows) -> None:
+def _norm_some(index: int, size: int, x: Rows, weight: Floats, offset: float, eps: float, out: Rows) -> None:
     for row in range(index * size, min((index + 1) * size, len(x))):
         for first in range(0, x.shape[1], len(weight)):
             head, result, squares = x[row][first:][: len(weight)], out[row][first:][: len(weight)], splat(0)
@@ -27,14 +27,14 @@ def _norm_some(index: int, size: int, x: Rows, weight: Floats, eps: float, out: 
                 squares += values * values
             factor = np.float32(1) / np.sqrt(lane_sum(squares) / np.float32(len(weight)) + eps)
             for i in range(0, len(weight), LANES):
-                store(result, i, load(head, i) * factor * load(weight, i))
+                store(result, i, load(head, i) * factor * (load(weight, i) + offset))
 
 
 @operation()
-def rms_norm(pool: Ints, x: Rows, weight: Floats, eps: Float32, out: Rows) -> None:
+def rms_norm(pool: Ints, x: Rows, weight: Floats, offset: Float32, eps: Float32, out: Rows) -> None:
     """Each len(weight) values by themselves."""
     size = task_size(pool, len(x), LEAST_ROWS)
-    parallel_for(pool, ceil_div(len(x), size), _norm_some(size, x, weight, eps, out))
+    parallel_for(pool, ceil_div(len(x), size), _norm_some(size, x, weight, offset, eps, out))
 
 
 @operation()

@@ -116,6 +116,12 @@ def minimum(isa: Generic, a: ir.Value, b: ir.Value) -> ir.Value:
 
 
 @_function()
+def multiply_add(isa: Generic, a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
+    """The one exception: it is rounded once, where the CPU can."""
+    return isa.multiply_add(a, b, total)
+
+
+@_function()
 def absolute(isa: Generic, x: ir.Value) -> ir.Value:
     return isa.call("llvm.fabs.v16f32", FLOATS, x)
 

@@ -68,6 +68,7 @@ class Graph:
     state: StateLayout = field(default_factory=StateLayout)
     together: int = 1  # rows that no micro-batch may part
     uses_pages: bool = False
+    uses_recurrent_state: bool = False
     nodes: list[Node] = field(default_factory=list)
     registers: dict[Hashable, Register] = field(default_factory=dict)
     inputs: list["Tensor"] = field(default_factory=list)
@@ -82,6 +83,11 @@ class Graph:
     def register(self, key: Hashable) -> Register:
         """Whoever runs the tape knows by the key what to put there."""
         return self.registers.setdefault(key, Register(interpreter.FREE + len(self.registers)))
+
+    def ring(self, name: str, row_bytes: int, capacity: int, tokens: int = 1) -> int:
+        """The offset of one in the recurrent state."""
+        self.uses_recurrent_state = True
+        return self.state.ring(name, row_bytes, capacity, tokens)
 
     def input(self, *shape: int) -> "Tensor":
         base = (interpreter.INPUT, interpreter.OTHER_INPUT)[len(self.inputs)]

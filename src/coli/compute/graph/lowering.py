@@ -39,7 +39,7 @@ def lower(graph: Graph, output: Tensor | None = None) -> Tape:
         output = output.contiguous() if output.buffer.base is None else output.astype(output.dtype)
         output.buffer.base = interpreter.OUTPUT
     nodes, narrowed = _dropping_unwanted_rows(graph, fuse(graph.nodes, output))
-    if graph.state.recurrent_bytes and any(graph.slots in tensors_in(node.operands) for node in nodes):
+    if graph.uses_recurrent_state:
         nodes.insert(0, Node(history.catch_up, [graph.sequences, graph.state.rings], whole=True))
     nodes, loops = _looped(nodes)
     lives = _lives(nodes)

@@ -46,7 +46,7 @@ def _cache(name: str, k: Tensor, v: Tensor, window: int | None, block_tokens: in
     page = kv_cache.layer_bytes(kv_heads, dim, size)
     if window:
         ring = -(-(window + graph.state.draft_tokens) // PAGE_TOKENS) + 1
-        offset = graph.state.ring(name, page, ring, PAGE_TOKENS)
+        offset = graph.ring(name, page, ring, PAGE_TOKENS)
     else:
         ring, graph.uses_pages = 0, True
         offset = graph.state.in_pages(name, page, erase_others)

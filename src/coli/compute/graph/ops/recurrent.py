@@ -4,8 +4,8 @@ import numpy as np
 
 from coli.compute.cpu import delta_rule as rule
 from coli.compute.cpu import history
-from coli.compute.cpu.attention import MAX_HEAD_DIM
 from coli.compute.cpu.history import History
+from coli.compute.cpu.microkernels import kv_product
 from coli.compute.graph.builder import AttentionCost, Graph, Tensor, fields, graph_of
 
 
@@ -16,7 +16,7 @@ def history_of(name: str, x: Tensor, length: int) -> History:
 
 def _history(name: str, graph: Graph, new_rows: Tensor | int, row_bytes: int, length: int) -> History:
     capacity = max(1, length + graph.state.draft_tokens)
-    offset = graph.state.ring(name, row_bytes, capacity)
+    offset = graph.ring(name, row_bytes, capacity)
     return fields(
         History, **graph.batch, new_rows=new_rows, offset=offset, row_bytes=row_bytes, capacity=capacity
     )
@@ -45,12 +45,12 @@ def keep(name: str, x: Tensor) -> None:
     remember(history_of(name, x.contiguous(), 1))
 
 
-def convolve(name: str, x: Tensor, weights: Tensor) -> Tensor:
-    """A causal convolution of each channel with its own weights [channels, 1, taps]."""
-    if weights.shape[:-1] != (x.size, 1):
+def convolve(name: str, x: Tensor, weights: Tensor, dilation: int = 1, silu: bool = False) -> Tensor:
+    """A causal convolution of each channel with its own weights [channels, 1, taps], and perhaps a SiLU."""
+    if weights.shape[:-1] != (x.size, 1) or weights.shape[-1] > history.MOST_TAPS:
         raise ValueError(f"the weights {weights} don't fit {x}")
-    rows, out = history_of(name, x.contiguous(), weights.shape[-1] - 1), x.graph.empty(*x.shape)
-    x.graph.add(history.convolve, rows, weights, out)
+    rows, out = history_of(name, x.contiguous(), (weights.shape[-1] - 1) * dilation), x.graph.empty(*x.shape)
+    x.graph.add(history.convolve, rows, weights, dilation, int(silu), out)
     remember(rows)
     return out
 
@@ -69,15 +69,27 @@ def softmax_pool(name: str, values_and_logits: Tensor, biases: Tensor, width: in
     return out
 
 
-def delta_rule(name: str, q: Tensor, steps: Tensor) -> Tensor:
-    """For q [heads, dim]. `steps` are keys, values and decays like q, and then a rate for each head."""
-    graph, (heads, dim) = q.graph, q.shape
-    if steps.size != heads * (3 * dim + 1) or dim > MAX_HEAD_DIM:
-        raise ValueError(f"the steps {steps} don't fit the queries {q}")
-    rows, size = history_of(f"{name} steps", steps.contiguous(), 0), rule.state_bytes(heads, dim)
-    offset = graph.state.recurrent(name, size)
-    runs, out = graph.empty(2, dtype=np.int64), graph.empty(heads, dim)
-    graph.add(rule.delta_rule, rows, offset, dim, runs, q.contiguous(), out, stateful=True)
-    remember(rows)
-    graph.attention_costs.append(AttentionCost(lambda n: 0 * n + 5 * heads * dim**2, lambda n: 0 * n + size))
+def delta_rule(
+    name: str, q: Tensor, k: Tensor, v: Tensor, decays: Tensor, rates: Tensor, tiled: bool = False
+) -> Tensor:
+    """For q and k [key heads, dim], which get the lengths dim**-0.5 and 1, and v [value heads, any dim].
+
+    Each value head has a rate, and one decay or one for each key channel. Neighbouring value heads share a
+    key head, unless they are `tiled`: then they take the key heads in turn.
+    """
+    graph, heads = q.graph, rule.Heads(*k.shape, *v.shape, int(tiled))  # type: ignore[call-arg]
+    fits = q.shape == k.shape and not heads.values % heads.keys and rates.size == heads.values
+    fits &= decays.size in (heads.values, heads.values * heads.key_dim)
+    if not fits or max(heads.key_dim, heads.value_dim) > rule.MAX_DIM:
+        raise ValueError(f"no kernel takes {q}, {k} and {v} with the decays {decays} and the rates {rates}")
+    dense = (x if x.is_dense and x.buffer.by_row else x.contiguous() for x in (q, k, v, decays, rates))
+    inputs = rule.Inputs(*(fields(rule.Operand, address=x, row_bytes=x.buffer.size) for x in dense))
+    new_steps = graph.empty(heads.values * (heads.key_dim + heads.value_dim) + decays.size)
+    steps, size = history_of(f"{name} steps", new_steps, rule.BLOCK - 1), rule.state_bytes(heads)
+    runs, out = graph.empty(2, dtype=np.int64), graph.empty(*v.shape)
+    operands = heads, inputs, steps, graph.state.recurrent(name, size), runs, out
+    graph.add(rule.delta_rule, lambda: kv_product(4).address, *operands, stateful=True)
+    remember(steps)
+    products = 3 * v.size * heads.key_dim
+    graph.attention_costs.append(AttentionCost(lambda n: 0 * n + products, lambda n: 0 * n + size))
     return out

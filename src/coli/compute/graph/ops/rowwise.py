@@ -58,14 +58,14 @@ def _mapped(operation: Operation, x: Tensor, *others: Any, before: Sequence[Any]
     return out
 
 
-def rms_norm(x: Tensor, weight: Tensor | int, eps: float) -> Tensor:
-    """Over as many values at a time as the weight has. A number stands for so many ones."""
+def rms_norm(x: Tensor, weight: Tensor | int, eps: float, offset: float = 0.0) -> Tensor:
+    """Over as many values at a time as the weight has, plus `offset`. A number stands for so many ones."""
     if isinstance(weight, int):
         ones = np.ones(weight)
         weight = x.graph.once(("ones", weight), lambda: x.graph.constant(ones))
     if x.size % weight.size or weight.buffer.by_row:
         raise ValueError(f"{x} doesn't fit the norm {weight}")
-    return _mapped(rowwise.rms_norm, x, weight, eps)
+    return _mapped(rowwise.rms_norm, x, weight, offset, eps)
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
