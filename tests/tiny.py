@@ -28,6 +28,18 @@ SIZES = {
     "bos_token_id": 0,
     "pad_token_id": None,
 }
+_HYBRID = {
+    "num_hidden_layers": 3,
+    "full_attention_interval": 2,
+    "head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_key_head_dim": 20,
+    "linear_num_value_heads": 6,
+    "linear_value_head_dim": 12,
+    "num_experts": 7,
+    "moe_intermediate_size": 44,
+    "shared_expert_intermediate_size": 36,
+}
 FAMILIES = {
     "granite": (
         transformers.GraniteMoeConfig,
@@ -45,6 +57,8 @@ FAMILIES = {
         transformers.Qwen3MoeConfig,
         {"num_experts": 7, "moe_intermediate_size": 44, "head_dim": 20, "norm_topk_prob": True},
     ),
+    "qwen3_5": (transformers.Qwen3_5MoeTextConfig, _HYBRID),
+    "qwen3_next": (transformers.Qwen3NextConfig, _HYBRID),
     "glm": (
         transformers.GlmMoeDsaConfig,
         {
@@ -75,9 +89,17 @@ def model(family, seed=0, **changes):
     # Its grouped products refuse odd sizes.
     made = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").eval()
     generator = torch.Generator().manual_seed(seed)
-    for weights in made.parameters():  # the usual start is so small that a wrong formula would hardly show
+    for (
+        name,
+        weights,
+    ) in made.named_parameters():  # they start too small to show a wrong formula
         noise = torch.randn(weights.shape, generator=generator)
-        weights.data = 1 + 0.3 * noise if weights.ndim == 1 else 1.5 * noise / weights.shape[-1] ** 0.5
+        if name.endswith("dt_bias"):  # so that some heads remember for long
+            weights.data = 2 * noise - 4
+        elif weights.ndim == 1:  # a norm that starts at 0 adds the 1 itself
+            weights.data = bool(weights.any() or "norm" not in name or "bias" in name) + 0.3 * noise
+        else:
+            weights.data = 1.5 * noise / weights.shape[-1] ** 0.5
     for name, buffer in made.named_buffers():
         if name.endswith("correction_bias"):
             buffer.normal_(0, 0.1, generator=generator)

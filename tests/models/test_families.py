@@ -8,6 +8,7 @@ from support import error_in_range, random_tokens
 import coli
 
 TOKENS = random_tokens(150)
+YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 4.0, "original_max_position_embeddings": 256}
 WHOLE_TILES = {"hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 320}
 
 
@@ -33,6 +34,13 @@ def coli_logits(source, folder, experts="f32", dense="f32"):
         *((family, {"rms_norm_eps": 0.05}) for family in ("granite", "glm", "qwen")),
         ("qwen", {}),
         ("qwen", {"norm_topk_prob": False, "tie_word_embeddings": True, "head_dim": 128}),
+        ("qwen", {"rope_parameters": YARN | {"attention_factor": 1.5, "beta_fast": 8, "beta_slow": 2}}),
+        *((family, {"rope_parameters": dict(YARN)}) for family in ("qwen", "qwen3_5")),
+        ("qwen3_5", {}),
+        ("qwen3_5", {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "rms_norm_eps": 0.05}),
+        ("qwen3_5", {"linear_num_value_heads": 2, "linear_conv_kernel_dim": 2, "tie_word_embeddings": True}),
+        ("qwen3_next", {}),
+        ("qwen3_next", {"full_attention_interval": 4, "num_hidden_layers": 4, "norm_topk_prob": False}),
         ("olmoe", {}),
         ("olmoe", WHOLE_TILES),
         ("olmoe", {"norm_topk_prob": True, "clip_qkv": 0.8, "rms_norm_eps": 0.01}),

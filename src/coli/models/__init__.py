@@ -16,7 +16,9 @@ FAMILIES = {
     "inkling_mm_model": "coli.models.inkling:Inkling",
     "kimi_k3": "coli.models.kimi:Kimi",
     "olmoe": "coli.models.olmoe:Olmoe",
+    "qwen3_5_moe": "coli.models.qwen3_5:Qwen35",
     "qwen3_moe": "coli.models.qwen:Qwen",
+    "qwen3_next": "coli.models.qwen3_next:QwenNext",
 }
 # Other architectures with a like name, and the model that they are taken for.
 _SIBLINGS = {
@@ -26,15 +28,14 @@ _SIBLINGS = {
     "kimi_k2": ("Kimi K2", "Kimi K3"),
     "kimi_k25": ("Kimi K2.5", "Kimi K3"),
     "kimi_linear": ("Kimi Linear", "Kimi K3"),
-    "qwen3_5_moe": ("Qwen3.5", "Qwen3-MoE"),
-    "qwen3_next": ("Qwen3-Next", "Qwen3-MoE"),
 }
 
 
 def family_of(config: dict[str, Any], source: str) -> type[Model[Any]]:
     kind = config.get("model_type")
-    if isinstance(kind, str) and kind in FAMILIES:
-        model_class: type[Model[Any]] = resolve_name(FAMILIES[kind])
+    # A multimodal model's text part may be published by itself.
+    if isinstance(kind, str) and (path := FAMILIES.get(kind.removesuffix("_text"))):
+        model_class: type[Model[Any]] = resolve_name(path)
         return model_class
     known = f"coli runs the Mixture-of-Experts families {', '.join(FAMILIES)}."
     if not isinstance(kind, str):

@@ -1,22 +1,19 @@
 """GLM-5.2 and 5.3 (Z.ai): latent attention over the keys that an indexer picks, and a shared expert."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple
 
-import numpy as np
-
 from coli.checkpoint.weight_spec import FP8, LayerSpec, Role, WeightSpec
-from coli.compute.cpu.jit import Rows
 from coli.compute.cpu.latent_attention import MAX_WIDTH, Entries
 from coli.compute.cpu.rowwise import NEIGHBOURS
 from coli.compute.graph.builder import Graph, Tensor
 from coli.compute.graph.ops.attention import cached, select
 from coli.compute.graph.ops.rowwise import concat, layer_norm, zero_before
-from coli.models.base import DraftRequest, Model, Routing, Rowspan, Traced, by_depth
+from coli.models.base import Model, Routing
 from coli.models.config import DecoderConfig, LatentConfig, MayBeZero, bad_config
 from coli.models.layers import Rope, absorbed_attention, mlp, sigmoid_router
+from coli.models.mtp import MtpModel
 from coli.models.tensors import Scope, decoder_spec, latent_attention_tensors
 from coli.models.weights import Layer
 
@@ -105,7 +102,7 @@ class Residual(NamedTuple):
     selection: Tensor | None = None  # of keys, by the latest layer that has an indexer
 
 
-class Glm(Model[GlmConfig]):
+class Glm(MtpModel[GlmConfig]):
     config_class = GlmConfig
     centred = Model.centred | {"index_bias": 0.1}
 
@@ -165,39 +162,16 @@ class Glm(Model[GlmConfig]):
     def finish(self, w: Layer, residual: Residual) -> Tensor:
         return super().finish(w, residual.x)
 
-    # For position t, the MTP head takes the token at t + 1, and what the model gave at t or itself at t - 1.
+    def mtp_embedded(self, graph: Graph) -> Tensor:
+        return zero_before(self.embedded(graph), 1)  # as in vLLM
 
-    def mtp_graphs(self) -> dict[str, Traced]:
-        def write_kv(graph: Graph) -> None:
-            w = self.mtp_weights(graph)
-            h = self.norm(self.join(w), w.input_norm)
-            self.write_kv(w, h, w.kv_a(h))
+    def mtp_kv(self, w: Layer, x: Tensor) -> None:
+        h = self.norm(x, w.input_norm)
+        self.write_kv(w, h, w.kv_a(h))
 
-        def draft(graph: Graph) -> Tensor:  # without an indexer of its own, it attends to all keys
-            w = self.mtp_weights(graph)
-            return self.norm(self.layer(w, Residual(self.join(w))).x, w.final_norm)
-
-        return {"write KV": write_kv, "draft": draft}
-
-    def join(self, w: Layer) -> Tensor:
-        hidden = w.graph.input(self.config.hidden_size)
-        embedded = zero_before(self.embedded(w.graph), 1)  # as in vLLM
-        joined: Tensor = w.join(
-            concat(self.norm(embedded, w.embedding_norm), self.norm(hidden, w.hidden_norm))
-        )
-        return joined
-
-    def write_mtp_kv(self, following: list[Rowspan], hidden: Rows) -> None:
-        self.run("write KV", following, hidden)
-
-    def propose(self, drafts: list[DraftRequest]) -> Iterator[Rows]:
-        hidden = np.stack([draft.hidden for draft in drafts])
-        for depth, going in by_depth(drafts):
-            spans = [
-                (each.sequence, len(each.sequence.tokens) - 1 + depth, [each.tokens[depth]]) for each in going
-            ]
-            hidden = self.run("draft", spans, hidden[: len(going)])
-            yield self.logits(hidden)
+    def mtp_layer(self, w: Layer, x: Tensor) -> Tensor:
+        """Without an indexer of its own, it attends to all keys."""
+        return self.layer(w, Residual(x)).x
 
 
 def _layer_spec(config: GlmConfig, index: int, indexes: bool, routes: bool) -> LayerSpec:

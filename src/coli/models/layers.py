@@ -22,13 +22,14 @@ class Yarn(NamedTuple):
     length: int
     fast: float
     slow: float
+    scale: float = 1.0  # of the values that are turned
 
 
 class Rope:
     """Turns `dim` values of a tensor's last axis, from `start` on."""
 
     def __init__(self, dim: int, base: float, yarn: Yarn | None = None, pairing: int = HALVES) -> None:
-        self._pairing = pairing
+        self._pairing, self._scale = pairing, yarn.scale if yarn else 1.0
         powers = np.float64(base) ** (np.arange(0, dim, 2, dtype=np.float32) / np.float32(dim))
         self._frequencies = np.reciprocal(powers.astype(np.float32))
         if yarn:
@@ -48,7 +49,7 @@ class Rope:
         return rotate(x, self._angles(x, 0), UNDO_NEIGHBOURS, start)
 
     def _angles(self, x: Tensor, shift: int) -> Tensor:
-        return x.graph.once((self, shift), lambda: cos_sin(x.graph, self._frequencies, shift))
+        return x.graph.once((self, shift), lambda: cos_sin(x.graph, self._frequencies, shift) * self._scale)
 
 
 def absorbed_attention(

@@ -1,12 +1,15 @@
 """Qwen3-MoE (Alibaba): a pre-norm decoder with a norm on each head's query and key."""
 
-from dataclasses import dataclass
-from typing import Any, ClassVar
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar, Self
 
 from coli.checkpoint.weight_spec import FP8, LayerSpec, Role, WeightSpec
 from coli.compute.graph.builder import Tensor
-from coli.models.config import GroupedQueryConfig
+from coli.models.config import MAX_SIZE, AtLeastOne, GroupedQueryConfig, bad_config
 from coli.models.grouped_query import GroupedQueryModel
+from coli.models.layers import Rope, Yarn
 from coli.models.tensors import Scope, attention_tensors, decoder_spec
 from coli.models.weights import Layer
 
@@ -14,13 +17,23 @@ from coli.models.weights import Layer
 @dataclass(frozen=True, kw_only=True)
 class QwenConfig(GroupedQueryConfig):
     moe_intermediate_size: int
+    partial_rotary_factor: float = 1.0
+    rope_type: str = "default"
+    factor: AtLeastOne = 1.0  # this and the rest are YaRN's
+    original_max_position_embeddings: int | None = None
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    attention_factor: float | None = None
 
     implemented: ClassVar[dict[str, tuple[Any, ...]]] = GroupedQueryConfig.implemented | {
+        "rope_type": ("default", "yarn"),
+        "rope.truncate": (True,),
         "use_sliding_window": (False,),
         "decoder_sparse_step": (1,),
         "mlp_only_layers": ([],),
     }
     inert: ClassVar[tuple[str, ...]] = (*GroupedQueryConfig.inert, "max_window_layers")
+    aliases: ClassVar[dict[str, str]] = {"attention_factor": "rope.attention_factor"}
 
     @classmethod
     def normalise(cls, content: dict[str, Any]) -> dict[str, Any]:
@@ -28,9 +41,41 @@ class QwenConfig(GroupedQueryConfig):
         # A window's size means nothing without use_sliding_window.
         return super().normalise(content) | {"num_experts": experts, "sliding_window": None}
 
+    @classmethod
+    def parse(cls, content: dict[str, Any]) -> Self:
+        config = super().parse(content)
+        if config.rope_type != "yarn":
+            return config
+        # Qwen's instructions for YaRN leave max_position_embeddings as it was.
+        longest = config.max_position_embeddings
+        trained = config.original_max_position_embeddings or longest
+        longest = max(longest, int(min(trained * config.factor, MAX_SIZE - 1)))
+        return replace(config, original_max_position_embeddings=trained, max_position_embeddings=longest)
+
+    def check(self) -> None:
+        super().check()
+        if self.rope_type == "yarn" and self.rope_theta == 1:
+            raise bad_config("has a rope_theta of 1, which YaRN can't scale")
+
+    @property
+    def rotated(self) -> int:
+        """How many of a head's values."""
+        return int(self.head_dim * self.partial_rotary_factor)
+
+    def rope(self) -> Rope:
+        if self.rope_type != "yarn" or not (trained := self.original_max_position_embeddings):
+            return Rope(self.rotated, self.rope_theta)
+        scale = self.attention_factor or 1 + 0.1 * math.log(self.factor)
+        yarn = Yarn(self.factor, trained, self.beta_fast, self.beta_slow, scale)
+        return Rope(self.rotated, self.rope_theta, yarn)
+
 
 class Qwen(GroupedQueryModel[QwenConfig]):
     config_class = QwenConfig
+
+    @cached_property
+    def rope(self) -> Rope:
+        return self.config.rope()
 
     @staticmethod
     def tensors(config: QwenConfig) -> WeightSpec:

@@ -64,12 +64,14 @@ def latent_attention_tensors(config: LatentConfig, layer: Scope) -> dict[str, Te
     }
 
 
-def decoder_spec(config: DecoderConfig, layers: list[LayerSpec], mtp: LayerSpec | None = None) -> WeightSpec:
+def decoder_spec(
+    config: DecoderConfig, layers: list[LayerSpec], mtp: LayerSpec | None = None, prefix: str = "model"
+) -> WeightSpec:
     """The layers between an embedding and a final norm and head, under their usual names."""
     shape = config.vocab_size, config.hidden_size
-    embedding = TensorSpec("model.embed_tokens.weight", shape, Role.FRAGILE)
+    embedding = TensorSpec(f"{prefix}.embed_tokens.weight", shape, Role.FRAGILE)
     outer = {
-        "norm": TensorSpec("model.norm.weight", (config.hidden_size,), Role.VECTOR),
+        "norm": TensorSpec(f"{prefix}.norm.weight", (config.hidden_size,), Role.VECTOR),
         "head": embedding
         if config.tie_word_embeddings
         else TensorSpec("lm_head.weight", shape, Role.FRAGILE),
