@@ -170,6 +170,13 @@ def test_a_greedy_model_keeps_its_repetition_penalty():
     assert Sampling.recommended(config) == Sampling(repetition_penalty=1.1)
 
 
+def test_all_of_a_models_defaults_apply_unless_a_request_has_its_own():
+    stated = {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "min_p": 0.1}
+    stated |= {"presence_penalty": 1.5, "frequency_penalty": 0.5}
+    defaults = Sampling.recommended({"do_sample": True, **stated})
+    assert Sampling(frequency_penalty=0).over(defaults) == Sampling(**stated | {"frequency_penalty": 0})
+
+
 @pytest.mark.parametrize("top", [0, 1, 20])
 def test_logprobs_match_torch(top):
     logits = 100 + 5 * np.random.default_rng(0).standard_normal(1000, np.float32)

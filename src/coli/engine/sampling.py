@@ -12,6 +12,7 @@ BAN = -100  # the bias that forbids a token
 RANDOM_SEED = -1  # asks for a new one each time, as in llama.cpp and vLLM
 MAX_BIASES = 1_000_000
 FILTERS = ("top_k", "top_p", "min_p")
+_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 _GGUF_KEYS = {"temperature": "temp", "repetition_penalty": "penalty_repeat"} | {key: key for key in FILTERS}
 
 
@@ -49,7 +50,7 @@ class Sampling:
     @classmethod
     def recommended(cls, generation_config: dict[str, Any]) -> Self:
         """The model's own defaults. One that states none is greedy, as in transformers."""
-        stated = {"repetition_penalty": generation_config.get("repetition_penalty")}
+        stated = {name: generation_config.get(name) for name in _PENALTIES}
         if generation_config.get("do_sample") is not False:
             stated |= {name: generation_config.get(name) for name in ("temperature", *FILTERS)}
             if stated["temperature"] is None and generation_config.get("do_sample"):
