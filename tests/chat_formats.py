@@ -12,7 +12,8 @@ from coli.text.byte_level import to_byte_level
 
 HEAD_ROWS = 301
 DEEPSEEK, KIMI, INKLING, QWEN, CODER = FORMATS = ("deepseek", "kimi", "inkling", "qwen3", "qwen3_coder")
-INSTRUCT, THINKER = "qwen3_instruct_2507", "qwen3_thinking_2507"
+INSTRUCT, THINKER, CODER_NEXT = "qwen3_instruct_2507", "qwen3_thinking_2507", "qwen3_coder_next"
+QWEN35, QWEN36, QWEN38 = "qwen3_5_think", "qwen3_6_v2", "qwen3_8_v2"
 BAR = "\uff5c"
 DSML = f"{BAR}DSML{BAR}"
 _TURNS = ("end\u2581of\u2581sentence", "begin\u2581of\u2581sentence", "User", "Assistant")

@@ -11,9 +11,10 @@ import chat_formats
 import gguf
 import huggingface_hub
 import pytest
-from chat_formats import DEEPSEEK, KIMI
+from chat_formats import DEEPSEEK, KIMI, QWEN
 from gguf_vocabularies import BYTES, metadata, settings
 from tml_renderers import tokenizers as vendors
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from coli.checkpoint.gguf.files import Gguf
 from coli.text.gguf.pre_tokenizers import PRE_TOKENIZERS
@@ -52,6 +53,17 @@ def by_llama(llama, path, text, folder):
     return json.loads(llama.run("llama-tokenize", "-m", path, "-f", prompt, "--ids", "--no-escape").stdout)
 
 
+def written(made, folder):
+    writer = gguf.GGUFWriter(path := folder / "vocabulary.gguf", "llama")
+    for key, value in made.items():
+        value = value.tolist() if hasattr(value, "tolist") else value
+        {str: writer.add_string, list: writer.add_array, int: writer.add_uint32}[type(value)](key, value)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    return path
+
+
 def test_llama_cpps_own_cases(llama):
     tested = set()
     for cases in (llama.source / "models").glob("ggml-vocab-*.gguf.inp"):
@@ -88,13 +100,7 @@ def test_random_text(llama, pre, tmp_path):
     pairs = sorted({content[at : at + 2] for at in range(len(content) - 1)})
     random.Random(0).shuffle(pairs)
     made = metadata(pre, BYTES + pairs + words, ADDED, bos_token_id=len(BYTES + pairs + words))
-    writer = gguf.GGUFWriter(path := tmp_path / "vocabulary.gguf", "llama")
-    for key, value in made.items():
-        value = value.tolist() if hasattr(value, "tolist") else value
-        {str: writer.add_string, list: writer.add_array, int: writer.add_uint32}[type(value)](key, value)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.close()
+    path = written(made, tmp_path)
     assert list(tokenizer_of(path).encode_raw(text)) == by_llama(llama, path, text, tmp_path)
 
 
@@ -144,6 +150,35 @@ def test_the_converters_template_gives_the_prompts_of_the_vendors_code(llama, na
         for tools in [{}, *({"tools": [TOOL], "tool_choice": each} for each in (None, "none", "required"))]:
             prompts = (list(each.encode_chat(CHAT, **switches, **tools)) for each in (ours, original))
             assert next(prompts) == next(prompts)
+
+
+@pytest.mark.parametrize(
+    ("template", "pre"), [("Qwen-Qwen3-0.6B", "qwen2"), ("Qwen3-Coder", "qwen2"), ("Qwen3.5-4B", "qwen35")]
+)
+def test_qwens_prompts_are_transformers_text_in_llama_cpps_tokens(llama, template, pre, tmp_path):
+    """The vocabularies are older than some special tokens, which take the place of their padding."""
+    source = (llama.source / f"models/templates/{template}.jinja").read_text()
+    found = Gguf.open(llama.source / f"models/ggml-vocab-{pre}.gguf").metadata
+    made = {key: found[key] for key in found if key.startswith("tokenizer.ggml.")}
+    tokens, added = list(made["tokenizer.ggml.tokens"]), chat_formats.special_tokens(QWEN)[2:]
+    tokens[151_646 : 151_646 + len(added)] = added
+    path = written(made | {"tokenizer.ggml.tokens": tokens, "tokenizer.chat_template": source}, tmp_path)
+    ours = tokenizer_of(path)
+
+    system, _, called, result = CHAT
+    question, answer = {"role": "user", "content": "Why é, 123?\n"}, called | {"tool_calls": []}
+    arguments = {"text": " a\n\n<b>\n", "on": True, "none": None, "object": {"a": [1.5, "漢"]}}
+    second = CALL | {"function": {"name": "f", "arguments": arguments}}
+    step = [called | {"content": "", "tool_calls": [CALL, second]}, result, result]
+    texts, prompts = [], []
+    for messages in [question], [system, question, called, result, answer, question, *step]:
+        for tools, thinking in [(None, True), ([TOOL], True), ([TOOL], False)]:
+            options = {"chat_template": source, "add_generation_prompt": True, "enable_thinking": thinking}
+            texts += render_jinja_template([messages], tools=tools, **options)[0]
+            prompts += ours.encode_chat(messages, tools=tools, thinking=thinking)
+    assert ours.backend.decode(prompts, False) == "".join(texts)
+    assert prompts == by_llama(llama, path, "".join(texts), tmp_path)
+    assert {tokens[token] for token in ours.stop_ids} == {"<|im_end|>", "<|endoftext|>"}
 
 
 def test_real_granite_reads_as_its_safetensors_and_stops_as_llama_cpp(llama, tmp_path):

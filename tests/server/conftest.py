@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 import scripted
+import tiny
 from serving import Gate, served
 
 import coli
@@ -12,6 +13,14 @@ import coli
 def site(glm_with_tools):
     with served(glm_with_tools) as clients:
         yield clients
+
+
+@pytest.fixture(scope="session")
+def carrier(tmp_path_factory):
+    """A tiny Granite, whose copies take any chat format."""
+    folder = tmp_path_factory.mktemp("carrier")
+    tiny.model("granite", max_position_embeddings=4096, eos_token_id=None).save_pretrained(folder / "source")
+    return coli.convert(folder / "source", folder / "container", progress=coli.Progress()).folder
 
 
 @pytest.fixture

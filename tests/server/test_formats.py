@@ -6,8 +6,7 @@ import shutil
 import chat_formats
 import jsonschema
 import pytest
-import tiny
-from chat_formats import CODER, FORMATS, reply_to
+from chat_formats import CODER, FORMATS, QWEN35, reply_to
 from official_clients import USER, WAYS, by_chat, by_messages, by_responses
 from serving import served
 
@@ -24,14 +23,7 @@ SCHEMA = {
 CALLS = [{"mood": "glad", "level": 7}, {"mood": "sad", "level": 0}]
 
 
-@pytest.fixture(scope="module")
-def carrier(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("carrier")
-    tiny.model("granite", max_position_embeddings=4096, eos_token_id=None).save_pretrained(folder / "source")
-    return coli.convert(folder / "source", folder / "container", progress=coli.Progress()).folder
-
-
-@pytest.fixture(scope="module", params=FORMATS)
+@pytest.fixture(scope="module", params=[*FORMATS, QWEN35])
 def site(carrier, request, tmp_path_factory):
     folder = shutil.copytree(carrier, tmp_path_factory.mktemp("format") / "model")
     with served(chat_formats.write(request.param, folder)) as clients:

@@ -7,7 +7,7 @@ import chat_formats
 import numpy as np
 import pytest
 import transformers
-from chat_formats import CODER, DEEPSEEK, HEAD_ROWS, INKLING, KIMI, QWEN
+from chat_formats import CODER, DEEPSEEK, HEAD_ROWS, INKLING, KIMI, QWEN, QWEN38
 from gguf_vocabularies import BYTE, BYTES, CONTROL, NORMAL, UNUSED, merges_of, metadata, settings
 from hypothesis import given
 from hypothesis import strategies as st
@@ -95,7 +95,7 @@ def test_gemmas_bytes_stream_in_any_order(names):
     assert text == b"".join(map(gemma().bytes_of, tokens)).decode(errors="replace")
 
 
-@pytest.mark.parametrize("name", [QWEN, CODER, INKLING])
+@pytest.mark.parametrize("name", [QWEN, CODER, QWEN38, INKLING])
 def test_a_chat_is_that_of_the_models_folder(name, tmp_path):
     original = Tokenizer(chat_formats.write(name, tmp_path), HEAD_ROWS)
     special, template = chat_formats.special_tokens(name), chat_formats.makers_file(name).read_text()

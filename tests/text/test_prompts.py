@@ -13,6 +13,7 @@ import tokenizers
 import transformers
 from chat_formats import (
     CODER,
+    CODER_NEXT,
     DEEPSEEK,
     ENCODING_FILES,
     FORMATS,
@@ -21,6 +22,9 @@ from chat_formats import (
     INSTRUCT,
     KIMI,
     QWEN,
+    QWEN35,
+    QWEN36,
+    QWEN38,
     THINKER,
 )
 from hypothesis import given, settings
@@ -39,6 +43,7 @@ THEIRS = {
     KIMI: vocabularies.KimiK3Tokenizer,
     INKLING: vocabularies.O200kBaseChatTokenizer,
     QWEN: vocabularies.Qwen3Tokenizer,
+    QWEN38: vocabularies.Qwen35Tokenizer,
 }
 vocabulary = cache(lambda name: THEIRS[name]())
 renderer = cache(lambda kind, *options: kind(*options))
@@ -188,7 +193,7 @@ def test_deepseek_joins_leading_system_messages_as_its_server_does(real):
     assert vocabulary(DEEPSEEK).decode(list(real(DEEPSEEK).encode_chat(messages))) == expected
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", [*FORMATS, QWEN35])
 @pytest.mark.parametrize("last", [*QUESTION, {"role": "tool", "name": "f", "content": "Hello"}], ids=str)
 def test_a_trailing_system_message_stands_apart_and_keeps_the_prefix(small, name, last):
     ours, call = small(name)[0], {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {}}]}
@@ -202,7 +207,7 @@ def test_a_trailing_system_message_stands_apart_and_keeps_the_prefix(small, name
     assert without.startswith(before) and found and "system" in between and without.endswith(ending[-12:])
 
 
-@pytest.mark.parametrize("name", [DEEPSEEK, KIMI, INKLING, QWEN, THINKER])
+@pytest.mark.parametrize("name", [DEEPSEEK, KIMI, INKLING, QWEN, THINKER, QWEN35])
 def test_a_prefill_with_reasoning_begins_as_the_formats_own_reply(small, name):
     ours, reply = small(name)[0], {"role": "assistant", "reasoning_content": "Hm, so", "content": "Yes"}
     whole = b"".join(map(ours.bytes_of, chain(*chat_formats.reply_to(ours, QUESTION, reply))))
@@ -314,14 +319,49 @@ def test_qwen(real, asked):
     assert list(real(QWEN).encode_chat(messages, tools=asked[1])) == expected
 
 
-@pytest.mark.parametrize("name", [INKLING, QWEN, INSTRUCT, THINKER, CODER])
+@some
+@given(chats(nested=False), st.sampled_from([None, "low", "medium", "off"]), st.booleans())
+def test_qwen38(real, asked, effort, keeps):
+    (messages, tools), thinks, effort = asked, effort != "off", None if effort == "off" else effort
+    render = renderer(renderers.Qwen38, effort or "xhigh", thinks, not keeps).render_for_completion
+    options = {"thinking": thinks, "effort": effort, "template_kwargs": {"preserve_thinking": keeps}}
+    assert list(real(QWEN38).encode_chat(messages, tools=tools, **options)) == outside(render, *asked)
+
+
+def prompt_text(tokenizer, messages, **options):
+    return tokenizer.backend.decode(list(tokenizer.encode_chat(messages, **options)), False)
+
+
+@pytest.mark.parametrize("name", [QWEN35, QWEN36, QWEN38])
+@pytest.mark.parametrize("roles", ["ssu", "us", "usu", "uasa", "s", "ss", "a", "sasa"])
+def test_qwen_takes_system_messages_anywhere_and_needs_no_user(small, name, roles):
+    """Its templates refuse these. No system message makes past reasoning out of that before it."""
+    messages = [each | {"reasoning_content": "Hm"} for each in spoken(roles)]
+    thought = {"assistant": "<think>\nHm\n</think>\n\n"}
+    turns = (f"{each['role']}\n{thought.get(each['role'], '')}{each['content']}" for each in messages)
+    expected = "".join(f"<|im_start|>{turn}<|im_end|>\n" for turn in turns)
+    text = prompt_text(small(name)[0], messages, effort="medium")
+    assert text == f"{expected}<|im_start|>assistant\n<think>\n"
+
+
+def test_the_qwen_that_refuses_not_to_think_is_asked_for_its_least_effort(small, tmp_path):
+    path = chat_formats.write(QWEN38, tmp_path) / "chat_template.jinja"
+    refusal = "{{ raise_exception('Disabling thinking is not supported.') if enable_thinking is false }}"
+    path.write_text(refusal + path.read_text())
+    ours, usual = Tokenizer(tmp_path, HEAD_ROWS), small(QWEN38)[0]
+    assert prompt_text(ours, QUESTION, thinking=False) == prompt_text(usual, QUESTION, effort="low")
+    assert ours.may_think_anyway and not usual.may_think_anyway
+    assert (usual.efforts, small(QWEN36)[0].efforts) == (("low", "medium", "xhigh"), ())
+
+
+@pytest.mark.parametrize("name", [INKLING, QWEN, INSTRUCT, THINKER, CODER, CODER_NEXT, QWEN35, QWEN36])
 def test_templates_render_as_in_transformers(small, name):
     ours, folder = small(name)
     theirs = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
     theirs.chat_template = chat_formats.makers_file(name).read_text()
 
     @settings(max_examples=12)
-    @given(chats(reminders=True), st.booleans())
+    @given(chats(reminders=name not in (QWEN35, QWEN36)), st.booleans())
     def check(asked, thinking):
         messages, tools = asked
         switches = {"enable_thinking": thinking, "reasoning_effort": None if thinking else "none"}
@@ -342,12 +382,13 @@ def test_the_stop_tokens(real, name):
                 KIMI: renderers.KimiK31Pro,
                 INKLING: renderers.Inkling,
                 QWEN: renderers.Qwen3,
+                QWEN38: renderers.Qwen38,
             }[name]
         ).stop()
     )
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", [*FORMATS, QWEN35])
 def test_no_text_becomes_a_control_token_even_with_the_formats_help(small, name):
     """Qwen3-Coder's template puts `<` and `>` around a schema's keys, and DeepSeek joins system messages."""
     ours, _ = small(name)

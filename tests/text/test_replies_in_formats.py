@@ -9,7 +9,19 @@ import chat_formats
 import jsonschema
 import numpy as np
 import pytest
-from chat_formats import CODER, DEEPSEEK, DSML, FORMATS, HEAD_ROWS, INKLING, KIMI, QWEN, THINKER, reply_to
+from chat_formats import (
+    CODER,
+    DEEPSEEK,
+    DSML,
+    FORMATS,
+    HEAD_ROWS,
+    INKLING,
+    KIMI,
+    QWEN,
+    QWEN35,
+    THINKER,
+    reply_to,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from masked import allowed, in_this_process
@@ -17,7 +29,7 @@ from masked import allowed, in_this_process
 from coli import Grammar, Reasoning, Text, ToolArguments
 from coli.text.detokenizer import Detokenizer
 from coli.text.grammar.constraint import Constraints, with_calls
-from coli.text.logits_processors import within_budget
+from coli.text.logits_processors import ending_reasoning
 from coli.text.tokenizer import Tokenizer
 from coli.text.tool_calls.use import ToolUse
 
@@ -93,10 +105,10 @@ def replies(draw, name):
     calls = draw(st.lists(st.tuples(st.just("f"), arguments), max_size=2))
     # Qwen's templates trim both.
     reasoning, text = (draw(st.just("") | texts.map("a{}.".format)) for _ in range(2))
-    return "" if name == CODER else reasoning or "hm" * (name == THINKER), text, calls
+    return "" if name == CODER else reasoning or "hm" * (name in (THINKER, QWEN35)), text, calls
 
 
-@pytest.mark.parametrize("name", [*FORMATS, THINKER])
+@pytest.mark.parametrize("name", [*FORMATS, THINKER, QWEN35])
 @settings(max_examples=40)
 @given(st.data(), st.randoms(use_true_random=True))
 def test_reading_inverts_rendering_at_any_split(shared, name, data, random):
@@ -164,7 +176,7 @@ def constraint_for(shared, prompt, choice=None, answer=None, tools=TOOLS):
     )
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", [*FORMATS, QWEN35])
 @pytest.mark.parametrize(
     ("choice", "answer", "text", "calls"),
     [
@@ -188,10 +200,10 @@ def test_grammars_allow_what_the_format_writes(shared, name, choice, answer, tex
     assert read(tokenizer, prompt, tokens[:count])[1:] == (text, called)
 
 
-def sampled(shared, prompt, seed, constraint):
+def sampled(shared, prompt, seed, constraint, may_call=False):
     """From random logits that favour special tokens, with a small budget for reasoning."""
     tokenizer, random, tokens = shared.tokenizer, np.random.default_rng(seed), []
-    choose = within_budget(lambda logits, _: int(logits.argmax()), 4, tokenizer, prompt, [])
+    choose = ending_reasoning(lambda logits, _: int(logits.argmax()), tokenizer, prompt, [], 4, may_call)
     favoured = [n for n in tokenizer.backend.get_added_tokens_decoder() if n < 290]
     while len(tokens) < 2000 and not constraint.finished:
         logits = random.gumbel(size=HEAD_ROWS).astype(np.float32)
@@ -206,13 +218,13 @@ def sampled(shared, prompt, seed, constraint):
     return tokens
 
 
-@pytest.mark.parametrize("name", [*FORMATS, THINKER])
+@pytest.mark.parametrize("name", [*FORMATS, THINKER, QWEN35])
 @pytest.mark.parametrize("options", [{}, {"thinking": False}], ids=["thinking", "not"])
 def test_whatever_a_grammar_allows_is_read_as_what_it_asks_for(shared, name, options):
     tokenizer = shared(name).tokenizer
     prompt = list(tokenizer.encode_chat(QUESTION, **options))
     for seed in range(4):
-        tokens = sampled(shared(name), prompt, seed, constraint_for(shared(name), prompt, "required"))
+        tokens = sampled(shared(name), prompt, seed, constraint_for(shared(name), prompt, "required"), True)
         _, text, calls = read(tokenizer, prompt, tokens)
         assert calls and not text
         for tool, arguments in calls:

@@ -31,7 +31,7 @@ from coli.text.grammar.definition import Grammar
 from coli.text.grammar.limits import LEAST_WORK_BYTES, WORK_BYTES, grammar_bytes, work_within
 from coli.text.grammar.process import GRAMMARS
 from coli.text.grammar.schema_prompt import with_schema
-from coli.text.logits_processors import Choose, WithoutCalls, within_budget
+from coli.text.logits_processors import Choose, WithoutCalls, ending_reasoning
 from coli.text.logprobs import MAX_TOP
 from coli.text.messages import Messages, Tools
 from coli.text.prompt_memory import room_to_render
@@ -186,8 +186,7 @@ class Engine(LoadedModel):
             choose = not_before(choose, stops, len(asked) + min_tokens)
         if ignore_eos:
             choose = not_before(choose, self.stop_ids, math.inf)
-        if reasoning_budget is not None:
-            choose = within_budget(choose, reasoning_budget, tokenizer, asked, earlier)
+        choose = ending_reasoning(choose, tokenizer, asked, earlier, reasoning_budget, bool(use.allowed))
         grammar = self._grammar if grammar is None else grammar
         constraint = self._constraint(grammar, use, asked, earlier, verbatim)
         config = GenerationConfig(choose, stops, max_tokens, constraint, logprobs, prompt_logprobs)

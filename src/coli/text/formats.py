@@ -33,6 +33,7 @@ class ChatFormat:
     markup: ReasoningFormat = field(default_factory=ReasoningFormat)
     calls: CallSyntax | None = None
     result_role: str = "tool"
+    needs_order: bool = False  # the template takes a system message only at the start, and needs a user's
 
 
 _GLM_PLAIN = """\
@@ -151,10 +152,10 @@ _QWEN3 = ChatFormat(
     roles=_ROLES,
     added_tokens_are_special=True,
     special_tokens_are_literal=True,
-    markup=ReasoningFormat(think_pad="\n", think_suffix="\n\n"),
+    markup=ReasoningFormat(think_pad="\n", think_suffix="\n\n", early_call="<tool_call>"),
     calls=JsonCalls("<tool_call>", "</tool_call>", gap="\n"),
 )
-_QWEN3_CODER_CALLS = ElementCalls(
+_QWEN_XML_CALLS = ElementCalls(
     "<tool_call>",
     "</tool_call>",
     Element("<function=", "", ">", "</function>"),
@@ -163,15 +164,22 @@ _QWEN3_CODER_CALLS = ElementCalls(
     lead="\n\n",
     gap="\n",
     pad="\n",
+    other_openers=("<function=",),
 )
 
 
 def _qwen3(template: str) -> ChatFormat:
-    """Its variants share a vocabulary, and only their templates differ."""
+    """Its variants and successors share their special tokens, and only their templates differ."""
+    writes_xml = "<function=" in template
+    efforts = named_efforts(template) if "reasoning_effort" in template else ()
+    always_thinks = "Disabling thinking is not supported" in template
     return replace(
         _QWEN3,
         markup=_QWEN3.markup if "<think>" in template else ReasoningFormat(think_start="", think_end=""),
-        calls=_QWEN3_CODER_CALLS if "<function=" in template else _QWEN3.calls,
+        calls=_QWEN_XML_CALLS if writes_xml else _QWEN3.calls,
+        efforts=efforts,
+        effort_when_off=next(iter(efforts), "low") if always_thinks else None,
+        needs_order=writes_xml and "last_query_index" in template,
     )
 
 

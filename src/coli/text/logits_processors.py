@@ -1,6 +1,7 @@
-"""Limits on an answer that need no grammar: how long it reasons, and that it calls nothing."""
+"""Limits on an answer that need no grammar: where its reasoning ends, and that it calls nothing."""
 
 import json
+import math
 import re
 from collections import deque
 from collections.abc import Callable
@@ -16,24 +17,56 @@ from coli.text.tool_calls.use import ToolUse
 Choose = Callable[[Floats, int], int]
 _SIGN = re.compile(rb"[!-/:-@\[-`{-~]")
 _LOOKED_AT = 200  # of the likeliest tokens
+_BEFORE_A_CALL = (
+    b"\n",
+    b".",
+    b":",
+    "\u3002".encode(),
+)  # elsewhere, reasoning only mentions its opener
 
 
-def within_budget(
-    choose: Choose, budget: int, tokenizer: Tokenizer, prompt: list[int], earlier: list[int]
+def ending_reasoning(
+    choose: Choose,
+    tokenizer: Tokenizer,
+    prompt: list[int],
+    earlier: list[int],
+    budget: int | None,
+    may_call: bool,
 ) -> Choose:
-    """When the budget is reached, the markup that ends the reasoning comes next."""
-    parser, end = tokenizer.reasoning_parser(prompt, earlier), len(prompt) + budget
-    closing, just_closed = deque[int](), False
+    """Puts in the markup that ends the reasoning: at the budget, and before a call that begins within it.
 
-    def chosen(logits: Floats, position: int) -> int:
+    So the answer has the tokens that the template will give it in the next prompt.
+    """
+    markup, think_end = tokenizer.markup, tokenizer.think_end
+    opener = tokenizer.special_id(markup.early_call) if may_call and markup.early_call else None
+    if think_end is None or (budget is None and opener is None):
+        return choose
+    parser = tokenizer.reasoning_parser(prompt, earlier)
+    end = math.inf if budget is None else len(prompt) + budget
+    closing, just_closed, last = deque[int](), False, (earlier or prompt)[-1]
+
+    def close(*following: int) -> int:
         nonlocal just_closed
-        if parser.thinking and position >= end and tokenizer.think_end is not None:
-            closing.extend([tokenizer.think_end, *tokenizer.think_suffix])
+        padded, just_closed = tokenizer.bytes_of(last).endswith(markup.think_pad.encode()), True
+        closing.extend([] if padded else tokenizer.encode_plain(markup.think_pad))
+        closing.extend([think_end, *tokenizer.think_suffix, *following])
+        return closing.popleft()
+
+    def next_token(logits: Floats, position: int) -> int:
+        nonlocal just_closed
+        if parser.thinking and position >= end:
+            return close()
         if just_closed and tokenizer.think_start is not None:
             logits[tokenizer.think_start] = -np.inf  # or it might begin again, for ever
-        just_closed = bool(closing)
-        parser.feed(token := closing.popleft() if closing else choose(logits, position))
-        return token
+        just_closed = False
+        token = choose(logits, position)
+        early = token == opener and parser.thinking
+        return close(token) if early and tokenizer.bytes_of(last).endswith(_BEFORE_A_CALL) else token
+
+    def chosen(logits: Floats, position: int) -> int:
+        nonlocal last
+        parser.feed(last := closing.popleft() if closing else next_token(logits, position))
+        return last
 
     return chosen
 
@@ -78,7 +111,7 @@ class WithoutCalls:
             wanted = logits.argmax()
             self._parser.forbid_calls(logits)
             self._thwarted |= bool(logits[wanted] == -np.inf)
-            if self._thwarted:
+            if self._thwarted and not self._parser.awaits_tag:
                 self._forbid_signs(logits)
         token, thinking = self._choose(logits, position), self._parser.thinking
         if not self._parser.feed(token) or thinking:
@@ -97,15 +130,11 @@ class WithoutCalls:
         return token
 
     def _forbid_signs(self, logits: Floats) -> None:
-        """Unless nothing else is allowed, as where a format's tag must come next."""
-        before = logits.copy()
         logits[self._taken_back] = -np.inf
         for token in np.argsort(logits)[-_LOOKED_AT:].tolist():
             text = self._tokenizer.bytes_of(token).lstrip()
             if _SIGN.match(text) and token not in self._tokenizer.hidden:
                 logits[token] = -np.inf
-        if logits.max() == -np.inf:
-            logits[:] = before
 
     @property
     def _text(self) -> str:

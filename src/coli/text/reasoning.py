@@ -51,6 +51,11 @@ class ReasoningParser(ABC):
         """What turns out to be text, now that the answer is over."""
         return ()
 
+    @property
+    def awaits_tag(self) -> bool:
+        """Without calls, only markup can come next."""
+        return False
+
     @abstractmethod
     def forbid_calls(self, logits: "Floats") -> None: ...
 
@@ -136,7 +141,7 @@ class InklingParser(ReasoningParser):
         self._calling = False
         for token in _from_last(prompt, set(special)):
             self.feed(token)
-        self.may_think = self.before_text = self._name == []
+        self.may_think = self.before_text = self.awaits_tag
 
     def feed(self, token: int) -> Sequence[int]:
         if token in (self._thought, self._text, self._call):
@@ -155,9 +160,13 @@ class InklingParser(ReasoningParser):
         name, self._name = self._name, None
         return name or ()
 
+    @property
+    def awaits_tag(self) -> bool:
+        return self._name == []
+
     def forbid_calls(self, logits: "Floats") -> None:
         logits[self._call] = -math.inf
-        if self._name == []:
+        if self.awaits_tag:
             kept = logits[kinds := [self._thought, self._text]]
             logits[:], logits[kinds] = -math.inf, kept
 
@@ -175,6 +184,7 @@ class ReasoningFormat:
     think_pad: str = ""  # white space on both sides of the reasoning
     think_end: str = "</think>"  # one token
     think_suffix: str = ""  # always follows that
+    early_call: str = ""  # the token that opens a call, if the model may forget `think_end` before it
     text_start: str = ""
     text_end: str = ""
     next_block: str = ""  # between the text and a call, and between calls

@@ -5,7 +5,7 @@ import reprlib
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from tokenizers.decoders import ByteLevel
 
 from coli.checkpoint.sidecars import CONFIG
 from coli.text.byte_level import from_byte_level
+from coli.text.chatml import render_in_any_order
 from coli.text.formats import chat_format
 from coli.text.messages import WORD, Messages, Tools, checked_messages, checked_template_kwargs, checked_tools
 from coli.text.ranks import RANKS, load_ranks
@@ -246,11 +247,15 @@ class Tokenizer:
                     message["role"] = own.result_role
         options = {
             "tools": tools or None,
-            "enable_thinking": chat.thinking,
+            "enable_thinking": None if own.effort_when_off else chat.thinking,
             "reasoning_effort": own.effort_when_off if chat.thinking is False else chat.effort,
         }
         given = {name: value for name, value in options.items() if value is not None}
-        text = self._template(bool(tools)).render(conversation, now, {**variables, **given})
+        render = partial(self._template(bool(tools)).render, now=now, options={**variables, **given})
+        if own.needs_order:
+            text = render_in_any_order(render, conversation, self._as_in_template)
+        else:
+            text = render(conversation)
         if own.special_tokens_are_literal:
             parts = text.split(self._own_fence)
             tokens = self._encode_pieces(int(part) if index % 2 else part for index, part in enumerate(parts))

@@ -124,6 +124,7 @@ def test_what_cannot_be_enforced_in_a_forced_call_costs_only_itself(family, name
     ("schema", "arguments"),
     [
         (CITY, {"days": 2, "city": "Zürich 🙂\n"}),
+        (CITY, {"city": 'a "</parameter>" <parameter=days>\n</function> b</parameter>'}),
         (CITY, {"other": [1, {"a": None}], "city": "12"}),
         (REAL["pydantic Outline"], {"children": [{"title": "a"}], "title": "1"}),
         (REAL["pydantic Shell"], {"cwd": None, "env": {"A": "b"}, "command": ["ls", "-l"]}),
@@ -131,7 +132,7 @@ def test_what_cannot_be_enforced_in_a_forced_call_costs_only_itself(family, name
         (REAL["pydantic Training"], {"batch": 16, "rate": 1e-05}),
         (REAL["pydantic Meeting"], {"length": "PT1H", "start": "2024-02-29T10:00:00Z"}),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_call_that_fits_stands_and_is_read_as_it_was_meant(family, name, schema, arguments):
     calls = [arguments, {}] if schema is CITY else [arguments]
@@ -157,6 +158,7 @@ CALL = '{"name": "f", "arguments": {"days": 2}}'
         (GLM, "\n<tool_call>f\n<arg_key>days</arg_key>\n<arg_value>2</arg_value>\n</tool_call>"),
         ("qwen3", f"<tool_call>{CALL}</tool_call>"),
         ("qwen3_coder", "<tool_call><function=f><parameter=days>\n2\n</parameter></function></tool_call>"),
+        ("qwen3_coder", "<function=f>\n<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>"),
     ],
 )
 def test_calls_that_no_template_would_write_stand_if_they_fit(family, name, output):

@@ -59,8 +59,8 @@ class _CallRules:
         block, rest_of_list = self._block()
         bare = [f"({either(self._bare)}) {rest_of_list}"] if self._bare else []
         if self._with_text and not markup.text_end:
-            later = either(self._text_up_to(opener) for opener in syntax.openers)
-            return self._rules.text(f"{f'({bare[0]})?' if bare else ''} (({later}) {block})* {self._text}")
+            later = either(f"{self._text_up_to(tag)} {self._after(tag, block)}" for tag in syntax.openers)
+            return self._rules.text(f"{f'({bare[0]})?' if bare else ''} ({later})* {self._text}")
         if markup.text_end:
             following = f"{self._opening(markup.next_block)} {block}"
             sequel = self._rules.rule(f"{block} {f'({following})*' * (use.parallel and not syntax.listed)}")
@@ -72,7 +72,8 @@ class _CallRules:
                 end = f"{self._tag(markup.text_end)} ({either(filter(None, after))})?"
                 starts.append(f"{self._tag(markup.text_start)} {self._text} ({end})?")
             return self._rules.text(either(starts))
-        opened = self._rules.rule(f"{gap} ({either(map(self._tag, syntax.openers))}) {block}")
+        ways = either(f"{self._tag(tag)} {self._after(tag, block)}" for tag in syntax.openers)
+        opened = self._rules.rule(f"{gap} ({ways})")
         more = f"{opened}* {gap}" * use.parallel
         return self._rules.text(f"({either([opened, *bare])}) {more}")
 
@@ -83,12 +84,22 @@ class _CallRules:
     def _block(self) -> tuple[str, str]:
         """What follows an opener; and what follows the first call of a JSON list."""
         syntax, marks, parallel = self._syntax, self._punctuation, self._use.parallel
-        closer = f"{self._gap} {self._tag(syntax.closer)}" * bool(syntax.closer)
+        closer = self._closer
         if isinstance(syntax, JsonCalls) and syntax.listed:
             rest = f"({marks.comma} call)* " * parallel + marks.close_array
             return self._rules.rule(f"{self._gap} ({marks.open_array} call {rest} | call) {closer}"), rest
-        many = isinstance(syntax, ElementCalls) and syntax.listed and parallel
-        return self._rules.rule(f"call{'+' * many} {closer}"), ""
+        if not isinstance(syntax, ElementCalls):
+            return self._rules.rule(f"call {closer}"), ""
+        many = "+" * (syntax.listed and parallel)
+        return self._rules.rule(f"({self._gap} {self._tag(syntax.call.start)} call){many} {closer}"), ""
+
+    @property
+    def _closer(self) -> str:
+        return f"{self._gap} {self._tag(self._syntax.closer)}" * bool(self._syntax.closer)
+
+    def _after(self, opener: str, block: str) -> str:
+        begins_call = isinstance(self._syntax, ElementCalls) and opener == self._syntax.call.start
+        return f"call {self._closer}" if begins_call else block
 
     def _opening(self, before: str) -> str:
         """Where a name comes before the opener, both are part of the call."""
@@ -137,7 +148,7 @@ class _CallRules:
             head, closer = f"{gap} {literal(name)}", '""'
         else:
             call = syntax.call
-            head = f"{gap} {self._tag(call.start, syntax.escaped(name), call.middle or call.end)}"
+            head = self._tag("", syntax.escaped(name), call.middle or call.end)
             head += f" {_NUMBER} {self._tag(call.end)}" * bool(call.middle)
             closer = f"{gap} {self._tag(call.closer)}"
         keys = _Keys(self._rules, syntax)
@@ -196,8 +207,8 @@ class _CallRules:
         nested = [option for option in others if not values.is_lexeme(option)]
         taken = [_LOOKS_LIKE[option.kind] for option in others]
         taken += [_BEGINS_A_NUMBER for option in nested if option.kind == "number"]
-        if self._sentinels.substitute(closer) == closer:  # it is plain text, so the value must not hold it
-            taken.append(f"{self._text} {literal(closer.lstrip())} {self._text}")
+        if self._sentinels.substitute(closer) == closer:
+            taken.append(self._ending_early(closer))
         if any(option.kind == "string" and not option.parts for option in options):
             taken, others, nested = taken[len(others) :], [], []  # any value will do, however it is read
         string = f"({either(strings)})" + f" & ~({either(taken)})" * bool(taken)
@@ -205,6 +216,16 @@ class _CallRules:
         return self._up_to(plain, closer) + (
             f" | {values.rule(nested)} {self._tag(closer)}" if nested else ""
         )
+
+    def _ending_early(self, closer: str) -> str:
+        """The strings within which the parser might find their end, where the closer is plain text."""
+        syntax, text = self._syntax, self._text
+        if not isinstance(syntax, ElementCalls):
+            return f"{text} {literal(closer)} {text}"
+        start, end = literal(syntax.argument.start), literal(syntax.argument.closer)
+        following = either([start, literal(syntax.call.closer), literal(syntax.call.start)])
+        begins_a_line = f"({text} {literal(syntax.pad)})? ({start} | {end})"
+        return rf"({begins_a_line} | {text} {end} /\s*/ ({following})) {text}"
 
 
 class _Keys(Strings):

@@ -4,12 +4,13 @@ So a parser is plain recursive descent, and can't tell how its text was cut into
 """
 
 import re
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
 Parsing = Generator[None, None, T]
 Emit = Callable[[str], object]
+Phrase = tuple[str, ...]  # tags with any white space between them; an empty one is the end of the text
 _SPACE = re.compile(r"\s*")
 
 
@@ -76,6 +77,37 @@ class Cursor:
             if found or self.ended:
                 return found
             yield
+
+    def ahead(self, phrases: Iterable[Phrase]) -> Parsing[Phrase | None]:
+        """The first of them with which the text goes on. It takes nothing."""
+        for phrase in phrases:
+            if (yield from self._goes_on_with(phrase)):
+                return phrase
+        return None
+
+    def _goes_on_with(self, phrase: Phrase) -> Parsing[bool]:
+        at = 0
+        for index, tag in enumerate(phrase):
+            while True:
+                if index and (space := _SPACE.match(self.rest, at)):
+                    at = space.end()
+                seen = self.rest[at : at + (len(tag) or 1)]
+                if self.ended or (seen and seen == tag) or not tag.startswith(seen):
+                    break
+                yield
+            if seen != tag:
+                return False
+            at += len(tag)
+        return True
+
+    def until_phrase(self, phrases: Sequence[Phrase], emit: Emit) -> Parsing[str | None]:
+        """As `until`. The result is the phrase's first tag."""
+        firsts = list(dict.fromkeys(phrase[0] for phrase in phrases))
+        while (yield from self.until(firsts, emit)):
+            if phrase := (yield from self.ahead(phrases)):
+                return phrase[0]
+            emit(self.take(1))
+        return None
 
     def text_until(self, tags: Sequence[str]) -> Parsing[tuple[str, str | None]]:
         pieces: list[str] = []

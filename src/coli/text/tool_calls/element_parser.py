@@ -4,13 +4,13 @@ from contextlib import suppress
 from dataclasses import astuple
 
 from coli.text.sentinels import Sentinels
-from coli.text.tool_calls.cursor import MalformedCall, Parsing
-from coli.text.tool_calls.json_stream import escaped, scalar, stream_json, typed
+from coli.text.tool_calls.cursor import MalformedCall, Parsing, Phrase
+from coli.text.tool_calls.json_stream import escaped, stream_json
 from coli.text.tool_calls.parser import CallParser
 from coli.text.tool_calls.syntax import Element, ElementCalls
 from coli.text.tool_calls.use import ToolUse
 
-_PYTHONS = {"None": "null", "True": "boolean", "False": "boolean"}  # as Qwen3-Coder's template writes them
+_END = ""
 
 
 class ElementParser(CallParser):
@@ -24,37 +24,54 @@ class ElementParser(CallParser):
         )
         self._as_json = tuple(map(sentinels.substitute, syntax.as_json))
         self._call_ends = self._call.closer, self._call.start, self._closer, opener
-        # A tag of plain text may well be part of a value, such as a file that is about these tags.
-        sure = [tag for tag in (self._argument.start, *self._call_ends) if sentinels.restore(tag) != tag]
-        self._value_ends = (syntax.pad + self._argument.closer, self._argument.closer, *sure)
+        self._value_ends = self._ends_of_values(opener)
+
+    def _ends_of_values(self, opener: str) -> list[Phrase]:
+        """Plain text may well be part of a value, such as a file that is about these tags. So where the
+        closer is that, it counts only if the call goes on after it, and no other tag counts by itself.
+        """
+        call, argument, closer, pad = self._call, self._argument, self._closer, self._syntax.pad
+        following = argument.start, *self._call_ends
+        if self.sentinels.restore(argument.closer) != argument.closer:
+            return [(tag,) for tag in (argument.closer, *following)]
+        ends = [(argument.closer, tag) for tag in (*following, _END)]
+        ends += [(call.closer, closer), (call.closer, _END), (closer, opener), (closer, _END)]
+        ends += [(opener, call.start)]
+        return [(lead + first, then) for lead in (pad, "") for first, then in ends]
 
     def _after_opener(self) -> Parsing[None]:
-        cursor, before = self._cursor, len(self.calls)
-        while not self.finished and (yield from cursor.accept(self._call.start)):
-            name, _, whole = yield from self._head(self._call)
+        cursor, call, before = self._cursor, self._call, len(self.calls)
+        # Where the opener is left out, only a tool's name tells a call from prose.
+        begun = cursor.taken.endswith(call.start)
+        if begun and not (yield from cursor.ahead((name + call.end,) for name in self._use.tools)):
+            return self._add_text(cursor.taken)
+        while not self.finished and (begun or (yield from cursor.accept(call.start))):
+            name, _, whole = yield from self._head(call)
             if not (whole and self._is_name(name)):
                 return self._add_text(cursor.taken)
             self._begin_call(name)
             stray = yield from self._arguments(name)
             self._add_text(stray)
             self._end_call()
-            cursor.taken = ""
+            cursor.taken, begun = "", False
         if len(self.calls) == before:
             self._add_text(cursor.taken)
         elif not self.finished:
             yield from cursor.accept(self._closer)
 
     def _head(self, element: Element) -> Parsing[tuple[str, str, bool]]:
-        """The name, the label, and whether the tag ends as it should."""
-        head, tag = yield from self._cursor.text_until((element.end, self._argument.start, *self._call_ends))
+        """The name, the label, and whether the tag ends. A line's end will do, where one follows anyway."""
+        ends = (element.end, self._syntax.pad or element.end)
+        head, tag = yield from self._cursor.text_until((*ends, self._argument.start, *self._call_ends))
         self._cursor.take(len(element.end) if tag == element.end else 0)
         name, middle, label = head.rpartition(element.middle) if element.middle else ("", "", "")
         name = self.sentinels.restore(name if middle else head)
-        return self._syntax.unescaped(name), label if middle else "", tag == element.end
+        return self._syntax.unescaped(name), label if middle else "", tag in ends
 
     def _arguments(self, name: str) -> Parsing[str]:
         """The result is any text that stood between them."""
         cursor, start, lead, stray = self._cursor, self._argument.start, "{", ""
+        to_come = set(self._use.keys(name))
         if self._as_json and (yield from self._json_arguments()):
             lead = ""
         while True:
@@ -68,7 +85,8 @@ class ElementParser(CallParser):
                 key, label, whole = yield from self._head(self._argument)
                 if whole and lead:
                     self._add_arguments(f'{lead}"{escaped(key)}": ')
-                    yield from self._value(self._kinds(name, key, label))
+                    to_come.discard(key)
+                    yield from self._value(key, self._kinds(name, key, label), to_come)
                     lead = ", "
                 else:
                     stray += cursor.taken
@@ -89,15 +107,13 @@ class ElementParser(CallParser):
         labelled: set[str | None] = {kind for kind, own in self._syntax.labels.items() if own == label}
         return labelled or self._use.kinds(name, key)
 
-    def _value(self, kinds: set[str | None]) -> Parsing[None]:
-        cursor, pad, ends = self._cursor, self._syntax.pad, self._value_ends
-        if pad and (yield from cursor.peek(len(pad))) == pad:
-            cursor.take(len(pad))
-        if kinds == {"string"}:
-            tag = yield from self._add_string(ends)
-        else:
-            text, tag = yield from cursor.text_until(ends)
-            if (kind := _PYTHONS.get(text)) and kinds & {kind, None}:
-                text = scalar(text) or text
-            self._add_arguments(typed(text, kinds))
-        cursor.take(len(tag) if tag and tag in ends[:2] else 0)
+    def _value(self, key: str, kinds: set[str | None], to_come: set[str]) -> Parsing[None]:
+        cursor, argument, pad, ends = self._cursor, self._argument, self._syntax.pad, self._value_ends
+        if pad:
+            # A line that begins another of the tool's arguments makes up for a missing closer.
+            ends = [*ends, *((pad + argument.start + other + argument.end,) for other in to_come)]
+            ends += [(pad + argument.closer,)] * (not kinds & {"string", None})
+            if (yield from cursor.peek(len(pad))) == pad and not (yield from cursor.ahead(ends)):
+                cursor.take(len(pad))
+        tag = yield from self._add_value(key, kinds, ends, pythonic=True)
+        cursor.take(len(tag) if tag and tag.endswith(argument.closer) else 0)

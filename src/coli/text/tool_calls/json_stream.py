@@ -3,13 +3,11 @@
 import json
 import math
 import re
-from contextlib import suppress
 
 from coli.text.tool_calls.cursor import Cursor, Emit, MalformedCall, Parsing
-from coli.text.tool_calls.use import kind_of
 
 _DEEPEST = 60
-_WORD = re.compile(r"[\w.+-]*")
+WORD = re.compile(r"[\w.+-]*")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,300})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _CONSTANTS = _PYTHON_CONSTANTS | {word: word for word in _PYTHON_CONSTANTS.values()}
@@ -25,18 +23,6 @@ def scalar(word: str) -> str | None:
     return word if _NUMBER.fullmatch(word) and math.isfinite(float(word)) else _CONSTANTS.get(word)
 
 
-def typed(text: str, kinds: set[str | None]) -> str:
-    """JSON of one of the kinds if the text is that, and else a string. None stands for any kind."""
-    bare = text.strip() if "string" in kinds or None in kinds else scalar(text.strip()) or text.strip()
-    with suppress(ValueError, RecursionError):
-        json.dumps(value := json.loads(bare), allow_nan=False)
-        kind = kind_of(value)
-        fits = kind in kinds or "string" not in kinds
-        if fits and kind != "string":
-            return bare
-    return f'"{escaped(text)}"'
-
-
 def stream_json(cursor: Cursor, emit: Emit, lead: str = "", depth: int = 0) -> Parsing[None]:
     """One value. `lead`, a comma and a key, goes out only when the value is sure to follow."""
     first = yield from cursor.past_space()
@@ -48,7 +34,7 @@ def stream_json(cursor: Cursor, emit: Emit, lead: str = "", depth: int = 0) -> P
             emit(closer)
             raise
         emit(closer)
-    elif value := scalar((yield from cursor.run_of(_WORD))):
+    elif value := scalar((yield from cursor.run_of(WORD))):
         emit(lead + value)
     else:
         raise MalformedCall

@@ -3,13 +3,14 @@
 import re
 import secrets
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import replace
 
 from coli.text.events import Call, Text, ToolArguments, ToolCall
 from coli.text.sentinels import Sentinels
-from coli.text.tool_calls.cursor import Cursor, Parsing
-from coli.text.tool_calls.json_stream import escaped
+from coli.text.tool_calls.cursor import Cursor, Parsing, Phrase
 from coli.text.tool_calls.use import ToolUse
+from coli.text.tool_calls.values import ValueStream
 
 Parsed = Text | ToolCall | ToolArguments
 _NAME = re.compile(r"[\w.:/-]{1,128}")
@@ -77,11 +78,13 @@ class CallParser(ABC):
         self.calls[-1] = replace(self.calls[-1], arguments=self.calls[-1].arguments + text)
         self._pieces.append(ToolArguments(len(self.calls) - 1, text))
 
-    def _add_string(self, ends: tuple[str, ...]) -> Parsing[str | None]:
-        """A value that stands as it is, up to the tag that is returned."""
-        self._add_arguments('"')
-        tag = yield from self._cursor.until(ends, lambda text: self._add_arguments(escaped(text)))
-        self._add_arguments('"')
+    def _add_value(
+        self, key: str, kinds: set[str | None], ends: Sequence[Phrase], pythonic: bool = False
+    ) -> Parsing[str | None]:
+        """One that stands bare, up to the tag that is returned."""
+        value = ValueStream(key, kinds, self._add_arguments, pythonic)
+        tag = yield from self._cursor.until_phrase(ends, value.add)
+        value.end()
         return tag
 
     def _end_call(self) -> None:

@@ -68,7 +68,10 @@ class Element:
 
 @dataclass(frozen=True)
 class ElementCalls(_Calls):
-    """XML of a kind. A call's label is its number, and an argument's its type. Only strings are not JSON."""
+    """XML of a kind. A call's label is its number, and an argument's its type. Only strings are not JSON.
+
+    If the start of a call is among the `other_openers`, the opener may be left out before it.
+    """
 
     call: Element
     argument: Element

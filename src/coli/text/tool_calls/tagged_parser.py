@@ -2,7 +2,7 @@
 
 from coli.text.sentinels import Sentinels
 from coli.text.tool_calls.cursor import Parsing
-from coli.text.tool_calls.json_stream import escaped, typed
+from coli.text.tool_calls.json_stream import escaped
 from coli.text.tool_calls.parser import CallParser
 from coli.text.tool_calls.syntax import TaggedCalls
 from coli.text.tool_calls.use import ToolUse
@@ -13,6 +13,7 @@ class TaggedParser(CallParser):
         super().__init__(syntax.openers, sentinels, use)
         self._tags = tuple(map(sentinels.substitute, syntax.tags))
         self._opener, self._closer, self._key, self._key_end, self._value, self._value_end = self._tags
+        self._value_ends = (self._value_end,), (self._key,), (self._closer,)
 
     def _after_opener(self) -> Parsing[None]:
         cursor, stray, comma = self._cursor, "", ""
@@ -26,11 +27,11 @@ class TaggedParser(CallParser):
         self._begin_call(name)
         self._add_arguments("{")
         while tag not in (None, self._opener, self._closer):
-            if tag in (self._key_end, self._value) and text.strip():
+            if tag in (self._key_end, self._value) and (key := text.strip()):
                 yield from cursor.accept(self._key_end)
                 yield from cursor.accept(self._value)
-                self._add_arguments(f'{comma}"{escaped(text.strip())}": ')
-                yield from self._argument(self._use.kinds(name, text.strip()))
+                self._add_arguments(f'{comma}"{escaped(key)}": ')
+                yield from self._add_value(key, self._use.kinds(name, key), self._value_ends)
                 comma = ", "
             else:
                 stray += text if text.strip() else ""
@@ -41,11 +42,3 @@ class TaggedParser(CallParser):
         self._add_arguments("}")
         self._add_text(stray + text)
         self._end_call()
-
-    def _argument(self, kinds: set[str | None]) -> Parsing[None]:
-        ends = self._value_end, self._key, self._closer
-        if kinds == {"string"}:
-            yield from self._add_string(ends)
-        else:
-            text, _ = yield from self._cursor.text_until(ends)
-            self._add_arguments(typed(text, kinds))

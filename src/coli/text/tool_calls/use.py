@@ -114,6 +114,11 @@ class ToolUse:
         """Of an argument of a tool, which the model may have made up."""
         return self.tools[name].kinds(key) if name in self.tools else {None}
 
+    def keys(self, name: str) -> list[str]:
+        """Of the arguments that a tool declares."""
+        declared = self.tools[name].parameters.get("properties") if name in self.tools else None
+        return list(declared) if isinstance(declared, dict) else []
+
     @property
     def constrained(self) -> bool:
         """Whether it takes a grammar to hold the calls to what is asked."""
