@@ -20,6 +20,7 @@ from coli.checkpoint.hf.spool import SPOOL, Spool
 from coli.checkpoint.layout import ALIGNMENT, MANIFEST, Layout, Record
 from coli.checkpoint.safetensors import encode_header
 from coli.checkpoint.source import Source
+from coli.checkpoint.table_blocks import seed_of
 from coli.checkpoint.versions import NewerFormat
 from coli.utils.errors import ColiError
 from coli.utils.files import require_space, scratch_name, write_atomically, writing
@@ -294,7 +295,10 @@ class Conversion:
     def _write_record(self, record: Record, out: BinaryIO, advance: Advance) -> str:
         digest = xxhash.xxh3_64()
         for part in record.parts:
-            for piece in self._source.encode(part):
+            pieces = self._source.encode(part)
+            if blocks := part.blocks:
+                pieces = blocks.sealed(pieces, seed_of(self._manifest.revision, record.name))
+            for piece in pieces:
                 digest.update(piece.data)
                 advance(out.write(piece.data))
         padding = bytes(record.size - record.parts[-1].stop)

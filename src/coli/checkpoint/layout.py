@@ -8,9 +8,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from coli.checkpoint.precision import Precision
-from coli.checkpoint.safetensors import Entry
+from coli.checkpoint.safetensors import ITEM_BYTES, Entry
 from coli.checkpoint.share import Share
-from coli.checkpoint.weight_spec import Expert, Role, TensorSpec, WeightSpec
+from coli.checkpoint.table_blocks import MOST_FILE_ROWS, RowBlocks, container_blocks
+from coli.checkpoint.weight_spec import Expert, Role, TableSpec, TensorSpec, WeightSpec
 from coli.compute.encodings import Encoding
 
 MANIFEST = "coli.json"
@@ -32,23 +33,35 @@ class Part:
 
     @property
     def tiled(self) -> bool:
-        return self.tensor.role is not Role.VECTOR
+        return self.tensor.role not in (Role.VECTOR, Role.TABLE)
+
+    @property
+    def blocks(self) -> RowBlocks | None:
+        """If it is rows of a table."""
+        is_table = self.tensor.role is Role.TABLE
+        return container_blocks(self.encoding, self.tensor.shape[-1]) if is_table else None
+
+    @property
+    def dtype(self) -> str:
+        return "F32" if self.tensor.role is Role.VECTOR else "U8"
 
     @property
     def shape(self) -> tuple[int, ...]:
         tensor = self.tensor
+        if blocks := self.blocks:
+            return blocks.count(len(tensor.rows)), blocks.size
         return self.encoding.tiled_shape(*tensor.matrix_shape) if self.tiled else tensor.vector_shape
 
     @property
     def stop(self) -> int:
         if self.tiled:
             return self.start + self.encoding.size(*self.tensor.matrix_shape)
-        return self.start + 4 * math.prod(self.shape)
+        return self.start + ITEM_BYTES[self.dtype] * math.prod(self.shape)
 
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """What is placed as a whole: one expert, or one layer's dense weights."""
+    """What is placed as a whole: one expert, one layer's dense weights, or a run of a table's rows."""
 
     name: str
     file: str
@@ -61,10 +74,11 @@ class Record:
 
     def entries(self) -> Iterator[tuple[str, Entry]]:
         for part in self.parts:
-            name, stop, factor = f"{self.name}.{part.key}", self.start + part.stop, part.encoding.factor_bytes
+            name, stop = f"{self.name}.{part.key}", self.start + part.stop
+            factor = part.encoding.factor_bytes * part.tiled
             yield (
                 name,
-                Entry("U8" if part.tiled else "F32", part.shape, self.start + part.start, stop - factor),
+                Entry(part.dtype, part.shape, self.start + part.start, stop - factor),
             )
             if factor:
                 yield f"{name}.factor", Entry("F32", (factor // 4,), stop - factor, stop)
@@ -109,6 +123,19 @@ class Layout:
             self.draft_dense = self._add("draft-dense", "draft", draft.dense | draft.indexer)
             stored = stored_experts and -(-stored_experts // len(spec.layers))
             self.draft_experts = self._add_experts("draft-experts", "draft", draft.experts, [], stored)
+        self.tables = {index: self._add_table(index, table) for index, table in spec.tables.items()}
+
+    def _add_table(self, layer: int, table: TableSpec) -> list[Record]:
+        """A file for each shard, or for each run of its rows."""
+        runs = [
+            replace(shard, part=shard.rows[first : first + MOST_FILE_ROWS])
+            for shard in table.shards
+            for first in shard.rows[::MOST_FILE_ROWS]
+        ]
+        return [
+            self._add(f"table-{layer:03}-{number:03}", f"layers.{layer}.table.{number}", {"rows": run})
+            for number, run in enumerate(runs)
+        ]
 
     def _add_experts(
         self, stem: str, layer: str, experts: list[Expert], earlier: list[Record], stored: int | None
@@ -157,6 +184,11 @@ class Layout:
     def expert_shape(self) -> tuple[int, int]:
         """Its intermediate size and its hidden size."""
         return next(layer[0] for layer in self.experts if layer).part("up").tensor.matrix_shape
+
+    @property
+    def table_blocks(self) -> dict[int, RowBlocks]:
+        """By layer, as a container has them."""
+        return {layer: blocks for layer, runs in self.tables.items() if (blocks := runs[0].parts[0].blocks)}
 
     def lacking(self, drafts: bool) -> list[frozenset[int]]:
         """By layer, the experts that a share leaves to other machines."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+from coli.checkpoint.table_blocks import table_encoding
 from coli.checkpoint.weight_spec import MXFP4, NVFP4, Role, TensorSpec, WeightSpec
 from coli.compute.encodings import ENCODINGS, F32, Q4, Q6, Q8, Encoding
 from coli.utils.errors import ColiError
@@ -19,6 +20,7 @@ class Precision:
     dense: Encoding
     vocabulary: Encoding  # also the indexer's and the MTP head's
     exceptions: Mapping[str, Encoding] = field(default_factory=dict, hash=False)  # by a tensor's identity
+    table: Encoding | None = None  # of a table's rows, which no matrix's kernel sees
 
     @classmethod
     def choose(
@@ -47,18 +49,24 @@ class Precision:
                 differs = for_experts != F32
             if differs and encoding:
                 exceptions |= {tensor.identity: encoding for expert in layer for tensor in expert}
-        return cls(for_experts or own, for_dense, Q8 if for_dense.quantized else F32, exceptions)
+        widths = [table.shape[1] for table in spec.tables.values()]
+        table = table_encoding(widths, for_dense.quantized) if widths else None
+        return cls(for_experts or own, for_dense, Q8 if for_dense.quantized else F32, exceptions, table)
 
     def of(self, tensor: TensorSpec) -> Encoding:
         if self.exceptions and tensor.identity in self.exceptions:
             return self.exceptions[tensor.identity]
         if tensor.role is Role.EXPERT:
             return self.experts
+        if tensor.role is Role.TABLE and self.table:
+            return self.table
         return {Role.DENSE: self.dense, Role.FRAGILE: self.vocabulary}.get(tensor.role, F32)
 
     def map(self, change: Callable[[Encoding], Encoding]) -> "Precision":
         exceptions = {name: change(encoding) for name, encoding in self.exceptions.items()}
-        return Precision(change(self.experts), change(self.dense), change(self.vocabulary), exceptions)
+        return Precision(
+            change(self.experts), change(self.dense), change(self.vocabulary), exceptions, self.table
+        )
 
     @property
     def encodings(self) -> set[Encoding]:

@@ -19,7 +19,7 @@ class Source(Protocol):
     importance: Importance | None = None  # what the quantiser is guided by
 
     def encode(self, part: Part) -> Iterator[Bytes]:
-        """The part's bytes in the container, in pieces."""
+        """The part's bytes in the container, in pieces. Of a table just the rows, without their blocks."""
 
     def prepare(self, files: Mapping[str, list[Part]], folder: Path) -> Spool | None:
         """Refuse parts that can't be had. Those that must be downloaded come through the spool."""

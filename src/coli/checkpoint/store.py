@@ -1,11 +1,14 @@
 """What the memory hierarchy needs of a model on disk, whoever's format it is in."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from coli.checkpoint.layout import Layout, Record
-from coli.compute.cpu.jit import Bytes
+from coli.checkpoint.table_blocks import RowBlocks
+from coli.compute.cpu.jit import Bytes, IntRows, Ints
 from coli.utils.files import Stamp
 
 
@@ -62,6 +65,24 @@ class Extent(NamedTuple):
         disk.read(self, buffer)
 
 
+class StoredTable:
+    """A table on disk, in files that each hold so many `rows`. With `seeds`, their blocks have checksums."""
+
+    def __init__(
+        self, blocks: RowBlocks, files: Sequence[Extent], rows: Sequence[int], seeds: Sequence[int] = ()
+    ) -> None:
+        self.blocks, self.files, self.seeds, self.has_checksums = blocks, files, seeds, bool(seeds)
+        self._firsts, self._starts = np.cumsum([0, *rows]), np.array([file.start for file in files])
+
+    def locate(self, ids: Ints) -> IntRows:
+        """For rows in order, [3, rows]: the file's number, where the block begins, and where in that."""
+        if not 0 <= ids[0] <= ids[-1] < self._firsts[-1]:
+            raise ValueError(f"a table of {self._firsts[-1]} rows lacks some from {ids[0]} to {ids[-1]}")
+        files = self._firsts.searchsorted(ids, "right") - 1
+        block, row = np.divmod(ids - self._firsts[files], self.blocks.rows)
+        return np.array([files, self._starts[files] + block * self.blocks.size, row * self.blocks.row_bytes])
+
+
 class Store(Protocol):
     path: Path  # what opens it: its folder, or its first file
     folder: Path
@@ -72,6 +93,7 @@ class Store(Protocol):
     files: list[Path]  # those that hold its weights
     expert_files: list[Path]  # those in the folder with the most experts, which need not be `folder`
     stamps: dict[Path, Stamp]  # of the files without checksums, as they were when it was opened
+    tables: Mapping[int, StoredTable]  # by layer
 
     def stored(self, record: Record) -> Stored: ...
 

@@ -1,7 +1,7 @@
 """A family's weight spec: what a checkpoint must hold, and what each tensor is for."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -24,6 +24,7 @@ class Role(Enum):
     DENSE = auto()
     FRAGILE = auto()  # embedding, head, indexer and MTP head, which stay at 8 bits or more
     EXPERT = auto()
+    TABLE = auto()  # a shard of one: rows, not tiles
 
 
 class Vendor(Enum):
@@ -122,14 +123,33 @@ class Expert(NamedTuple):
 
 
 @dataclass(frozen=True)
+class TableSpec:
+    """Rows that stay on disk, and are looked up by ids that follow from the tokens."""
+
+    shards: tuple[TensorSpec, ...]  # their rows follow each other
+    # Published integers that decide the ids, by name. A checkpoint that has them must have these values.
+    constants: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return sum(shard.shape[0] for shard in self.shards), self.shards[0].shape[1]
+
+
+@dataclass(frozen=True)
 class LayerSpec:
     dense: dict[str, TensorSpec]  # by the names that the family's forward pass uses
     experts: list[Expert]
     indexer: dict[str, TensorSpec] = field(default_factory=dict)  # more dense weights
+    table: TableSpec | None = None
 
     def tensors(self) -> list[TensorSpec]:
         experts = [tensor for expert in self.experts for tensor in expert.tensors.values()]
-        return [*self.dense.values(), *self.indexer.values(), *experts]
+        return [
+            *self.dense.values(),
+            *self.indexer.values(),
+            *experts,
+            *(self.table.shards if self.table else ()),
+        ]
 
 
 @dataclass(frozen=True)
@@ -150,6 +170,11 @@ class WeightSpec:
     @property
     def all_layers(self) -> list[LayerSpec]:
         return [*self.layers, self.draft] if self.draft else self.layers
+
+    @property
+    def tables(self) -> dict[int, TableSpec]:
+        """By layer."""
+        return {number: layer.table for number, layer in enumerate(self.layers) if layer.table}
 
     def dense_tensors(self) -> list[TensorSpec]:
         """Those of the model proper, without the MTP head's."""

@@ -170,10 +170,12 @@ def _speed_lines(result: "Forecast") -> list[str]:
         room = f"{format_size(lacking)} is yet to be {step}, and {room}"
     missed = format_size(estimate.decode_bytes_per_token)
     reads = f"{estimate.hit_rate:.0%} hits, {missed} read for each token"
+    table = f"of that; its {result.table_values:,} parameters take no memory"
     prompt = f"for {tokens:,} tokens, bound by {estimate.prompt_bottleneck}"
     return [
         f"Disk: {result.drive}, at {format_size(result.disk_speed)}/s",
         _row("model", format_size(result.disk_bytes), room),
+        *([_row("n-gram table", format_size(result.table_bytes), table)] if result.table_bytes else []),
         "",
         "Speed, predicted",
         _row("decode", _speed(estimate.decode_tok_s), reads),

@@ -19,6 +19,7 @@ from coli.compute.graph.execution import Execution
 from coli.compute.graph.interpreter import FREE, GOES_ON, HITS, NANOSECONDS, PREFETCHING
 from coli.compute.graph.ops.control import EndOfLayer, IfAtHand, Loaded
 from coli.compute.graph.ops.experts import Expect, ExpertLayer, Failure, Join, OfExperts
+from coli.compute.graph.ops.lookup import RequestRows, TakeRows
 from coli.compute.graph.ops.matrices import Embed, Linear, Products
 from coli.compute.graph.tape import Tape
 from coli.memory.arena import allocate, release
@@ -26,6 +27,7 @@ from coli.memory.experts import Experts, Pending
 from coli.memory.hierarchy import Hierarchy
 from coli.memory.plan import LEAST_CHUNK
 from coli.memory.prefetch import LEAST_CHUNK_ROWS
+from coli.memory.tables import RowReads
 from coli.memory.weights import Weights
 from coli.utils.errors import ColiError
 
@@ -138,6 +140,7 @@ class Run:
         self._executions = [first, first.then(then)] if then else [first]
         self._tensors: dict[Hashable, SimpleNamespace] = {}  # of the records that it has exited for
         self._pending: Pending | None = None
+        self._rows: dict[int, RowReads] = {}  # of tables, by layer
         if slots:
             self._memory.cache.begin_pass()
 
@@ -170,7 +173,7 @@ class Run:
         self.outputs = [execution.output for execution in executions]
         if small:
             executor.spare_arena = arena
-        del self.execution, self._executions  # and a large arena with them
+        del self.execution, self._executions, self._rows  # and a large arena with them
         return True
 
     def _run_to_end(self, execution: Execution, goes_on: Callable[[int], bool]) -> bool:
@@ -223,6 +226,13 @@ class Run:
                 call = execution.call()
                 take = weights.embed if record == EMBEDDING else self._tensor(record, key).take
                 call["out"][:] = take(call["slots"][:, TOKEN].copy())
+            case RequestRows(number, row_ids):
+                call, memory = execution.call(), self._memory
+                self._rows[number] = RowReads(memory.tables[number], memory.reads, row_ids(call["tokens"]))
+                call["places"][:] = self._rows[number].places
+            case TakeRows(number):
+                call = execution.call()
+                self._rows[number].take(call["places"], call["out"])
             case Products(matrices):
                 self._multiply(matrices)
             case Failure(message):

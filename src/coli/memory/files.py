@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import xxhash
 
-from coli.checkpoint.layout import aligned
-from coli.compute.cpu.jit import Bytes
+from coli.checkpoint.layout import ALIGNMENT, aligned
+from coli.compute.cpu.jit import Bytes, Ints
 from coli.memory.arena import allocate
 from coli.memory.direct import UncachedFile
 from coli.utils.errors import ColiError
@@ -85,10 +85,7 @@ class OpenFiles:
 
     def read(self, place: Location, buffer: Bytes, needed: int) -> int:
         """Fill the buffer, of which the file may end after `needed` bytes. It raises OSError."""
-        if place.checksum and place.stamp and hash(place.path) not in self._passed:
-            if self.checksum(place._replace(start=0, checksum=None), place.stamp[0]) != place.checksum:
-                raise Damaged
-            self._passed.add(hash(place.path))
+        self._require_passed(place)
         done, thread = 0, threading.get_ident()
         try:
             self._under_way[thread] = place.path, time.monotonic()
@@ -105,6 +102,28 @@ class OpenFiles:
         with self._lock:
             self.bytes_read += done
         return done
+
+    def read_each(self, place: Location, buffers: Bytes, offsets: Ints, sizes: Ints) -> int:
+        """At aligned offsets from the place, in order. Returns how many came before one that wasn't whole."""
+        self._require_passed(place)
+        thread, sizes = threading.get_ident(), sizes + -sizes % ALIGNMENT
+        try:
+            self._under_way[thread] = place.path, time.monotonic()
+            file = self._files.get(place.path) or self._open(place)
+            done = file.read_each(buffers, place.start + offsets, sizes)
+            if place.stamp and file.stamp != place.stamp:
+                raise Changed
+        finally:
+            self._under_way.pop(thread, None)
+        with self._lock:
+            self.bytes_read += sum(sizes[:done].tolist())
+        return done
+
+    def _require_passed(self, place: Location) -> None:
+        if place.checksum and place.stamp and hash(place.path) not in self._passed:
+            if self.checksum(place._replace(start=0, checksum=None), place.stamp[0]) != place.checksum:
+                raise Damaged
+            self._passed.add(hash(place.path))
 
     def chunks(self, place: Location, size: int) -> Iterator[Bytes]:
         """From an aligned place. Each lasts until the next."""

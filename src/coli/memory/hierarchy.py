@@ -58,7 +58,7 @@ class Hierarchy:
     ) -> None:
         """Nothing is read or touched until `load`. With `gpus`, `plan` is their `ram`."""
         self.plan, self.reads, self.trace, self._store = plan, reads, learning.trace, store
-        self.experts = store.layout.experts_in_use(plan.needs.drafts)
+        self.experts, self.tables = store.layout.experts_in_use(plan.needs.drafts), store.tables
         self._history, needs = learning.history, plan.needs
         self._placement: Placement | None = plan.at_start
         pinned = None if learning.pin_bytes is None else quotas_within(needs, learning.pin_bytes)

@@ -7,6 +7,7 @@ from statistics import median
 
 from coli.checkpoint.layout import Layout
 from coli.compute.graph.tape import Tape
+from coli.memory.tables import DECODING_BYTES, bytes_for_row
 
 RING_SLOTS = 2  # of streamed dense layers: one in use and one on its way
 LOGIT_ROWS = 16  # rows that go through the head together
@@ -43,8 +44,13 @@ class Needs:
         vocabulary, hidden = layout.outer.part("head").tensor.matrix_shape
         dense = [*layout.dense, layout.draft_dense] if drafts and layout.draft_dense else layout.dense
         logits = 3 * 4 * vocabulary
+        lookups, blocks = [lookup for tape in tapes for lookup in tape.lookups], layout.table_blocks
+        looked_up = sum(each.rows_per_token * bytes_for_row(blocks[each.layer]) for each in lookups)
         # A pass that pauses between its layers leaves half of its memory to another.
-        row = max(max(each.row, 2 * each.kept_row) for each in sizes) + 4 * hidden + _SLOT_BYTES
+        row = (
+            max(max(each.row, 2 * each.kept_row) for each in sizes) + 2 * looked_up + 4 * hidden + _SLOT_BYTES
+        )
+        runtime += DECODING_BYTES * bool(lookups)
         return cls(
             runtime=runtime + LOGIT_ROWS * logits + max(each.fixed for each in sizes),
             dense=sum(record.size for record in (layout.outer, *dense)),

@@ -1,11 +1,14 @@
 """A model's bytes, from its files or its mirrors into memory, checked against their checksums."""
 
 import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from coli.checkpoint.layout import ALIGNMENT, aligned
 from coli.checkpoint.store import Extent
-from coli.compute.cpu.jit import Bytes
+from coli.compute.cpu.jit import Bytes, Ints
 from coli.memory.arena import allocate
 from coli.memory.checksums import BlockChecksums, Verifier, check_of
 from coli.memory.files import Damaged, Location, OpenFiles, explained
@@ -54,14 +57,43 @@ class Reader:
     def borrow(self, extent: Extent) -> Bytes:
         skipped = extent.start % ALIGNMENT
         wider = Extent(extent.path, extent.start - skipped, skipped + extent.size)
-        if len(getattr(self._scratch, "buffer", ())) < aligned(wider.size):
-            self._scratch.buffer = allocate(aligned(wider.size))
-        buffer: Bytes = self._scratch.buffer[: aligned(wider.size)]
+        buffer = self.scratch(aligned(wider.size))
         if blocks := self._blocks.get(extent.path):
             self._read(wider._replace(size=len(buffer)), buffer, blocks.check_of(wider))
         else:
             self._read(wider, buffer, None)
         return buffer[skipped : wider.size]
+
+    def scratch(self, size: int) -> Bytes:
+        """An aligned buffer, which lasts until this thread borrows or asks again."""
+        if len(getattr(self._scratch, "buffer", ())) < size:
+            self._scratch.buffer = allocate(size)
+        buffer: Bytes = self._scratch.buffer[:size]
+        return buffer
+
+    def read_each(
+        self,
+        path: Path,
+        starts: Ints,
+        sizes: Ints,
+        buffers: Bytes,
+        check: Callable[[int, Bytes], bool] | None,
+    ) -> None:
+        """Many small reads, at aligned starts in order. `check` takes a start, and what was read there.
+
+        Those that fail are done again as any other read is, which tries the mirrors or tells the cause.
+        """
+        first, done = int(starts[0]), 0
+        whole = Extent(path, first, int(starts[-1] + sizes[-1]) - first)
+        with suppress(OSError):
+            if self._mirrored:
+                done = self._mirrored.read_each(whole, buffers, starts - first, sizes)
+            else:
+                done = self._files.read_each(self._place(whole), buffers, starts - first, sizes)
+        for n, start in enumerate(starts.tolist() if check or done < len(starts) else ()):
+            if n >= done or (check and not check(start, buffers[n])):
+                size, own = int(sizes[n]), partial(check, start) if check else None
+                self._read(Extent(path, start, size), buffers[n, : aligned(size)], own)
 
     def _read(self, extent: Extent, buffer: Bytes, check: Verifier | None) -> None:
         try:

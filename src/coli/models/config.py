@@ -3,7 +3,7 @@
 import reprlib
 from dataclasses import MISSING, dataclass, fields
 from types import UnionType
-from typing import Annotated, Any, ClassVar, Self, get_args
+from typing import Annotated, Any, ClassVar, Self, Union, get_args, get_origin
 
 from pydantic_core import SchemaValidator, core_schema  # pydantic itself would add 0.1 s to every start
 
@@ -16,6 +16,7 @@ USE_THE_PUBLISHED = "Use the config that was published with the weights."
 MayBeZero = Annotated[int, "may be 0"]
 Negative = Annotated[float, "below 0"]
 AtLeastOne = Annotated[float, "1 or more"]
+LongInts = Annotated[list[int], "of 63 bits"]
 _WHOLE = core_schema.int_schema(ge=0, lt=MAX_SIZE)
 # By a field's type, its schema and the words for that.
 _SCHEMAS: dict[Any, tuple[core_schema.CoreSchema, str]] = {
@@ -27,6 +28,7 @@ _SCHEMAS: dict[Any, tuple[core_schema.CoreSchema, str]] = {
     Negative: (core_schema.float_schema(lt=0, allow_inf_nan=False), "a negative number"),
     AtLeastOne: (core_schema.float_schema(ge=1, allow_inf_nan=False), "a number from 1 on"),
     list[int]: (core_schema.list_schema(_WHOLE), "a list of whole numbers"),
+    LongInts: (core_schema.list_schema(core_schema.int_schema(ge=0, lt=2**63)), "a list of whole numbers"),
 }
 _BY_LAYER = ("layer_types", "indexer_types", "_pattern")  # how keys end that have an item for each layer
 _OF_ANY_ROPE = ("rope_theta", "partial_rotary_factor")
@@ -141,7 +143,7 @@ class Config:
 
 
 def _check_value(key: str, value: Any, kind: Any) -> None:
-    kind = get_args(kind)[0] if isinstance(kind, UnionType) else kind
+    kind = get_args(kind)[0] if get_origin(kind) in (Union, UnionType) else kind
     if kind in _SCHEMAS:
         schema, wanted = _SCHEMAS[kind]
     else:  # a list of literals

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple, Self
 
 import xxhash
@@ -18,7 +19,7 @@ from coli.checkpoint.precision import Precision
 from coli.checkpoint.safetensors import Header, read_header
 from coli.checkpoint.sidecars import CONFIG, found_in
 from coli.checkpoint.source import Source
-from coli.checkpoint.store import Disk, Extent
+from coli.checkpoint.store import Disk, Extent, StoredTable
 from coli.checkpoint.weight_spec import DRAFT, DRAFT_INDEXER, INDEXER, Role, TensorSpec, WeightSpec
 from coli.compute.cpu.jit import Bytes
 from coli.compute.encodings import F32, Q8, TILE, Encoding
@@ -135,6 +136,7 @@ class Colibri(Source):
     """A `Store` too."""
 
     remedy = FETCH_AGAIN
+    tables: Mapping[int, StoredTable] = MappingProxyType({})
     scratch_bytes = 2 * BAND_BYTES  # a band, its scales, and a copy where one is needed
 
     def __init__(

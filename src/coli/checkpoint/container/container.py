@@ -3,6 +3,7 @@
 import json
 import math
 import shlex
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -13,7 +14,8 @@ from coli.checkpoint.precision import Precision
 from coli.checkpoint.safetensors import read_header
 from coli.checkpoint.share import Share
 from coli.checkpoint.sidecars import GGUF_METADATA
-from coli.checkpoint.store import Disk, Extent, Stored
+from coli.checkpoint.store import Disk, Extent, Stored, StoredTable
+from coli.checkpoint.table_blocks import RowBlocks, seed_of
 from coli.checkpoint.versions import versioned_json
 from coli.checkpoint.weight_spec import WeightSpec
 from coli.compute.cpu.jit import Bytes
@@ -21,8 +23,9 @@ from coli.compute.encodings import ENCODINGS, GGUF_ENCODINGS, TILE, Encoding
 from coli.utils.errors import ColiError
 from coli.utils.files import Stamp, json_checksum
 
-FORMAT_VERSION = 6
-_LAST_WITHOUT_GGUF = 5  # which is written where it will do, so that an earlier coli opens it
+FORMAT_VERSION = 7
+# These are written where they will do, so that an earlier coli opens the container.
+_LAST_WITHOUT_GGUF, _LAST_WITHOUT_TABLE = 5, 6
 _FIRST_WITH_OWN_CHECKSUM = 5
 JOURNAL = "coli.unfinished.json"  # the manifest, until every file is in it
 LOCK = ".coli.lock"
@@ -93,13 +96,13 @@ class Manifest:
         precision, exceptions = self.precision, dict[Encoding, list[str]]()
         for tensor, encoding in sorted(precision.exceptions.items()):
             exceptions.setdefault(encoding, []).append(tensor)
+        earlier = _LAST_WITHOUT_TABLE if self.from_gguf else _LAST_WITHOUT_GGUF
+        uses = {use: getattr(precision, use) for use in ("experts", "dense", "vocabulary", "table")}
         content = {
-            "format_version": FORMAT_VERSION if self.from_gguf else _LAST_WITHOUT_GGUF,
+            "format_version": FORMAT_VERSION if precision.table else earlier,
             "source": self.source,
             "revision": self.revision,
-            "encodings": {
-                use: _fields(getattr(precision, use)) for use in ("experts", "dense", "vocabulary")
-            },
+            "encodings": {use: _fields(encoding) for use, encoding in uses.items() if encoding},
             "exceptions": [{"encoding": _fields(e), "tensors": names} for e, names in exceptions.items()],
             "omitted": self.omitted,
             "stored_experts": self.stored_experts,
@@ -210,6 +213,15 @@ class Container:
                 raise self._disagreement(file)
             for record, checksum in zip(records, checksums, strict=True):
                 self._extents[record.name] = Extent(path, header.size + record.start, record.size, checksum)
+        held = self.layout.table_blocks if not manifest.share or manifest.share.has_dense else {}
+        self.tables: Mapping[int, StoredTable] = {
+            layer: self._table(blocks, self.layout.tables[layer]) for layer, blocks in held.items()
+        }
+
+    def _table(self, blocks: RowBlocks, records: list[Record]) -> StoredTable:
+        files = [self._extents[record.name]._replace(checksum=None) for record in records]
+        rows = [len(record.parts[0].tensor.rows) for record in records]
+        return StoredTable(blocks, files, rows, [seed_of(self.revision, record.name) for record in records])
 
     def _disagreement(self, file: str) -> ColiError:
         return ColiError(

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coli.checkpoint.gguf.architectures import architecture_of
-from coli.checkpoint.gguf.architectures.base import COPIED_FOR_A_HEAD, EXPERT_NAMES, Converted
+from coli.checkpoint.gguf.architectures.base import COPIED_FOR_A_HEAD, EXPERT_NAMES, TABLE, Converted
 from coli.checkpoint.gguf.architectures.metadata import refusal, shown
 from coli.checkpoint.gguf.files import Gguf
 from coli.checkpoint.gguf.header import GgufTensor
@@ -19,6 +19,7 @@ from coli.checkpoint.weight_spec import (
     Expert,
     LayerSpec,
     Role,
+    TableSpec,
     TensorSpec,
     WeightSpec,
 )
@@ -108,6 +109,7 @@ class Sources:
             self._stacks.append(
                 [file.stacks(layer, n, self._count) for n in architecture.blocks(layer, number)]
             )
+        self.tables = {number: own.table(table) for number, table in spec.tables.items()}
         own.refuse_unused((*_SPARE, *architecture.spare))
         if files[-1] is not own:
             files[-1].refuse_unused((*_SPARE, *architecture.spare, *COPIED_FOR_A_HEAD))
@@ -153,6 +155,10 @@ class _File:
         shapes = {EXPERT_NAMES[key].format(block): tensor.matrix_shape for key, tensor in projections}
         found = [self._find(name, shapes, count) for name in shapes]
         return [_Stack(each, rows.start, stride, self._factors(each, count)) for each, rows, stride in found]
+
+    def table(self, table: TableSpec) -> GgufTensor:
+        """The converter joins its shards."""
+        return self._take(TABLE, *table.shape)
 
     def refuse_unused(self, spare: Iterable[str]) -> None:
         pattern = re.compile("|".join(spare))

@@ -1,7 +1,7 @@
 """A GGUF model, run where it lies: its blocks become tiles as they are read, on the reader's thread."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple, Self
@@ -15,7 +15,8 @@ from coli.checkpoint.gguf.sources import Sources, TensorSource
 from coli.checkpoint.layout import ALIGNMENT, Layout, Part, Record
 from coli.checkpoint.precision import Precision
 from coli.checkpoint.safetensors import read_at
-from coli.checkpoint.store import Disk, Extent
+from coli.checkpoint.store import Disk, Extent, StoredTable
+from coli.checkpoint.table_blocks import RowBlocks
 from coli.checkpoint.weight_spec import Role, TensorSpec
 from coli.compute.cpu.jit import Bytes, Floats
 from coli.compute.encodings import F32, TILE, Encoding
@@ -37,7 +38,8 @@ def layout_of(sources: Sources) -> Layout:
     experts, dense, vocabulary = (max(counts[r], key=counts[r].__getitem__, default=F32) for r in roles)
     usual = Precision(experts, dense, vocabulary)
     exceptions = {t.identity: encoding for t, encoding in encodings if encoding is not usual.of(t)}
-    return Layout(sources.spec, replace(usual, exceptions=exceptions))
+    table = next((tensor.type.encoding for tensor in sources.tables.values()), None)
+    return Layout(sources.spec, replace(usual, exceptions=exceptions, table=table))
 
 
 def _encodings(sources: Sources) -> Iterator[tuple[TensorSpec, Encoding]]:
@@ -75,6 +77,7 @@ class GgufStore:
         self.expert_files = sorted({extent.path for expert in experts for extent in expert.extents})
         dense = filter(None, [layout.outer, layout.embedding, *layout.dense, layout.draft_dense])
         self.scratch_bytes = _scratch_bytes([*experts, *map(self.stored, dense)])
+        self.tables: Mapping[int, StoredTable] = {n: _table(tensor) for n, tensor in sources.tables.items()}
 
     def take_metadata(self) -> dict[str, Any]:
         """It can be had once: a vocabulary takes tens of megabytes, which the experts can use."""
@@ -129,6 +132,11 @@ class _Blocks(NamedTuple):
                 _fill_matrix(disk, part, source, buffer[part.start : part.stop])
             else:
                 buffer[part.start : part.stop].view(np.float32)[:] = _vector(disk, source).reshape(-1)
+
+
+def _table(tensor: GgufTensor) -> StoredTable:
+    rows = range(tensor.size // tensor.row_bytes)
+    return StoredTable(RowBlocks.packed(tensor.type, tensor.shape[-1]), [_extent(tensor, rows)], [len(rows)])
 
 
 def _fill_matrix(disk: Disk, part: Part, source: TensorSource, out: Bytes) -> None:

@@ -4,12 +4,14 @@ import struct
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from coli.checkpoint.gguf.header import MAGIC, GgufTensor
 
 ALIGNMENT = 32  # unless the metadata says otherwise
 _VERSION = 3
 _NUMBERS = {int: (4, "I"), float: (6, "f"), bool: (7, "?")}  # their types' ids, and struct's codes
-_SIGNED, _STRING, _ARRAY = 5, 8, 9
+_SIGNED, _STRING, _ARRAY, _LONG = 5, 8, 9, 10
 
 
 def encode_header(metadata: Mapping[str, Any], tensors: Iterable[GgufTensor]) -> bytes:
@@ -31,6 +33,8 @@ def _string(text: str) -> bytes:
 def _value(value: Any) -> bytes:
     if isinstance(value, str):
         return struct.pack("<I", _STRING) + _string(value)
+    if isinstance(value, np.ndarray):  # where llama.cpp wants 64 bits
+        return struct.pack(f"<IIQ{len(value)}Q", _ARRAY, _LONG, len(value), *value.tolist())
     if not isinstance(value, list):
         kind, code = _NUMBERS[type(value)]
         return struct.pack(f"<I{code}", kind, value)

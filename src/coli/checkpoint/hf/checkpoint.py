@@ -9,9 +9,10 @@ import numpy as np
 
 from coli.checkpoint.hf.shards import Span
 from coli.checkpoint.hf.spool import Spool
-from coli.checkpoint.hf.tensor_index import TensorIndex
+from coli.checkpoint.hf.table_index import TableIndex
 from coli.checkpoint.importance import Importance, estimated_from
 from coli.checkpoint.layout import Part
+from coli.checkpoint.table_blocks import encode_rows
 from coli.checkpoint.weight_spec import Role, TensorSpec
 from coli.compute.cpu.jit import Bytes, Floats, Rows
 from coli.compute.encodings import TILE, byte_values
@@ -38,7 +39,7 @@ def _takes_turns(tensor: TensorSpec) -> bool:
     return tensor.role is Role.EXPERT and (tensor.transposed or tensor.rows).step > 1
 
 
-class Checkpoint(TensorIndex):
+class Checkpoint(TableIndex):
     """The `Source` of a conversion."""
 
     importance: Importance | None = None
@@ -97,6 +98,8 @@ class Checkpoint(TensorIndex):
             return retile(codes, scales, tensor.shape[-1], part.encoding, factor=factor if ends else None)
         values = tensor.arrange(held.values(rows, contents))
         self._require_sound(tensor, values.min(), values.max())
+        if part.blocks:
+            return encode_rows(values, part.encoding)
         return quantize(values, part.encoding, importance) if part.tiled else values.view(np.uint8).ravel()
 
     def _guide(self, part: Part) -> TensorSpec | None:

@@ -171,7 +171,9 @@ class TensorIndex:
         draft = (spec.draft.dense | spec.draft.indexer).values() if spec.draft else ()
         experts = (expert for layer in spec.all_layers for expert in layer.experts)
         biases = (matrix.bias for expert in experts for matrix in expert if matrix.bias)
-        for tensor in (*spec.dense_tensors(), *draft, *biases):
+        shards = (shard for table in spec.tables.values() for shard in table.shards)
+        unknown.difference_update(*(table.constants for table in spec.tables.values()))
+        for tensor in (*spec.dense_tensors(), *draft, *biases, *shards):
             account_for(tensor)
         for layer in spec.all_layers:
             kinds = {account_for(tensor): tensor.name for expert in layer.experts for tensor in expert}

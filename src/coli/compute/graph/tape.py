@@ -9,6 +9,7 @@ from coli.compute.graph.builder import Buffer, Counts, Graph, Node, Tensor
 from coli.compute.graph.interpreter import Register
 from coli.compute.graph.linking import Linked
 from coli.compute.graph.ops.experts import ExpertLayer, Join
+from coli.compute.graph.ops.lookup import RequestRows
 from coli.compute.graph.ops.matrices import Linear, Products
 
 
@@ -60,6 +61,10 @@ class Tape:
         """Each use of a layer's, and how many a row chooses."""
         joins = (node.meta for node in self.nodes if isinstance(node.meta, Join))
         return [(join.layer, join.k) for join in joins]
+
+    @property
+    def lookups(self) -> list[RequestRows]:
+        return [node.meta for node in self.nodes if isinstance(node.meta, RequestRows)]
 
     def attention_products(self, tokens: Counts) -> Counts:
         """The multiplications outside matrices, for queries that have so many tokens each."""

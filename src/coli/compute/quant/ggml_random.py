@@ -1,5 +1,6 @@
 """Random blocks of GGUF's types, for synthetic models: any codes, under scales that are chosen."""
 
+from collections.abc import Iterator
 from functools import cache
 
 import numpy as np
@@ -12,6 +13,16 @@ from coli.compute.quant.ggml_blocks import BLOCKS
 from coli.compute.quant.transpose import INVERTED, ZERO, Positions
 
 _SAMPLE_COLUMNS = 1 << 16
+_PIECE_BYTES = 1 << 20
+
+
+def random_rows(
+    kind: GgmlType, rows: int, columns: int, deviation: float, random: Generator
+) -> Iterator[Bytes]:
+    """The `random_blocks` of any number of rows, a few at a time."""
+    step = max(_PIECE_BYTES // kind.row_bytes(columns), 1)
+    for start in range(0, rows, step):
+        yield random_blocks(kind, min(step, rows - start), columns, deviation, random)
 
 
 def random_blocks(kind: GgmlType, rows: int, columns: int, deviation: float, random: Generator) -> Bytes:

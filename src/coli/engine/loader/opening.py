@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from coli.engine.loader.planner import has_coarse_mtp_head, needs_of
 from coli.engine.loader.sources import runnable_folder
 from coli.engine.loader.text_settings import TextSettings
 from coli.memory.needs import Needs
+from coli.memory.tables import load_kernels
 from coli.models import Family
 from coli.models.base import Model
 from coli.utils.errors import ColiError
@@ -55,6 +57,7 @@ def open_model(
     drafts = store.layout.spec.draft and settings.draft != 0
     tapes = (model.with_mtp_head(settings.draft) if drafts else model).tapes
     checks: list[Check] = [*checks_of(tapes.values()), check_expert_predictor, check_sampler]
+    checks += [partial(load_kernels, store.layout)] * bool(store.tables)
     check_kernels(store.layout.precision.encodings, checks, progress)
     return Opened(store, model, template)
 

@@ -14,6 +14,7 @@ from coli.compute.gpu.selection import GpuSearch
 from coli.compute.gpu.selftest import check_device
 from coli.memory.needs import REQUEST_BYTES, Needs
 from coli.memory.plan import STREAMED_CHUNK, BudgetTooSmall, Plan, make_plan
+from coli.memory.tables import SCRATCH_BYTES
 from coli.memory.vram.packing import plan_vram
 from coli.memory.vram.plan import VramPlan
 from coli.models.base import Model
@@ -110,7 +111,8 @@ class Planner:
 
     @property
     def _scratch_bytes(self) -> int:
-        return self.settings.read_thread_count * self.store.scratch_bytes if self.store else 0
+        each = max(self.store.scratch_bytes if self.store else 0, SCRATCH_BYTES * bool(self.layout.tables))
+        return self.settings.read_thread_count * each
 
     def _grown_since(self, rss_before: int) -> int:
         """A tokenizer takes tens of megabytes, as do drivers and a first start's compiling."""

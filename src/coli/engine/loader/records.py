@@ -17,6 +17,7 @@ from coli.compute.cpu.jit import Bytes
 from coli.memory.arena import allocate
 from coli.memory.mirrors.copies import Copy, Mirrors
 from coli.memory.reader import Reader
+from coli.memory.tables import stored_rows
 from coli.utils.files import writing
 from coli.utils.progress import Progress
 
@@ -51,8 +52,16 @@ class _Records(Source):
         self._records = {id(part): originals[record.name] for record in wanted for part in record.parts}
         self._store, self._reader, self._buffer = store, reader, allocate(max(each.size for each in wanted))
         self._read: Record | None = None
+        self._of_tables = {}  # by part, the layer and its rows of the whole table
+        for layer, records in layout.tables.items():
+            first = 0
+            for (part,) in (record.parts for record in records):
+                self._of_tables[id(part)] = layer, range(first, first := first + len(part.tensor.rows))
 
     def encode(self, part: Part) -> Iterator[Bytes]:
+        if found := self._of_tables.get(id(part)):
+            yield from stored_rows(self._store.tables[found[0]], self._reader, found[1])
+            return
         if (record := self._records[id(part)]) is not self._read:
             self._store.stored(record).fill(self._reader, self._buffer)
             self._read = record

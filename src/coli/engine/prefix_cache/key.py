@@ -30,7 +30,12 @@ def kv_key(store: Store, model: Model[Any]) -> str:
     )
     family += (model.state.recurrent_bytes,)  # a drafter may add to that alone
     source = source_digest(
-        "models", "memory/experts", "memory/executor.py", "memory/weights.py", inspect.getfile(type(model))
+        "models",
+        "memory/experts",
+        "memory/executor.py",
+        "memory/weights.py",
+        "memory/tables.py",
+        inspect.getfile(type(model)),
     )
     code = REVISION, source, numba.__version__, np.__version__
     return hashlib.sha256(repr((weights, family, code)).encode()).hexdigest()

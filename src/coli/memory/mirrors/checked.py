@@ -1,7 +1,8 @@
 """Reads with mirrors, such that no copy's damage reaches a buffer unseen."""
 
+from coli.checkpoint.layout import ALIGNMENT
 from coli.checkpoint.store import Extent
-from coli.compute.cpu.jit import Bytes
+from coli.compute.cpu.jit import Bytes, Ints
 from coli.memory.checksums import BlockChecksums, Verifier, checksum
 from coli.memory.files import Damaged, Location, OpenFiles
 from coli.memory.mirrors.copies import Copy, Mirrors
@@ -20,6 +21,16 @@ class MirroredReads:
         stripes = self.failover.read(self.failover.locate(extent), buffer, extent.size)
         if check and not check(buffer):
             self._mend(extent, buffer, check, stripes)
+
+    def read_each(self, extent: Extent, buffers: Bytes, offsets: Ints, sizes: Ints) -> int:
+        """Small reads within the extent, from the first copy that is ready. The caller redoes failures."""
+        places = self.failover.locate(extent)
+        copy = self.failover.ready_first(places)[0]
+        with self.failover.watching(places, copy):
+            done = self._files.read_each(places[copy], buffers, offsets, sizes)
+        if done:
+            self.failover.count(copy, int((sizes + -sizes % ALIGNMENT)[:done].sum()))
+        return done
 
     def _mend(self, extent: Extent, buffer: Bytes, check: Verifier, stripes: list[Stripe]) -> None:
         """Try each copy alone. The one that passes shows whose stripes were wrong."""

@@ -1,5 +1,6 @@
 """`plan`: a model, the settings and this machine, to what goes where and how fast it will be."""
 
+import math
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -65,6 +66,8 @@ class Forecast:
     nodes: Sequence[dict[str, Any]] = ()  # of a real cluster
     not_predicted: Sequence[str] = ()  # settings that the speeds leave out, and why
     quants: Sequence[QuantForecast] = ()  # of a repository of GGUF files
+    table_bytes: int = 0  # the part of `disk_bytes` that is tables, of which none comes into memory
+    table_values: int = 0
 
     def figures(self) -> dict[str, Any]:
         sizes = "budget dense streamed expert_cache state work runtime lent total"
@@ -86,6 +89,7 @@ class Forecast:
             "draft_layer": self.plan.needs.drafts,
             "gpus": [gpu.figures() for gpu in self.gpus],
             "disk_bytes": self.disk_bytes,
+            "table_bytes": self.table_bytes,
             "needed_disk_bytes": self.needed_disk_bytes,
             "free_disk_bytes": self.free_disk_bytes,
             "disk_speed": self.disk_speed,
@@ -150,6 +154,8 @@ def make_forecast(
         threads=threads,
         plan=plan,
         disk_bytes=info.disk_bytes,
+        table_bytes=info.table_bytes,
+        table_values=sum(math.prod(table.shape) for table in layout.spec.tables.values()),
         present_bytes=info.present_bytes,
         needed_disk_bytes=_needed_disk(info, settings, experts, dense, progress, not_predicted),
         drive=drive,

@@ -116,6 +116,12 @@ class ModelInfo:
             return self.repository.size(self.repository.chosen)
         return self.present_bytes + (0 if self.store else self.download_bytes + self.layout.record_bytes)
 
+    @property
+    def table_bytes(self) -> int:
+        """Their rows alone."""
+        tables = self.layout.spec.tables
+        return sum(tables[n].shape[0] * blocks.row_bytes for n, blocks in self.layout.table_blocks.items())
+
 
 def _published_bytes(layout: Layout, published: Callable[[TensorSpec], str]) -> int:
     """But for the headers, and FP8's few scales."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -79,6 +80,7 @@ def synth(
     if layout == "container":
         # From the original's weight spec, so that a slice is like the whole.
         precision = Precision.choose(original.family.spec, experts, dense, described(release))
+        precision = precision if spec.tables else replace(precision, table=None)
         records = layout_within(spec, precision, disk, small)
         written = _write_container(folder, records, recipe, revision, small, progress)
         stored, size = records.stored_experts or count, container_bytes(records, small)

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from coli.checkpoint.gguf.architectures import ARCHITECTURES, SYNTHETIC, config_of
-from coli.checkpoint.gguf.architectures.base import EXPERT_NAMES, Architecture, Converted
+from coli.checkpoint.gguf.architectures.base import EXPERT_NAMES, TABLE, Architecture, Converted
 from coli.checkpoint.gguf.files import Gguf
 from coli.checkpoint.gguf.header import GgufTensor, parse_header
 from coli.checkpoint.gguf.sources import Sources
 from coli.checkpoint.gguf.writing import ALIGNMENT, encode_header
-from coli.checkpoint.weight_spec import LayerSpec, Role, TensorSpec
+from coli.checkpoint.weight_spec import LayerSpec, Role, TableSpec, TensorSpec
 from coli.compute.quant.ggml import BY_NAME, GgmlType
-from coli.compute.quant.ggml_random import random_blocks
+from coli.compute.quant.ggml_random import random_rows
 from coli.models import Family
 from coli.tools.synthetic.recipe import Recipe
 from coli.tools.synthetic.shards import FEWER_LAYERS, claimed, write_pieces
@@ -27,7 +27,6 @@ from coli.utils.files import require_space, scratch_name
 from coli.utils.progress import Advance, Progress
 
 MODEL = "model.gguf"
-_PIECE_BYTES = 1 << 20
 
 
 class Types(NamedTuple):
@@ -49,6 +48,12 @@ class Types(NamedTuple):
             kind = BY_NAME["Q8_0"]
         smaller = BY_NAME["Q4_0" if 8 * kind.block_bytes < 6 * kind.block_columns else "Q8_0"]
         return next(each for each in (kind, smaller, BY_NAME["F32"]) if columns % each.block_columns == 0)
+
+    def of_table(self, columns: int) -> GgmlType:
+        """It has about as many bits as the experts, as in most files."""
+        kind, small = self.experts, 8 * self.experts.block_bytes < 6 * self.experts.block_columns
+        kind = BY_NAME["IQ4_NL" if small else "Q8_0"] if kind.block_columns > 1 else kind
+        return BY_NAME["F32"] if columns % kind.block_columns else kind
 
     def __str__(self) -> str:
         return f"experts {self.experts.name}, dense {self.dense.name}"
@@ -117,6 +122,7 @@ def gguf_files(
         copies = [tensor for tensor in outer if tensor.entry.name in apart.copies]
         heads = [file(apart.prefix + MODEL, apart.architecture, apart.metadata, copies + layers.pop())]
     tensors = outer + [tensor for each in layers for tensor in each]
+    tensors += [tensor for table in spec.tables.values() for tensor in maker.table(table)]
     files = [file(MODEL, architecture.name, architecture.metadata(fields), tensors), *heads]
     try:
         model, head, *_ = *(each.parsed() for each in files), None
@@ -173,6 +179,9 @@ class _Maker(NamedTuple):
                 kind = self.types.of(stack[0], columns, routed=True)
                 yield from self._matrices(name.format(block), (count, rows, columns), kind, list(stack))
 
+    def table(self, table: TableSpec) -> Iterator[_Tensor]:
+        return self._matrices(TABLE, table.shape, self.types.of_table(table.shape[1]), [table.shards[0]])
+
     def _values(self, tensor: TensorSpec, converted: Converted) -> Iterator[bytes]:
         values = converted.change(self.recipe.values(tensor))
         yield values.astype(np.int32 if tensor.published == "I64" else np.float32).tobytes()
@@ -181,7 +190,7 @@ class _Maker(NamedTuple):
         self, name: str, shape: tuple[int, ...], kind: GgmlType, stack: list[TensorSpec]
     ) -> Iterator[_Tensor]:
         rows, columns = math.prod(shape[:-1]) // len(stack), shape[-1]
-        step, factored = max(_PIECE_BYTES // kind.row_bytes(columns), 1), bool(kind.encoding.factor_bytes)
+        factored = bool(kind.encoding.factor_bytes)
 
         def pieces() -> Iterator[bytes]:
             for tensor in stack:
@@ -189,8 +198,7 @@ class _Maker(NamedTuple):
                     self.recipe.random(tensor),
                     1 if factored else self.recipe.deviation(tensor),
                 )
-                for start in range(0, rows, step):
-                    yield random_blocks(kind, min(step, rows - start), columns, deviation, random).tobytes()
+                yield from (piece.tobytes() for piece in random_rows(kind, rows, columns, deviation, random))
 
         yield _tensor(name, shape, kind, pieces)
         if factored:

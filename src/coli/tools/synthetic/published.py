@@ -2,8 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
 from statistics import NormalDist
 from typing import Any
 
@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coli.checkpoint.hf.quant_schemes import QuantScheme, described, quantization_of, scheme_of, tensor_name
+from coli.checkpoint.hf.table_index import shared_scale
 from coli.checkpoint.precision import KEPT
-from coli.checkpoint.weight_spec import FP8, TensorSpec, Vendor, WeightSpec
+from coli.checkpoint.weight_spec import FP8, Role, TableSpec, TensorSpec, Vendor, WeightSpec
 from coli.compute.encodings import E8M0
 from coli.tools.synthetic.noise import byte_scales, random_pieces, uneven
 from coli.tools.synthetic.recipe import Recipe
@@ -33,9 +34,11 @@ def published_shards(spec: WeightSpec, recipe: Recipe, config: dict[str, Any]) -
             "Remove its quantization_config to get BF16."
         )
     published = described(config)
-    shards = sharded(
-        [_stored(tensor, published(tensor), spec.vendor, recipe) for tensor in whole_tensors(spec)]
-    )
+    tensors = [tensor for tensor in whole_tensors(spec) if tensor.role is not Role.TABLE]
+    groups = [_stored(tensor, published(tensor), spec.vendor, recipe) for tensor in tensors]
+    for table in spec.tables.values():
+        groups += ([tensor] for tensor in _table(table, published(table.shards[0]), recipe))
+    shards = sharded(groups)
     return {f"model-{n:05}-of-{len(shards):05}.safetensors": shard for n, shard in enumerate(shards, 1)}
 
 
@@ -63,6 +66,21 @@ def _stored(tensor: TensorSpec, kind: str, vendor: Vendor, recipe: Recipe) -> li
             ShardTensor(name, kind, shape, lambda: [recipe.values(tensor).astype(_TYPES[kind]).tobytes()])
         ]
     return [ShardTensor(name, kind, shape, lambda: _bf16(tensor, recipe))]
+
+
+def _table(table: TableSpec, kind: str, recipe: Recipe) -> Iterator[ShardTensor]:
+    def constant(name: str, dtype: str, values: Sequence[float]) -> ShardTensor:
+        return ShardTensor(name, dtype, (len(values),), lambda: [np.array(values, _TYPES[dtype]).tobytes()])
+
+    yield from (constant(name, "I64", values) for name, values in table.constants.items())
+    if kind == FP8:
+        first = table.shards[0]
+        yield constant(shared_scale(first.name), "BF16", [recipe.deviation(first) / _FP8_DEVIATION])
+    for shard in table.shards:
+        pieces = (
+            partial(_fp8, shard, recipe, _FP8_DEVIATION) if kind == FP8 else partial(_bf16, shard, recipe)
+        )
+        yield ShardTensor(shard.name, kind, shard.shape, pieces)
 
 
 def _in_fp8(tensor: TensorSpec, scheme: QuantScheme, recipe: Recipe) -> list[ShardTensor]:

@@ -14,6 +14,7 @@ from coli.checkpoint.source import Source
 from coli.checkpoint.weight_spec import WeightSpec
 from coli.compute.cpu.jit import Bytes
 from coli.compute.encodings import TILE, Encoding
+from coli.compute.quant.ggml_random import random_rows
 from coli.compute.quant.quantize import quantize
 from coli.tools.synthetic.noise import (
     byte_scales,
@@ -42,6 +43,9 @@ class RandomSource(Source):
         if recipe.shaped(tensor):
             values = recipe.values(tensor)
             yield quantize(values, part.encoding) if part.tiled else values.reshape(-1).view(np.uint8)
+        elif blocks := part.blocks:
+            shape = len(tensor.rows), blocks.columns
+            yield from random_rows(blocks.type, *shape, recipe.deviation(tensor), recipe.random(tensor))
         elif part.encoding.byte_scales:
             size = part.stop - part.start - part.encoding.factor_bytes
             yield from _fp4_blocks(recipe.random(tensor), part.encoding, size, recipe.deviation(tensor))

@@ -18,6 +18,7 @@ Fields = dict[str, Any]  # those of a family's config class
 Change = Callable[[NDArray[np.float32]], NDArray[np.float32]]
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
+TABLE = "per_layer_token_embd.weight"
 COPIED_FOR_A_HEAD = EMBEDDING, HEAD, "output_norm.weight"
 SIGMOID, SQRT_SOFTPLUS = 2, 4  # values of expert_gating_func
 
