@@ -13,7 +13,7 @@ from support import random_tokens, same_bits
 
 import coli
 from coli import ColiError
-from coli.checkpoint.gguf.architectures import config_of
+from coli.checkpoint.gguf.architectures import architecture_of, config_of
 from coli.checkpoint.gguf.files import Gguf
 from coli.checkpoint.gguf.mtp_head import mtp_head_beside
 from coli.checkpoint.gguf.sources import Sources
@@ -28,6 +28,8 @@ CHANGES = {
     "granite": {},
     "olmoe": {},
     "qwen": {},
+    "qwen3_5": {},
+    "qwen3_next": {},
     "glm": {"num_nextn_predict_layers": 1, "num_hidden_layers": 8},
     "deepseek": {"hidden_size": 64},
     "dspark": {"hidden_size": 64},
@@ -115,13 +117,15 @@ def test_ollamas_dialect_and_fused_tensors_give_the_bits_of_the_safetensors(tmp_
 
 @pytest.mark.parametrize("family", CHANGES)
 def test_the_config_survives_the_metadata(files, family):
-    gguf, original = Gguf.open(files[family]), Family.of(config(family), "tiny")
+    gguf = Gguf.open(files[family])
+    original = Family.of(config(family) | dict(architecture_of(gguf).fixed), "tiny")
     parsed, sources = opened(gguf, mtp_head_beside(gguf))
     assert sources.spec.tensors() and not sources.spec.omitted
     assert [(t.name, t.shape) for t in sources.spec.tensors()] == [
         (t.name, t.shape) for t in original.spec.tensors()
     ]
     said_otherwise = {"index_topk_freq", "index_skip_topk_offset", "mlp_layer_types"}  # by lists and counts
+    said_otherwise |= {"full_attention_interval"}
     for name in vars(parsed).keys() - said_otherwise:
         assert getattr(parsed, name) == getattr(original.config, name), name
 
@@ -140,7 +144,7 @@ def test_granites_rows_are_put_back_from_llamas_order_in_bands_too(files):
 @pytest.mark.parametrize(
     ("family", "keys", "words"),
     [
-        ("qwen", {"rope.scaling.type": "yarn"}, "sets qwen3moe.rope.scaling.type to 'yarn'"),
+        ("qwen", {"rope.scaling.type": "longrope"}, "sets qwen3moe.rope.scaling.type to 'longrope'"),
         ("qwen", {"rope.scaling.factor": 4.0}, "rope.scaling.factor to 4.0"),
         ("qwen", {"rope.dimension_count": 10}, "rope.dimension_count to 10.* in which it is 20"),
         ("qwen", {"attention.causal": False}, "attention.causal to False"),

@@ -35,7 +35,7 @@ def test_types_and_sizes_of_weights(tmp_path):
     made = synth(tmp_path, experts="q4_k", dense="Q6_K")
     reader = gguf.GGUFReader(path := made.folder / "model.gguf")
     tensors = {tensor.name.removesuffix(".weight"): tensor for tensor in reader.tensors}
-    kinds = {"ffn_up_exps": "Q4_K", "ffn_down_exps": "Q4_0", "attn_q": "Q6_K", "ffn_gate_inp": "F32"}
+    kinds = {"ffn_up_exps": "Q4_K", "ffn_down_exps": "Q5_0", "attn_q": "Q6_K", "ffn_gate_inp": "F32"}
     assert {name: tensors[f"blk.1.{name}"].tensor_type.name for name in kinds} == kinds
     assert tensors["output"].tensor_type.name == "Q8_0" and path.stat().st_size == made.size_bytes
     up = gguf.dequantize(tensors["blk.1.ffn_up_exps"].data, gguf.GGMLQuantizationType.Q4_K) * 256**0.5

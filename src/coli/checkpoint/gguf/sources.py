@@ -183,14 +183,15 @@ class _File:
 
     def _take(self, name: str, rows: int, columns: int) -> GgufTensor:
         """Converters differ in how they group the rows."""
-        if not (tensor := self.gguf.tensors.get(name)):
+        in_ollama = name.replace("ssm_dt.bias", "ssm_dt")
+        if not (tensor := self.gguf.tensors.get(name) or self.gguf.tensors.get(in_ollama)):
             raise refusal(self.gguf, f"lacks the tensor {name}")
         if (math.prod(tensor.shape[:-1]), tensor.shape[-1]) != (rows, columns):
             raise refusal(
                 self.gguf,
                 f"has {name} in the shape {tensor.shape}, where {rows:,} rows of {columns:,} belong",
             )
-        self._unused.discard(name)
+        self._unused.discard(tensor.name)
         return tensor
 
     def _factors(self, tensor: GgufTensor, count: int) -> GgufTensor | None:

@@ -27,6 +27,7 @@ from coli.utils.files import require_space, scratch_name
 from coli.utils.progress import Advance, Progress
 
 MODEL = "model.gguf"
+_FALLBACKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 
 
 class Types(NamedTuple):
@@ -44,9 +45,9 @@ class Types(NamedTuple):
     def of(self, tensor: TensorSpec, columns: int, routed: bool = False) -> GgmlType:
         """Rows that its blocks don't fill get a type with smaller ones, as from llama-quantize."""
         kind = self.experts if routed else self.dense
-        if tensor.role is Role.FRAGILE and kind.block_columns > 1:
+        if tensor.role is Role.FRAGILE and kind.block_columns > 1 and not routed:
             kind = BY_NAME["Q8_0"]
-        smaller = BY_NAME["Q4_0" if 8 * kind.block_bytes < 6 * kind.block_columns else "Q8_0"]
+        smaller = BY_NAME[_FALLBACKS.get(kind.name, "IQ4_NL" if kind.name.startswith("IQ") else "Q4_0")]
         return next(each for each in (kind, smaller, BY_NAME["F32"]) if columns % each.block_columns == 0)
 
     def of_table(self, columns: int) -> GgmlType:
@@ -93,7 +94,7 @@ class SyntheticGguf:
 
 def architecture_for(content: dict[str, Any]) -> Architecture:
     for architecture in ARCHITECTURES:
-        if architecture.model_type == content["model_type"]:
+        if architecture.model_type == content["model_type"].removesuffix("_text"):
             return architecture
     raise ColiError(f"llama.cpp has no architecture for {content['model_type']}. Choose another --layout.")
 
@@ -168,6 +169,7 @@ class _Maker(NamedTuple):
                 yield _tensor(converted.name, converted.shape, kind, partial(self._values, tensor, converted))
             elif converted.name:
                 kind = self.types.of(tensor, converted.shape[-1])
+                kind = BY_NAME[converted.kind] if converted.kind and kind.name != "F32" else kind
                 yield from self._matrices(converted.name, converted.shape, kind, [tensor])
 
     def experts(self, layer: LayerSpec, blocks: range) -> Iterator[_Tensor]:

@@ -7,6 +7,7 @@ from coli.checkpoint.gguf.architectures.deepseek import DEEPSEEK
 from coli.checkpoint.gguf.architectures.grouped_query import Granite, GroupedQuery
 from coli.checkpoint.gguf.architectures.latent import GLM, KIMI
 from coli.checkpoint.gguf.architectures.metadata import Key, refusal, shown
+from coli.checkpoint.gguf.architectures.qwen import QWEN3_MOE, QWEN3_NEXT, QWEN35_MOE
 from coli.checkpoint.gguf.files import Gguf
 
 SYNTHETIC = "coli.synthetic"  # a key that only `synth` writes
@@ -23,7 +24,9 @@ ARCHITECTURES: list[Architecture] = [
     Granite("granitemoe", "granitemoe", _MULTIPLIERS, width="intermediate_size", permutes_qk=True),
     KIMI,
     GroupedQuery("olmoe", "olmoe", fixed={"norm_topk_prob": False}, width="intermediate_size"),
-    GroupedQuery("qwen3moe", "qwen3_moe", fixed={"norm_topk_prob": True}),
+    QWEN3_MOE,
+    QWEN3_NEXT,
+    QWEN35_MOE,
 ]
 _GIVE_THE_MODEL = "Give the file of the model itself."
 _NO_MODELS = {"adapter": "a LoRA adapter", "imatrix": "an importance matrix", "mmproj": "a vision tower"}

@@ -30,6 +30,12 @@ KEYS = {
     "num_experts_per_tok": Key("expert_used_count"),
 }
 ROPE_KEYS = {"rope_theta": Key("rope.freq_base", float, 10000.0)}
+YARN_KEYS = {
+    "factor": Key("rope.scaling.factor", float),
+    "original_max_position_embeddings": Key("rope.scaling.original_context_length"),
+    "beta_fast": Key("rope.scaling.yarn_beta_fast", float, 32.0),
+    "beta_slow": Key("rope.scaling.yarn_beta_slow", float, 1.0),
+}
 INDEXER_KEYS = {
     "index_n_heads": Key("attention.indexer.head_count"),
     "index_head_dim": Key("attention.indexer.key_length"),
@@ -88,6 +94,12 @@ class Converted(NamedTuple):
     order: NDArray[np.int64] | None = None  # where each of a head's rows went
     change: Change = np.asarray  # of a vector's values
     undo: Change = np.asarray
+    kind: str | None = None  # the type of a matrix that llama-quantize leaves alone
+
+
+def log_of_negative(values: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Undoes -exp, which may have underflowed."""
+    return np.asarray(np.log(np.maximum(-values, np.finfo(np.float32).tiny)))
 
 
 class HeadFile(NamedTuple):
@@ -150,7 +162,9 @@ class Architecture:
 
     def config(self, fields: Fields) -> dict[str, Any]:
         """As a config.json would have them."""
-        return {"model_type": self.model_type} | fields
+        yarn = {name: fields[name] for name in YARN_KEYS if name in fields}
+        rest = {name: value for name, value in fields.items() if name not in yarn}
+        return {"model_type": self.model_type} | rest | (yarn and {"rope_scaling": {"type": "yarn"} | yarn})
 
     def head_file(self, fields: Fields) -> HeadFile | None:
         """Unless the converter keeps the MTP head with the model."""

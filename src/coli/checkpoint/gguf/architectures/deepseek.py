@@ -9,6 +9,7 @@ from coli.checkpoint.gguf.architectures.base import (
     NAMES,
     ROPE_KEYS,
     SQRT_SOFTPLUS,
+    YARN_KEYS,
     Architecture,
     Converted,
     Fields,
@@ -23,12 +24,6 @@ from coli.checkpoint.weight_spec import LayerSpec, TensorSpec
 
 _DSPARK, _STAGES = "dflash", 3
 _RATIOS = "attention.compress_ratios"
-_YARN = {
-    "factor": Key("rope.scaling.factor", float),
-    "original_max_position_embeddings": Key("rope.scaling.original_context_length"),
-    "beta_fast": Key("rope.scaling.yarn_beta_fast", float, 32.0),
-    "beta_slow": Key("rope.scaling.yarn_beta_slow", float, 1.0),
-}
 _JOINED = "join_embedding", "join_hidden"  # side by side in one matrix
 
 
@@ -44,7 +39,7 @@ class _DeepSeek(Architecture):
     def derived(self, metadata: Metadata, fields: Fields, head: Gguf | None) -> Fields:
         derived: Fields = {"compress_ratios": metadata.by_layer(_RATIOS)}
         if metadata.values.get("rope.scaling.type") == "yarn":
-            derived |= {name: metadata.get(*key) for name, key in _YARN.items()}
+            derived |= {name: metadata.get(*key) for name, key in YARN_KEYS.items()}
         if not (head and _is_dspark(head)):
             drafts = has_mtp_head(head or metadata.gguf, fields["num_hidden_layers"])
             return derived | {"num_nextn_predict_layers": int(drafts)}
@@ -58,7 +53,7 @@ class _DeepSeek(Architecture):
         }
 
     def metadata(self, fields: Fields) -> dict[str, Any]:
-        yarn = {key.name: key.kind(fields[name]) for name, key in _YARN.items() if name in fields}
+        yarn = {key.name: key.kind(fields[name]) for name, key in YARN_KEYS.items() if name in fields}
         return {
             **super().metadata(fields),
             **(yarn and yarn | {"rope.scaling.type": "yarn"}),
@@ -71,11 +66,6 @@ class _DeepSeek(Architecture):
             "expert_gating_func": SQRT_SOFTPLUS,
             "swiglu_clamp_shexp": float(fields["swiglu_limit"]),
         }
-
-    def config(self, fields: Fields) -> dict[str, Any]:
-        yarn = {name: fields[name] for name in _YARN if name in fields}
-        rest = {name: value for name, value in fields.items() if name not in yarn}
-        return super().config(rest | ({"rope_scaling": {"type": "yarn"} | yarn} if yarn else {}))
 
     def head_file(self, fields: Fields) -> HeadFile:
         metadata, layers = self.metadata(fields), fields["num_hidden_layers"]

@@ -19,7 +19,7 @@ class GroupedQuery(Architecture):
         heads = fields["num_attention_heads"]
         derived = {
             "rope_theta": metadata.get("rope.freq_base", float, 10000.0),
-            "num_key_value_heads": metadata.get("attention.head_count_kv", int, heads),
+            "num_key_value_heads": self.kv_heads(metadata, heads),
             "head_dim": metadata.get("attention.key_length", int, fields["hidden_size"] // max(heads, 1)),
         }
         if self.width != "intermediate_size":  # which then sizes nothing
@@ -27,6 +27,9 @@ class GroupedQuery(Architecture):
         if "norm_top_k_prob" in metadata.values:  # Ollama's
             derived["norm_topk_prob"] = metadata.get("norm_top_k_prob", bool)
         return derived
+
+    def kv_heads(self, metadata: Metadata, heads: int) -> int:
+        return int(metadata.get("attention.head_count_kv", int, heads))
 
     def metadata(self, fields: Fields) -> dict[str, Any]:
         widths = "attention.key_length", "attention.value_length", "rope.dimension_count"

@@ -15,6 +15,7 @@ from coli.checkpoint.gguf.architectures.base import (
     Fields,
     has_mtp_head,
     in_block,
+    log_of_negative,
 )
 from coli.checkpoint.gguf.architectures.metadata import Key, Metadata
 from coli.checkpoint.gguf.files import Gguf
@@ -133,8 +134,7 @@ class _Kimi(_Latent):
         heads = fields["num_heads"]
 
         def undo(values: NDArray[np.float32]) -> NDArray[np.float32]:
-            least = np.finfo(np.float32).tiny
-            return np.pad(np.log(np.maximum(-values.reshape(-1), least)), (0, tensor.shape[0] - heads))
+            return np.pad(log_of_negative(values.reshape(-1)), (0, tensor.shape[0] - heads))
 
         return converted._replace(shape=(heads,), change=lambda values: -np.exp(values[:heads]), undo=undo)
 

@@ -1,0 +1,138 @@
+"""The Qwens: Qwen3, and the hybrids with a gated delta net in most layers."""
+
+from typing import Any
+
+import numpy as np
+
+from coli.checkpoint.gguf.architectures.base import (
+    YARN_KEYS,
+    Converted,
+    Fields,
+    has_mtp_head,
+    in_block,
+    log_of_negative,
+)
+from coli.checkpoint.gguf.architectures.grouped_query import GroupedQuery
+from coli.checkpoint.gguf.architectures.metadata import Key, Metadata
+from coli.checkpoint.gguf.files import Gguf
+from coli.checkpoint.weight_spec import LayerSpec, TensorSpec
+
+HYBRID_KEYS = {
+    "linear_conv_kernel_dim": Key("ssm.conv_kernel"),
+    "linear_num_key_heads": Key("ssm.group_count"),
+    "linear_key_head_dim": Key("ssm.state_size"),
+    "linear_num_value_heads": Key("ssm.time_step_rank"),
+}
+HYBRID_NAMES = {"log_steepness": "blk.{}.ssm_a"} | in_block(
+    post_attention_norm="post_attention_norm",
+    shared_gate="ffn_gate_inp_shexp",
+    qkv="attn_qkv",
+    qkvz="ssm_in",
+    rate="ssm_beta",
+    decay="ssm_alpha",
+    rate_and_decay="ssm_ba",
+    taps="ssm_conv1d",
+    decay_bias="ssm_dt.bias",
+    o_norm="ssm_norm",
+)
+LINEAR, FULL = "linear_attention", "full_attention"
+_KV_HEADS = "attention.head_count_kv"
+_MROPE_SECTIONS = [11, 11, 10, 0]  # with these, llama.cpp turns every pair by a text token's position
+
+
+class Qwen(GroupedQuery):
+    def derived(self, metadata: Metadata, fields: Fields, head: Gguf | None) -> Fields:
+        derived = super().derived(metadata, fields, head)
+        if metadata.values.get("rope.scaling.type") != "yarn":
+            return derived
+        trained = "original_max_position_embeddings"
+        keys = YARN_KEYS | {trained: YARN_KEYS[trained]._replace(default=fields["max_position_embeddings"])}
+        return derived | {"rope_type": "yarn"} | {name: metadata.get(*key) for name, key in keys.items()}
+
+    def metadata(self, fields: Fields) -> dict[str, Any]:
+        if fields.get("rope_type") != "yarn":
+            return super().metadata(fields)
+        yarn = {key.name: key.kind(fields[name]) for name, key in YARN_KEYS.items()}
+        if scale := fields.get("attention_factor"):
+            yarn["rope.scaling.yarn_attn_factor"] = float(scale)
+        return super().metadata(fields) | yarn | {"rope.scaling.type": "yarn"}
+
+
+class Hybrid(Qwen):
+    inert = (
+        *("attention.recurrent_layers", "full_attention_interval"),  # the tensors tell that too
+        *("rope.dimension_sections", "rope.mrope_", "mrope_"),  # for text, M-RoPE is plain rope
+        *("image_token_id", "vision_"),  # Ollama's
+    )
+    drafts = True
+
+    def derived(self, metadata: Metadata, fields: Fields, head: Gguf | None) -> Fields:
+        derived, layers = super().derived(metadata, fields, head), fields["num_hidden_layers"]
+        linear = (self.names["taps"].format(layer) in metadata.gguf.tensors for layer in range(layers))
+        rotated = metadata.get("rope.dimension_count", int, derived["head_dim"])
+        values = metadata.get("ssm.inner_size") // max(fields["linear_num_value_heads"], 1)
+        # Only Ollama's files say so.
+        tiled = metadata.get("ssm.v_head_reordered", bool, fields["tiled_value_heads"])
+        return derived | {
+            "layer_types": [LINEAR if recurrent else FULL for recurrent in linear],
+            "partial_rotary_factor": rotated / max(derived["head_dim"], 1),
+            "linear_value_head_dim": values,
+            "tiled_value_heads": tiled,
+            "shared_expert_intermediate_size": metadata.shape("blk.0.ffn_down_shexp.weight", 2)[1],
+            "mtp_num_hidden_layers": int(self.drafts and has_mtp_head(head or metadata.gguf, layers)),
+        }
+
+    def kv_heads(self, metadata: Metadata, heads: int) -> int:
+        """Ollama lists them, with 0 for a delta net."""
+        if isinstance(metadata.values.get(_KV_HEADS), list):
+            return int(max(metadata.by_layer(_KV_HEADS), default=0))
+        return super().kv_heads(metadata, heads)
+
+    def metadata(self, fields: Fields) -> dict[str, Any]:
+        recurrent, drafting = recurrent_layers(fields), self.drafts * fields["mtp_num_hidden_layers"]
+        return super().metadata(fields) | {
+            "block_count": len(recurrent) + drafting,
+            "nextn_predict_layers": drafting,
+            "attention.recurrent_layers": recurrent + [False] * drafting,
+            "full_attention_interval": [*recurrent, False].index(False) + 1,  # all that ik_llama.cpp reads
+            "rope.dimension_count": int(fields["head_dim"] * fields["partial_rotary_factor"]),
+            "rope.dimension_sections": _MROPE_SECTIONS,
+            "ssm.inner_size": fields["linear_num_value_heads"] * fields["linear_value_head_dim"],
+            "expert_shared_feed_forward_length": fields["shared_expert_intermediate_size"],
+        }
+
+    def converted(
+        self, key: str, tensor: TensorSpec, layer: LayerSpec | None, block: int, fields: Fields
+    ) -> Converted:
+        converted = super().converted(key, tensor, layer, block, fields)
+        if key == "o" and layer and "taps" in layer.dense:
+            return converted._replace(name=f"blk.{block}.ssm_out.weight")
+        if key == "log_steepness":
+            return converted._replace(change=lambda values: -np.exp(values), undo=log_of_negative)
+        if key == "shared_gate":
+            return converted._replace(shape=tensor.shape[1:], kind="F32")
+        if key.endswith("norm") and key != "o_norm":
+            return converted._replace(change=lambda values: values + 1, undo=lambda values: values - 1)
+        return converted._replace(shape=tensor.shape[::2]) if len(tensor.shape) == 3 else converted
+
+
+def recurrent_layers(fields: Fields) -> list[bool]:
+    layers = range(fields["num_hidden_layers"])
+    if kinds := fields["layer_types"]:
+        return [kinds[layer] == LINEAR for layer in layers]
+    return [(layer + 1) % fields["full_attention_interval"] != 0 for layer in layers]
+
+
+class _Next(Hybrid):
+    def derived(self, metadata: Metadata, fields: Fields, head: Gguf | None) -> Fields:
+        joined = any(".ssm_in." in name for name in metadata.gguf.tensors)  # as the first converters left it
+        return super().derived(metadata, fields, head) | {"joined_qkvz": joined}
+
+
+_NORMALISES = {"norm_topk_prob": True}
+TILED = _NORMALISES | {"tiled_value_heads": True}
+_GROUPED = _NORMALISES | {"tiled_value_heads": False, "joined_qkvz": False}
+
+QWEN3_MOE = Qwen("qwen3moe", "qwen3_moe", fixed=_NORMALISES)
+QWEN3_NEXT = _Next("qwen3next", "qwen3_next", HYBRID_KEYS, HYBRID_NAMES, _GROUPED)
+QWEN35_MOE = Hybrid("qwen35moe", "qwen3_5_moe", HYBRID_KEYS, HYBRID_NAMES, TILED)
