@@ -1,4 +1,4 @@
-"""A tiny GLM whose draft layer is right often, but not always, under greedy decoding."""
+"""Tiny models with MTP heads, which transformers lacks."""
 
 import safetensors.torch
 import tiny
@@ -9,21 +9,24 @@ SWAY = 0.043  # the scale of what a layer adds to the residual
 
 
 def save(made, folder, change=lambda _draft: None):
-    """A GLM's checkpoint with a tokenizer and a random draft layer, whose tensors `change` may edit."""
+    """A checkpoint with a tokenizer and a random MTP head, whose tensors `change` may edit."""
     tiny.save(made, folder)
-    edit_json(folder / "config.json", num_nextn_predict_layers=1)
     tensors = safetensors.torch.load((folder / "model.safetensors").read_bytes())
-    index = made.config.num_hidden_layers
-    layer = tiny.draft_layer(tensors, index)
-    change({name.removeprefix(f"model.layers.{index}."): tensor for name, tensor in layer.items()})
-    safetensors.torch.save_file(tensors | layer, folder / "model.safetensors")
+    if made.config.model_type.startswith("qwen"):
+        prefix, head = "mtp.", tiny.qwen_mtp_head(tensors)
+    else:
+        edit_json(folder / "config.json", num_nextn_predict_layers=1)
+        index = made.config.num_hidden_layers
+        prefix, head = f"model.layers.{index}.", tiny.draft_layer(tensors, index)
+    change({name.removeprefix(prefix): tensor for name, tensor in head.items()})
+    safetensors.torch.save_file(tensors | head, folder / "model.safetensors")
     return folder
 
 
 def glm(folder, sway=SWAY):
     """A checkpoint in which each token has a usual successor, and the context sometimes picks another.
 
-    The draft layer guesses the usual one. No successor is a marker, so greedy answers don't end.
+    The MTP head guesses the usual one. No successor is a marker, so greedy answers don't end.
     """
     made, ordinary = tiny.model("glm"), torch.arange(len(tiny.MARKERS), tiny.TOKENS)
     cycle = ordinary[torch.randperm(len(ordinary), generator=torch.Generator().manual_seed(0))]

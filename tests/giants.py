@@ -5,6 +5,7 @@ The tensor tables give the names. The outside references load the same files, an
 
 import json
 
+import drafting
 import numpy as np
 import safetensors.torch
 import tiny
@@ -175,6 +176,8 @@ def write(folder, content, weights):
 
 def save(family, folder, **changes):
     """Any family's tiny checkpoint, with a tokenizer."""
+    if family in ("qwen3_5", "qwen3_next"):
+        return drafting.save(tiny.model(family, **changes), folder)
     if family in tiny.FAMILIES:
         return tiny.save(tiny.model(family, **changes), folder)
     content = config(family, **changes)

@@ -147,3 +147,12 @@ def draft_layer(tensors, index):
     for norm in ("enorm", "hnorm", "shared_head.norm"):
         layer[f"{norm}.weight"] = 1 + 0.3 * torch.randn(hidden, generator=generator)
     return {f"model.layers.{index}.{name}": tensor for name, tensor in layer.items()}
+
+
+def qwen_mtp_head(tensors):
+    """The same for a Qwen hybrid, whose layer 1 attends."""
+    layer = {name.split(".", 3)[3]: tensor for name, tensor in draft_layer(tensors, 0).items()}
+    norms = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "shared_head.norm": "norm"}
+    head = {f"mtp.{own}.weight": layer.pop(f"{name}.weight") - 1 for name, own in norms.items()}
+    head["mtp.fc.weight"] = layer.pop("eh_proj.weight")
+    return head | {f"mtp.layers.0.{name}": tensor for name, tensor in layer.items()}

@@ -14,7 +14,7 @@ from coli.models.batch import Batch
 TOKENS = random_tokens(210)  # every ring wraps
 
 
-@pytest.fixture(scope="module", params=giants.CONFIGS)
+@pytest.fixture(scope="module", params=[*giants.CONFIGS, "qwen3_5"])
 def engine(request, container_of):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("coli.compute.graph.lowering.MOST_UBATCH_ROWS", 64)
@@ -69,7 +69,8 @@ def test_passes_that_fail_or_are_abandoned_and_drafts_change_nothing(engine, exp
     def draft(sequence):
         sequence.grow(len(sequence.tokens) + 6)
         with runner.memory.serving(3, timed=False):
-            assert len(list(runner.model.propose([DraftRequest(sequence, None, [7, 8, 9], 3)]))) == 3
+            hidden = expected[len(sequence.tokens) - 1]
+            assert len(list(runner.model.propose([DraftRequest(sequence, hidden, [7, 8, 9], 3)]))) == 3
 
     with runner.sequence() as sequence:
         for stop in (100, 101):

@@ -11,7 +11,7 @@ from coli.checkpoint.weight_spec import FP8, LayerSpec, Role, TensorSpec, Weight
 from coli.compute.cpu.delta_rule import MAX_DIM
 from coli.compute.cpu.history import MOST_TAPS
 from coli.compute.graph.builder import Tensor
-from coli.compute.graph.ops.attention import attention
+from coli.compute.graph.ops.attention import attention, write_kv
 from coli.compute.graph.ops.recurrent import convolve, delta_rule
 from coli.compute.graph.ops.rowwise import exp, gated, rms_norm, sigmoid, softplus
 from coli.models.base import Model, Routing
@@ -158,7 +158,7 @@ class Qwen35(MtpModel[C]):
     def mtp_kv(self, w: Layer, x: Tensor) -> None:
         h = self.norm(x, w.input_norm)
         k, v = (each.reshape(-1, self.config.head_dim) for each in project(w, h, "k", "v"))
-        attention(w.name, k, self.rope(self.norm(k, w.k_norm)), v)
+        write_kv(w.name, self.rope(self.norm(k, w.k_norm)), v)
 
     # The weight spec.
 
