@@ -36,10 +36,8 @@ _HYBRID = {
     "linear_key_head_dim": 20,
     "linear_num_value_heads": 6,
     "linear_value_head_dim": 12,
-    "num_experts": 7,
-    "moe_intermediate_size": 44,
-    "shared_expert_intermediate_size": 36,
 }
+_HYBRID_MOE = _HYBRID | {"num_experts": 7, "moe_intermediate_size": 44, "shared_expert_intermediate_size": 36}
 FAMILIES = {
     "granite": (
         transformers.GraniteMoeConfig,
@@ -57,8 +55,10 @@ FAMILIES = {
         transformers.Qwen3MoeConfig,
         {"num_experts": 7, "moe_intermediate_size": 44, "head_dim": 20, "norm_topk_prob": True},
     ),
-    "qwen3_5": (transformers.Qwen3_5MoeTextConfig, _HYBRID),
-    "qwen3_next": (transformers.Qwen3NextConfig, _HYBRID),
+    "qwen3_5": (transformers.Qwen3_5MoeTextConfig, _HYBRID_MOE),
+    "qwen3_dense": (transformers.Qwen3Config, {"head_dim": 20, "tie_word_embeddings": True}),
+    "qwen3_5_dense": (transformers.Qwen3_5TextConfig, _HYBRID),
+    "qwen3_next": (transformers.Qwen3NextConfig, _HYBRID_MOE),
     "glm": (
         transformers.GlmMoeDsaConfig,
         {

@@ -30,6 +30,7 @@ TILED = {
     "olmoe": _TILED | {"num_experts": 16},
     "qwen": _TILED | {"num_experts": 16},
     "qwen3_5": _TILED | {"num_experts": 16, "linear_key_head_dim": 32, "linear_value_head_dim": 32},
+    "qwen3_dense": _TILED | {"intermediate_size": 256},
     "glm": {"hidden_size": WIDE, "moe_intermediate_size": 48, "intermediate_size": 160},
     "dspark": {"hidden_size": WIDE, "moe_intermediate_size": 48},
     "kimi": {"hidden_size": WIDE},
@@ -50,13 +51,15 @@ TILED = {
         ("qwen", "q4", "q4", "tiled"),
         ("qwen3_5", "q4", "q8", "tiled"),
         ("qwen3_next", "q8", "q4", "ragged"),
+        ("qwen3_dense", None, "q4", "tiled"),
+        ("qwen3_5_dense", None, "q8", "ragged"),
         ("deepseek", "q4", "q8", "ragged"),
         ("dspark", "q8", "q4", "tiled"),
         ("kimi", "q4", "q4", "tiled"),
         ("inkling", "q4", "q4", "tiled"),
         ("gguf", "mixed", "mixed", "tiled"),
     ],
-    ids="-".join,
+    ids=lambda case: "-".join(filter(None, case)),
 )
 def case(request):
     return request.param
@@ -101,9 +104,17 @@ def in_chunks(engine, size):
     return np.concatenate([runner.logits(hidden) for hidden in parts])
 
 
-def cache_of(folder, slots):
+def with_room_for(slots, folder, **settings):
+    """So many experts. A model without any holds a layer for each 7, and streams the others."""
     with coli.load(folder) as engine:
-        return slots * engine.plan.expert_cache_bytes // engine.plan.experts
+        plan = engine.plan
+    if plan.experts:
+        engine = coli.load(folder, expert_cache=slots * plan.expert_cache_bytes // plan.experts, **settings)
+        assert sum(engine.plan.quotas) == slots
+    else:
+        engine, order = coli.load(folder, **settings), plan.needs.streaming_order
+        engine.runner.memory.weights.stream(order[: len(order) - slots // 7])
+    return engine
 
 
 @pytest.mark.parametrize(
@@ -111,8 +122,7 @@ def cache_of(folder, slots):
     [(0, 1, 3), (0, 5, 2), (1, 2, 1), (4, 5, 7), (11, 2, 1), (21, 1, 1), (21, 5, 3)],
 )
 def test_any_cache_threads_and_chunks(folder, expected, slots, threads, chunk):
-    with coli.load(folder, expert_cache=cache_of(folder, slots), threads=threads) as engine:
-        assert sum(engine.plan.quotas) == slots
+    with with_room_for(slots, folder, threads=threads) as engine:
         assert same_bits(engine.logits(TOKENS), expected)
         for size in (chunk, 65):
             assert same_bits(in_chunks(engine, size), expected)
@@ -144,13 +154,13 @@ def test_any_order_of_reads(folder, expected, monkeypatch):
         finished.append(extent)
 
     monkeypatch.setattr(Reader, "_read", late_read)
-    with coli.load(folder, expert_cache=cache_of(folder, 7), prefetch=True) as engine:
+    with with_room_for(7, folder, prefetch=True) as engine:
         assert same_bits(in_chunks(engine, 5), expected)
     assert started != finished
 
 
 def test_sequences_in_one_ragged_batch(folder, expected):
-    with coli.load(folder, expert_cache=0) as engine:
+    with with_room_for(0, folder) as engine:
         runner = engine.runner
         early, other, late = (Sequence(runner.pool) for _ in range(3))
         runner.forward([(other, TOKENS[::-1]), (late, TOKENS[:100])])
@@ -170,10 +180,11 @@ def test_the_last_experts_run_only_for_rows_whose_output_is_taken(case, folder, 
         runner = engine.runner
         hidden = runner.forward([(one, TOKENS[:70]), (two, TOKENS[:9])], outputs=[1, 3])
         assert same_bits(runner.logits(hidden[[69, 76, 77, 78]]), expected[[69, 6, 7, 8]])
-        assert set(seen[:-1]) == {79} and seen[-1] == (79 if keeps_expert_outputs else 4)
+        if engine.plan.experts:
+            assert set(seen[:-1]) == {79} and seen[-1] == (79 if keeps_expert_outputs else 4)
         assert same_bits(runner.next_logits(one, TOKENS[70:90]), expected[89])
         assert same_bits(runner.next_logits(one, TOKENS[90:91]), expected[90])
-        if not keeps_expert_outputs:
+        if engine.plan.experts and not keeps_expert_outputs:
             assert np.isnan(hidden[:69]).all()
             seen.clear()
             answer(engine, TOKENS[::-1], 1)
@@ -218,7 +229,7 @@ def test_a_restored_snapshot(folder, expected):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_can_go_on(folder, expected):
-    with coli.load(folder, expert_cache=0, threads=2) as engine:
+    with with_room_for(0, folder, threads=2) as engine:
         engine.logits(TOKENS[:9])
         child = multiprocessing.get_context("fork").Process(
             target=lambda: sys.exit(not same_bits(engine.logits(TOKENS), expected)), daemon=True
@@ -231,7 +242,7 @@ def test_a_forked_child_can_go_on(folder, expected):
 def test_threads_that_share_an_engine(folder, expected):
     lengths = [140, 3, 77, 64] * 3
     with (
-        coli.load(folder, expert_cache=cache_of(folder, 6), threads=2) as engine,
+        with_room_for(6, folder, threads=2) as engine,
         ThreadPoolExecutor(4) as pool,
     ):
         for length, logits in zip(
@@ -242,8 +253,9 @@ def test_threads_that_share_an_engine(folder, expected):
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, coli.ColiError])
 def test_a_forward_pass_that_fails_halfway_leaves_nothing_behind(folder, expected, error, monkeypatch):
-    with coli.load(folder, expert_cache=0) as engine:
-        failing = [engine.store.stored(record).extents[-1] for record in engine.store.layout.experts[1]]
+    with with_room_for(0, folder) as engine:
+        layout, order = engine.store.layout, engine.plan.needs.streaming_order
+        failing = [engine.store.stored(each).extents[-1] for each in layout.experts[1] or [layout.dense[1]]]
 
     def failing_read(self, extent, buffer, check, read=Reader._read):
         if any((e.path, e.start + e.size) == (extent.path, extent.start + extent.size) for e in failing):
@@ -251,8 +263,12 @@ def test_a_forward_pass_that_fails_halfway_leaves_nothing_behind(folder, expecte
             raise error
         read(self, extent, buffer, check)
 
-    monkeypatch.setattr(Reader, "_read", failing_read)  # before loading, or warming may leave nothing to read
+    if layout.has_experts:  # before loading, or warming may leave nothing to read
+        monkeypatch.setattr(Reader, "_read", failing_read)
     with coli.load(folder, ctx=len(TOKENS)) as engine:
+        if not layout.has_experts:
+            engine.runner.memory.weights.stream(order)
+            monkeypatch.setattr(Reader, "_read", failing_read)
         with pytest.raises(error):
             engine.logits(TOKENS)
         monkeypatch.undo()

@@ -45,6 +45,8 @@ def test_a_decode_step_is_one_native_call_unless_it_misses(container_of, family)
     with warmed(container_of(family)) as engine:
         expected, costs = decoded(engine)
         assert set(costs) == {(1, 0)}
+        if not engine.plan.experts:
+            return
         cache, last = engine.runner.cache, engine.runner.model.config.num_hidden_layers - 1
         cache.resize([policy.quota - (layer == last) for layer, policy in enumerate(cache.policies)])
         engine.runner.memory.prefetcher.forced = False

@@ -41,6 +41,10 @@ def coli_logits(source, folder, experts="f32", dense="f32"):
         ("qwen3_5", {"linear_num_value_heads": 2, "linear_conv_kernel_dim": 2, "tie_word_embeddings": True}),
         ("qwen3_next", {}),
         ("qwen3_next", {"full_attention_interval": 4, "num_hidden_layers": 4, "norm_topk_prob": False}),
+        ("qwen3_dense", {}),
+        ("qwen3_dense", {"tie_word_embeddings": False, "rope_parameters": dict(YARN)}),
+        ("qwen3_5_dense", {}),
+        ("qwen3_5_dense", {"tie_word_embeddings": True, "linear_num_value_heads": 2}),
         ("olmoe", {}),
         ("olmoe", WHOLE_TILES),
         ("olmoe", {"norm_topk_prob": True, "clip_qkv": 0.8, "rms_norm_eps": 0.01}),
@@ -60,7 +64,7 @@ def test_f32_matches_transformers(family, changes, tmp_path):
 def test_sixteen_bit_shards(family, dtype, tmp_path):
     model, reference = tiny.model(family).to(dtype), tiny.model(family)
     reference.load_state_dict(model.state_dict())
-    source = tiny.save(model, tmp_path / "source", max_shard_size="200KB")
+    source = tiny.save(model, tmp_path / "source", max_shard_size="100KB")
     assert len(list(source.glob("*.safetensors"))) > 2
     assert error_in_range(coli_logits(source, tmp_path / "out"), tiny.logits(reference, TOKENS)) < 1e-4
 

@@ -181,6 +181,15 @@ class Layout:
         return [*self.experts, self.draft_experts] if drafts else self.experts
 
     @property
+    def has_experts(self) -> bool:
+        return any(self.experts)
+
+    @property
+    def streamable(self) -> list[Record]:
+        """What is read again and again when memory is short: the experts, or without any, the layers."""
+        return [record for layer in self.experts for record in layer] or self.dense
+
+    @property
     def expert_shape(self) -> tuple[int, int]:
         """Its intermediate size and its hidden size."""
         return next(layer[0] for layer in self.experts if layer).part("up").tensor.matrix_shape

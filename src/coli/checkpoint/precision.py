@@ -16,7 +16,7 @@ KEPT = {kind: ENCODINGS[kind.lower()] for kind in (MXFP4, NVFP4)}  # published t
 
 @dataclass(frozen=True)
 class Precision:
-    experts: Encoding
+    experts: Encoding | None  # None if the model has none
     dense: Encoding
     vocabulary: Encoding  # also the indexer's and the MTP head's
     exceptions: Mapping[str, Encoding] = field(default_factory=dict, hash=False)  # by a tensor's identity
@@ -39,6 +39,8 @@ class Precision:
         for_dense = for_dense or (Q8 if small < LARGEST_Q8_DENSE_BYTES else Q4)
         layers = [layer.experts for layer in spec.all_layers if layer.experts]
         kept = [KEPT.get(published(layer[0].gate)) for layer in layers]  # a layer's experts are all alike
+        if for_experts and not (layers or dense):
+            raise ColiError("This model has no experts, so --experts would change nothing. Use --dense.")
         own = next(filter(None, kept), Q4)
         sensitive = [t for t in spec.dense_tensors() if t.sensitive and t.role is Role.DENSE]
         exceptions = {tensor.identity: Q6 for tensor in sensitive if for_dense.bits < Q6.bits}
@@ -51,26 +53,31 @@ class Precision:
                 exceptions |= {tensor.identity: encoding for expert in layer for tensor in expert}
         widths = [table.shape[1] for table in spec.tables.values()]
         table = table_encoding(widths, for_dense.quantized) if widths else None
-        return cls(for_experts or own, for_dense, Q8 if for_dense.quantized else F32, exceptions, table)
+        for_experts = (for_experts or own) if layers else None
+        return cls(for_experts, for_dense, Q8 if for_dense.quantized else F32, exceptions, table)
 
     def of(self, tensor: TensorSpec) -> Encoding:
         if self.exceptions and tensor.identity in self.exceptions:
             return self.exceptions[tensor.identity]
         if tensor.role is Role.EXPERT:
-            return self.experts
+            return self.bulk
         if tensor.role is Role.TABLE and self.table:
             return self.table
         return {Role.DENSE: self.dense, Role.FRAGILE: self.vocabulary}.get(tensor.role, F32)
 
     def map(self, change: Callable[[Encoding], Encoding]) -> "Precision":
         exceptions = {name: change(encoding) for name, encoding in self.exceptions.items()}
-        return Precision(
-            change(self.experts), change(self.dense), change(self.vocabulary), exceptions, self.table
-        )
+        experts = self.experts and change(self.experts)
+        return Precision(experts, change(self.dense), change(self.vocabulary), exceptions, self.table)
+
+    @property
+    def bulk(self) -> Encoding:
+        """That of most weights."""
+        return self.experts or self.dense
 
     @property
     def encodings(self) -> set[Encoding]:
-        return {F32, self.experts, self.dense, self.vocabulary, *self.exceptions.values()}
+        return {F32, self.bulk, self.dense, self.vocabulary, *self.exceptions.values()}
 
     @property
     def kv_value_bytes(self) -> int:
@@ -78,8 +85,8 @@ class Precision:
         return 4 if self.dense.bits == 32 else 2
 
     def __str__(self) -> str:
-        inputs = ", float inputs" * self.experts.float_inputs
-        return f"experts {self.experts.name}, dense {self.dense.name}{inputs}"
+        experts = f"experts {self.experts.name}, " if self.experts else ""
+        return f"{experts}dense {self.dense.name}{', float inputs' * self.bulk.float_inputs}"
 
 
 def encodings_named(experts: str | None, dense: str | None) -> tuple[Encoding | None, Encoding | None]:

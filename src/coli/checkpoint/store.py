@@ -91,7 +91,7 @@ class Store(Protocol):
     scratch_bytes: int  # the most that a reading thread holds beside a record's own buffer
     revision: str  # tells the model from any other, wherever it lies; its precisions share one
     files: list[Path]  # those that hold its weights
-    expert_files: list[Path]  # those in the folder with the most experts, which need not be `folder`
+    expert_files: list[Path]  # in the folder with the most experts, which need not be `folder`; or else all
     stamps: dict[Path, Stamp]  # of the files without checksums, as they were when it was opened
     tables: Mapping[int, StoredTable]  # by layer
 

@@ -53,6 +53,6 @@ def convert(
     folder, precision = result.folder, result.precision
     size, written = result.size_bytes, result.files_written
     if as_json:
-        encodings = {"experts": precision.experts.name, "dense": precision.dense.name}
+        encodings = {"experts": precision.experts and precision.experts.name, "dense": precision.dense.name}
         print_json({"folder": str(folder), **encodings, "size_bytes": size, "files_written": written})
     note(f"{folder}: {precision}, {format_size(size)}; {files_outcome(written)}")

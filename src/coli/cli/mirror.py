@@ -32,7 +32,7 @@ def mirror(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Copy the hottest experts to another drive. Run again, it resumes or updates."""
+    """Copy the most-read weights to another drive. Run again, it resumes or updates."""
     limit = None if size is None else parse_size(size, "--disk")
     settings = Settings.of_command({"model": model, "home": home, "pin": pin}, os.environ, note)
     progress = StderrProgress()
@@ -51,9 +51,10 @@ def mirror(
         figures = staged._asdict() | {"folder": str(staged.folder)}
         print_json({"held_experts": figures.pop("experts"), **figures})
     use = "" if staged.usage_share is None else f" with {staged.usage_share:.0%} of past use"
+    held = f"{staged.experts:,} of {staged.expert_count:,} experts{use}, " * bool(staged.expert_count)
     mended = f", mended {counted(staged.mended, 'file')}" if staged.mended else ""
     note(
-        f"{staged.folder}: {staged.experts:,} of {staged.expert_count:,} experts{use}, "
+        f"{staged.folder}: {held}"
         f"{format_size(staged.size_bytes)}; wrote {format_size(staged.written_bytes)}, "
         f"dropped {format_size(staged.dropped_bytes)}, verified {format_size(staged.verified_bytes)}"
         f"{mended}\nUse it with --mirror {shlex.quote(str(staged.folder))}"

@@ -108,6 +108,14 @@ def _row(label: str, figure: str, remark: str = "") -> str:
     return f"  {label:<15}{figure:>11}   {remark}".rstrip()
 
 
+def _expert_rows(label: str, size: int, quotas: Sequence[int], plan: "Plan") -> list[str]:
+    return [_row(label, format_size(size), f"{sum(quotas):,} of {plan.experts:,}")] if plan.experts else []
+
+
+def _hits(rate: float | None) -> str:
+    return "" if rate is None else f"{rate:.0%} hits, "
+
+
 def _memory_lines(result: "Forecast") -> list[str]:
     plan = result.plan
     streamed = f"another {format_size(plan.streamed_bytes)} is read for each token"
@@ -118,9 +126,7 @@ def _memory_lines(result: "Forecast") -> list[str]:
         f"Memory: {format_size(plan.usual_bytes)} with a short context, at most "
         f"{format_size(plan.total_bytes)}, of a budget of {format_size(plan.budget_bytes)}",
         _row("dense weights", format_size(plan.dense_bytes), streamed if plan.streamed_bytes else ""),
-        _row(
-            "expert cache", format_size(plan.expert_cache_bytes), f"{sum(plan.quotas):,} of {plan.experts:,}"
-        ),
+        *_expert_rows("expert cache", plan.expert_cache_bytes, plan.quotas, plan),
         _row("context", format_size(plan.state_bytes), f"when all {plan.ctx:,} tokens are in use"),
         _row("work", format_size(plan.work_bytes), f"with prefill chunks of {plan.chunk_rows:,} tokens"),
         _row("runtime", format_size(plan.runtime_bytes)),
@@ -147,9 +153,7 @@ def _gpu_lines(result: "Forecast") -> Iterator[str]:
         work = gpu.total_bytes - gpu.dense_bytes - gpu.expert_bytes
         yield f"GPU: {format_size(gpu.total_bytes)} on {device}{limit}{shared}"
         yield _row("dense weights", format_size(gpu.dense_bytes))
-        yield _row(
-            "experts", format_size(gpu.expert_bytes), f"{sum(gpu.quotas):,} of {result.plan.experts:,}"
-        )
+        yield from _expert_rows("experts", gpu.expert_bytes, gpu.quotas, result.plan)
         yield _row(
             "work", format_size(work), "a long prefill's experts stream through" * bool(gpu.passing_slots)
         )
@@ -169,7 +173,7 @@ def _speed_lines(result: "Forecast") -> list[str]:
     elif free is not None and result.present_bytes:
         room = f"{format_size(lacking)} is yet to be {step}, and {room}"
     missed = format_size(estimate.decode_bytes_per_token)
-    reads = f"{estimate.hit_rate:.0%} hits, {missed} read for each token"
+    reads = f"{_hits(estimate.hit_rate)}{missed} read for each token"
     table = f"of that; its {result.table_values:,} parameters take no memory"
     prompt = f"for {tokens:,} tokens, bound by {estimate.prompt_bottleneck}"
     return [
@@ -198,7 +202,7 @@ def _quant_lines(quants: Sequence["QuantForecast"]) -> Iterator[str]:
     for quant in quants:
         remark = "can't run: see below" if quant.chosen else f"can't run: {quant.refusal}"
         if estimate := quant.estimate:
-            remark = f"{_speed(estimate.decode_tok_s):>11}   {estimate.hit_rate:.0%} hits, bound by "
+            remark = f"{_speed(estimate.decode_tok_s):>11}   {_hits(estimate.hit_rate)}bound by "
             remark += f"{estimate.bottleneck}; long prompt {format_duration(estimate.prompt_seconds)}"
         notes = "; downloaded" * quant.downloaded + "; shown above" * bool(quant.chosen and estimate)
         yield _row(quant.name.ljust(width), format_size(quant.size_bytes), remark + notes)

@@ -66,7 +66,7 @@ def synth(
                 "synthetic": True,
                 "layout": layout,
                 "layers": result.layers,
-                "experts": precision and precision.experts.name,
+                "experts": precision and precision.experts and precision.experts.name,
                 "dense": precision and precision.dense.name,
                 "expert_count": result.expert_count,
                 "stored_experts": result.stored_experts,
@@ -74,8 +74,8 @@ def synth(
                 "files_written": written,
             }
         )
+    stored = f"{result.stored_experts:,} of {result.expert_count:,} experts stored, "
     note(
         f"{result.folder}: synthetic, {result.layers} layers, {precision or f'{layout} layout'}, "
-        f"{result.stored_experts:,} of {result.expert_count:,} experts stored, "
-        f"{format_size(result.size_bytes)}; {files_outcome(written)}"
+        f"{stored * bool(result.expert_count)}{format_size(result.size_bytes)}; {files_outcome(written)}"
     )

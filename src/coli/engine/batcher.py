@@ -24,7 +24,6 @@ SECONDS_BETWEEN_SAVES = 20.0  # of a long prompt's KV cache
 WORTH_PAUSING, PAUSED_SECONDS = 1.0, 300.0
 _SECONDS_FOR_READS = 0.02  # with nothing to compute; then new requests get their chance
 _SECONDS_FOR_A_MASK = 0.002  # that another process computes
-_IDLE_SHARE = 1 / 16  # of the expert cache may go to the KV cache of sequences that have ended
 _LEAST_SNAPSHOTS = 3  # a conversation's: where it forked, and before and after its answer
 
 
@@ -41,7 +40,7 @@ class Batcher:
         self.runner, self.drafter, plan = runner, drafter, runner.plan
         most_idle, snapshots = pages_for(plan.ctx), MOST_SNAPSHOTS
         if plan.lent_bytes:
-            idle_bytes = int(_IDLE_SHARE * plan.expert_cache_bytes)
+            idle_bytes = plan.idle_bytes
             most_idle = min(most_idle, idle_bytes // plan.needs.page)
             snapshots = min(snapshots, max(_LEAST_SNAPSHOTS, idle_bytes // max(1, plan.needs.recurrent)))
         self._prefix_cache = PrefixCache(

@@ -35,6 +35,7 @@ class Meter:
 
     def __init__(self, runner: Runner, synthetic: bool = False) -> None:
         self._synthetic, self._vram = synthetic, runner.memory.vram
+        self._has_experts = runner.memory.layout.has_experts
         self._traffic, self._reader = runner.cache.traffic, runner.reader
         self._before, self._bytes_before = replace(self._traffic), self._reader.bytes_read
         self._drives_before = self._reader.bytes_by_drive
@@ -70,7 +71,7 @@ class Meter:
             prefill_tok_s=self.prefill.speed,
             decode_tok_s=self.decode.speed,
             tokens_per_forward=self.decode.tokens / self.decode.steps if self.decode.steps else 1.0,
-            hit_rate=hits / max(1, hits + misses),
+            hit_rate=hits / max(1, hits + misses) if self._has_experts else None,
             bytes_read=self._reader.bytes_read - self._bytes_before + traffic.workers_bytes_read,
             decode_bytes_per_token=self.decode.missed_bytes / max(1, self.decode.tokens),
             peak_rss_bytes=peak_rss_bytes() + self._vram.driver_bytes,

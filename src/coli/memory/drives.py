@@ -25,6 +25,7 @@ from coli.utils.files import existing_parent
 from coli.utils.probe.mounts import Mount, read_mounts
 from coli.utils.probe.sysfs import read_names, read_number
 
+LARGE_READ_BYTES = 20_000_000  # to measure with, where no expert sets the size
 _NETWORK = re.compile(
     r"nfs4?|cifs|smb3|smbfs|afpfs|afs|ceph|lustre|gpfs|beegfs|webdav|fuse\.(sshfs|rclone|s3fs)"
 )

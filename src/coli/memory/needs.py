@@ -1,6 +1,6 @@
 """What a model takes of memory, counted from the bytes of its records."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import median
@@ -84,10 +84,7 @@ class Needs:
 
     @cached_property
     def streaming_order(self) -> tuple[int, ...]:
-        """Layers as they leave memory: spread out, to keep the disk evenly busy, and outsized ones last."""
-        sizes = {layer: size for layer, size in enumerate(self.layers) if size}  # the others lie on a GPU
-        outsized = 1.5 * median(sizes.values() or [0])
-        return tuple(sorted(sizes, key=lambda n: (sizes[n] > outsized, (n + 1) * _GOLDEN % 1)))
+        return in_streaming_order(self.layers)
 
     @cached_property
     def cacheable(self) -> list[int]:
@@ -105,3 +102,10 @@ class Needs:
     def yielding(self) -> int:
         """The most that dense weights can give up."""
         return max(0, self.freed_by_streaming(self.streaming_order))
+
+
+def in_streaming_order(layer_bytes: Sequence[int]) -> tuple[int, ...]:
+    """Layers as they leave memory: spread out, to keep the disk evenly busy, and outsized ones last."""
+    sizes = {layer: size for layer, size in enumerate(layer_bytes) if size}  # the others lie on a GPU
+    outsized = 1.5 * median(sizes.values() or [0])
+    return tuple(sorted(sizes, key=lambda n: (sizes[n] > outsized, (n + 1) * _GOLDEN % 1)))

@@ -22,6 +22,7 @@ LEAST_CHUNK, CACHED_CHUNK, STREAMED_CHUNK = 16, 512, 8192
 # Copies of recurrent state. A running sequence has the one from before a pass, and the one that it makes.
 RUNNING_STATES, LEAST_STATES, MOST_SNAPSHOTS, DEFAULT_SLOTS = 2, 3, 32, 256
 _RECURRENT_SHARE = 0.3
+_IDLE_SHARE = 1 / 16  # of the weights that yield first may go to the KV cache of sequences that have ended
 _LEAST_KV_SHARE = 0.25  # of what is spare: the context keeps so much, even if that leaves grammars no room
 _STAGING_SHARE, _CHUNK_SHARE, _KV_SHARE = 0.15, 0.125, 0.7  # the most of what is spare that each gets
 
@@ -141,6 +142,17 @@ class Plan:
         return sum(self.quotas) + sum(self.needs.on_gpus)
 
     @property
+    def reads_weights(self) -> bool:
+        """Whether tokens need the disk, even with a short context."""
+        return self.held_experts < self.experts or bool(self.streamed_bytes)
+
+    @property
+    def idle_bytes(self) -> int:
+        """For the KV cache of sequences that have ended, where the weights borrow its memory."""
+        yielding = self.expert_cache_bytes if self.experts else self.dense_bytes
+        return max(int(_IDLE_SHARE * yielding), self.budget_bytes - self.bytes_in_use(rows=self.chunk_rows))
+
+    @property
     def runtime_bytes(self) -> int:
         return self.needs.runtime
 
@@ -204,6 +216,8 @@ class Plan:
             f"context {format_size(self.state_bytes)} ({self.ctx:,} tokens{together})",
             f"other {format_size(self.runtime_bytes + self.work_bytes)}{lent if self.lent_bytes else ''}",
         ]
+        if not self.experts:
+            del parts[1]
         held = parts[1::2] if self.needs.experts_only else parts
         return f"{format_size(self.total_bytes)} of {format_size(self.budget_bytes)}: {', '.join(held)}"
 
@@ -219,8 +233,8 @@ def make_plan(
     everything = sum(count * size for count, size in needs.experts)
     yielding = needs.yielding
     useful = yielding + (everything if expert_cache is None else 0)  # of what is spare, to the weights
-    staging, rows, pages = LEAST_STAGING, LEAST_CHUNK, pages_for(ctx or min(LEAST_CTX, needs.longest))
-    states = LEAST_STATES if needs.recurrent else 0
+    rows, pages = LEAST_CHUNK, pages_for(ctx or min(LEAST_CTX, needs.longest))
+    staging, states = LEAST_STAGING if needs.slot else 0, LEAST_STATES if needs.recurrent else 0
 
     def spare() -> int:
         passing = (
@@ -237,9 +251,11 @@ def make_plan(
         fixed += [f"--ctx ({format_size(pages * needs.page)})"] if ctx and ctx > LEAST_CTX else []
         fixed += ["--draft (0 leaves the MTP head out)"] if needs.drafts else []
         raise BudgetTooSmall(budget, budget - spare(), fixed)
-    staging += min(MOST_STAGING - staging, share(_STAGING_SHARE, needs.slot))
+    if needs.slot:
+        staging += min(MOST_STAGING - staging, share(_STAGING_SHARE, needs.slot))
     longest = ctx or min(DEFAULT_CTX, needs.longest)
-    streamed = (spare() - yielding if expert_cache is None else cache) < everything
+    room = spare() - yielding  # for experts
+    streamed = room < 0 or (room if expert_cache is None else cache) < everything
     wanted_rows = min(slots * longest, STREAMED_CHUNK if streamed else CACHED_CHUNK)
     rows = max(rows, min(wanted_rows, needs.rows_within(needs.activations(rows) + _CHUNK_SHARE * spare())))
     if needs.recurrent:

@@ -39,7 +39,7 @@ class Slots:
 
     def _places(self, quotas: Sequence[int]) -> set[int]:
         homes = (homes[: quotas[layer]] for layer, homes in enumerate(self._homes) if self.trades(layer))
-        return set(range(0, self._staging_bytes, self._largest)).union(*homes)
+        return set(range(0, self._staging_bytes, self._largest or 1)).union(*homes)
 
     def copy(self, layer: int, source: int, target: int) -> None:
         size = self.sizes[layer]

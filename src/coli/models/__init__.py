@@ -16,6 +16,8 @@ FAMILIES = {
     "inkling_mm_model": "coli.models.inkling:Inkling",
     "kimi_k3": "coli.models.kimi:Kimi",
     "olmoe": "coli.models.olmoe:Olmoe",
+    "qwen3": "coli.models.qwen:DenseQwen",
+    "qwen3_5": "coli.models.qwen3_5:DenseQwen35",
     "qwen3_5_moe": "coli.models.qwen3_5:Qwen35",
     "qwen3_moe": "coli.models.qwen:Qwen",
     "qwen3_next": "coli.models.qwen3_next:QwenNext",
@@ -37,7 +39,7 @@ def family_of(config: dict[str, Any], source: str) -> type[Model[Any]]:
     if isinstance(kind, str) and (path := FAMILIES.get(kind.removesuffix("_text"))):
         model_class: type[Model[Any]] = resolve_name(path)
         return model_class
-    known = f"coli runs the Mixture-of-Experts families {', '.join(FAMILIES)}."
+    known = f"coli runs the families {', '.join(FAMILIES)}."
     if not isinstance(kind, str):
         raise ColiError(f"The config.json of {source} has no model_type. {known}")
     if kind in _SIBLINGS:
@@ -48,7 +50,9 @@ def family_of(config: dict[str, Any], source: str) -> type[Model[Any]]:
         )
     if "expert" in repr(config):
         raise ColiError(f"{source} is a {kind} model, which coli doesn't implement. {known}")
-    raise ColiError(f"{source} is a dense model ({kind}), with no experts to stream. {known} Try llama.cpp.")
+    raise ColiError(
+        f"{source} is a dense model ({kind}), which coli doesn't implement. {known} Try llama.cpp."
+    )
 
 
 @dataclass(frozen=True)

@@ -74,12 +74,12 @@ class Model(ABC, Generic[C]):
     @abstractmethod
     def layer(self, w: Layer, x: Residual) -> Residual: ...
 
-    @abstractmethod
     def route(self, w: Layer, x: Residual) -> Routing:
-        """With the weights of a layer that has experts."""
+        """With the weights of a layer that has experts, if the family has any."""
+        raise NotImplementedError
 
     def activation(self) -> Activation:
-        """Between an expert's projections."""
+        """Between the projections of an expert or an MLP."""
         return swiglu()
 
     def finish(self, w: Layer, x: Residual) -> Tensor:

@@ -2,6 +2,7 @@
 
 import reprlib
 from dataclasses import MISSING, dataclass, fields
+from dataclasses import field as dataclass_field
 from types import UnionType
 from typing import Annotated, Any, ClassVar, Self, Union, get_args, get_origin
 
@@ -37,6 +38,11 @@ _OF_YARN = ("factor", "original_max_position_embeddings", "beta_fast", "beta_slo
 
 def bad_config(problem: str) -> ColiError:
     return ColiError(f"config.json {problem}. {USE_THE_PUBLISHED}")
+
+
+def absent() -> Any:
+    """A field for the size of something that the family lacks. It is 0, whatever the config says."""
+    return dataclass_field(default=0, init=False)
 
 
 def nested(content: dict[str, Any], key: str) -> dict[str, Any]:
@@ -87,13 +93,13 @@ class Config:
         content = {key: value for key, value in cls.normalise(content).items() if value is not None}
         content |= {name: content[key] for name, key in cls.aliases.items() if key in content}
         cls._refuse_other_arithmetic(content)
-        for field in fields(cls):
+        for field in (read := [field for field in fields(cls) if field.init]):
             key = cls.aliases.get(field.name, field.name)
             if field.name in content:
                 _check_value(key, content[field.name], field.type)
             elif field.default is field.default_factory is MISSING:
                 raise bad_config(f"lacks {key}")
-        config = cls(**{field.name: content[field.name] for field in fields(cls) if field.name in content})
+        config = cls(**{field.name: content[field.name] for field in read if field.name in content})
         config.check()
         return config
 

@@ -1,4 +1,4 @@
-"""The usual decoder: pre-norm layers of grouped-query attention with rope, and experts in each."""
+"""The usual decoder: pre-norm layers of grouped-query attention with rope, and experts or an MLP."""
 
 from functools import cached_property
 from typing import TypeVar
@@ -7,7 +7,7 @@ from coli.compute.graph.builder import Tensor
 from coli.compute.graph.ops.attention import attention
 from coli.models.base import Model, Routing
 from coli.models.config import GroupedQueryConfig
-from coli.models.layers import Rope, softmax_router
+from coli.models.layers import Rope, mlp, softmax_router
 from coli.models.weights import Layer
 
 C = TypeVar("C", bound=GroupedQueryConfig)
@@ -20,6 +20,8 @@ class GroupedQueryModel(Model[C]):
 
     def layer(self, w: Layer, x: Tensor) -> Tensor:  # x: [hidden]
         x = x + self.attention(w, self.norm(x, w.input_norm))
+        if "router" not in w:
+            return x + mlp(w, self.norm(x, w.post_attention_norm), self.activation())
         return x + self.moe(w, x)
 
     def attention(self, w: Layer, h: Tensor, scale: float | None = None) -> Tensor:

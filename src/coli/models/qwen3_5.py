@@ -3,7 +3,7 @@
 A norm's weight is stored less 1, except the delta net's own. For text, M-RoPE is plain rope.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal, TypeVar
 
@@ -15,7 +15,7 @@ from coli.compute.graph.ops.attention import attention, write_kv
 from coli.compute.graph.ops.recurrent import convolve, delta_rule
 from coli.compute.graph.ops.rowwise import exp, gated, rms_norm, sigmoid, softplus
 from coli.models.base import Model, Routing
-from coli.models.config import MayBeZero, bad_config, nested
+from coli.models.config import MayBeZero, absent, bad_config, nested
 from coli.models.layers import Rope, mlp, project, softmax_router
 from coli.models.mtp import MtpModel
 from coli.models.qwen import QwenConfig
@@ -223,3 +223,16 @@ class Qwen35(MtpModel[C]):
             "final_norm": head.vector("norm.weight", hidden),
         }
         return replace(layer, dense=layer.dense | joint)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DenseQwen35Config(Qwen35Config):
+    intermediate_size: int = field()  # without the default that it would inherit
+    num_experts: int = absent()
+    num_experts_per_tok: int = absent()
+    moe_intermediate_size: int = absent()
+    shared_expert_intermediate_size: int = absent()
+
+
+class DenseQwen35(Qwen35[DenseQwen35Config]):
+    config_class = DenseQwen35Config

@@ -30,6 +30,7 @@ def about(engine: Engine) -> Fields:
         "model": local.resolve().name if local.exists() else engine.name,
         "synthetic": engine.synthetic,
         "precision": str(engine.precision),
+        "experts": engine.plan.experts,
         "threads": engine.threads,
         "ctx": engine.plan.ctx,
         "slots": engine.batcher.slots,
@@ -74,7 +75,8 @@ class Gauges:
 
     def _watch(self) -> None:
         while True:
-            self._send(Figures(self._figures() | ({"map": self._map()} if self._watched.is_set() else {})))
+            mapped = self._layers and self._watched.is_set()
+            self._send(Figures(self._figures() | ({"map": self._map()} if mapped else {})))
             if self._stop.wait(_SECONDS_WATCHED if self._watched.is_set() else _SECONDS_UNWATCHED):
                 return
 

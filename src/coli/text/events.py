@@ -17,7 +17,7 @@ class Stats:
     prefill_tok_s: float
     decode_tok_s: float
     tokens_per_forward: float
-    hit_rate: float  # of the experts that each forward pass needed in each layer
+    hit_rate: float | None  # of the experts that each forward pass needed in each layer, if the model has any
     bytes_read: int
     decode_bytes_per_token: float
     peak_rss_bytes: int
@@ -46,12 +46,13 @@ class Stats:
             if speed
         ]
         read, memory = format_size(self.bytes_read), format_size(self.peak_rss_bytes)
-        figures = [*speeds, f"hit rate {self.hit_rate:.0%}", f"read {read}", f"peak memory {memory}"]
+        hits = [] if self.hit_rate is None else [f"hit rate {self.hit_rate:.0%}"]
+        figures = [*speeds, *hits, f"read {read}", f"peak memory {memory}"]
         if self.cached_tokens:
             figures.insert(0, f"reused {self.cached_tokens:,} tokens")
         if self.acceptance is not None:
             drafts = f"drafts {self.acceptance:.0%} accepted, {self.tokens_per_forward:.2f} tokens a pass"
-            figures.insert(-3, drafts)
+            figures.insert(-2 - len(hits), drafts)
         for tier, count in self.experts_by_tier.items():
             if count and tier != "cpu":
                 figures.insert(-1, f"{count / sum(self.experts_by_tier.values()):.0%} of experts on {tier}")

@@ -96,6 +96,8 @@ class Profile:
             self.seconds[WORKERS] = added.awaited_seconds
         self.seconds[GPUS if runner.memory.vram.gpus else PYTHON] = total - sum(self.seconds.values())
         self._count(runner, steps, rows, depth, added)
+        if not runner.plan.experts:
+            del self.seconds[EXPERTS]
 
     @contextmanager
     def sampling(self, logits: int) -> Iterator[None]:

@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from coli.checkpoint.store import Store
 from coli.compute.cpu.thread_pool import thread_pool
 from coli.compute.speeds import prefill_rate
 from coli.engine.api import Engine
 from coli.engine.loader.profiles import profile_path, save_profile
 from coli.memory.direct import UncachedFile
+from coli.memory.needs import RING_SLOTS
 from coli.memory.plan import LEAST_CTX, MOST_STAGING, Plan
 from coli.utils.errors import check_number
 from coli.utils.files import writing
@@ -100,9 +102,9 @@ def _changes(settings: Settings, engine: Engine) -> Iterator[TunedValues]:
         with_siblings = cores if here.cpu_quota else len(here.cpus)
         counts = {cores // 2, cores * 3 // 4, cores - 1, with_siblings} - {0, cores}
         yield from ({"threads": count} for count in sorted(counts, reverse=True))
-    if engine.plan.held_experts < engine.plan.experts or engine.plan.streamed_bytes:
+    if engine.plan.reads_weights:
         if settings.read_threads is None:
-            most = _most_reads(engine.plan)
+            most = _most_reads(engine.plan, engine.store)
             counts = {MOST_STAGING, READ_THREADS // 2}
             differing = (count for count in counts if min(count, most) != min(READ_THREADS, most))
             yield from ({"read_threads": count} for count in sorted(differing, reverse=True))
@@ -110,8 +112,10 @@ def _changes(settings: Settings, engine: Engine) -> Iterator[TunedValues]:
             yield {"direct": False}
 
 
-def _most_reads(plan: Plan) -> int:
+def _most_reads(plan: Plan, store: Store) -> int:
     """That can be under way at once. Without a cache, each expert that is read needs a staging slot."""
+    if not plan.experts:
+        return RING_SLOTS * len(store.stored(store.layout.dense[0]).pieces)
     return MOST_STAGING if any(plan.quotas) or plan.streamed_bytes else plan.staging_slots
 
 
@@ -141,7 +145,7 @@ class _Tuner:
 
         def prefill(candidate: bool) -> float:
             thread_pool.use((self._defaults | incumbent | (change if candidate else {}))["threads"])
-            return prefill_rate(self._engine.precision.experts)
+            return prefill_rate(self._engine.precision.bulk)
 
         decoding = Comparison.of(decode, self._pairs)
         may_slow_prefill = decoding.wins and "threads" in change

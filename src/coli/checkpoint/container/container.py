@@ -82,7 +82,7 @@ class Manifest:
             return cls(
                 source=str(content["source"]),
                 revision=str(content["revision"]),
-                precision=Precision(**encodings, exceptions=exceptions),
+                precision=Precision(encodings.pop("experts", None), **encodings, exceptions=exceptions),
                 checksums={file: list(sums) for file, sums in content["checksums"].items()},
                 omitted=tuple(map(str, content.get("omitted", ()))),
                 stored_experts=stored,
@@ -99,7 +99,7 @@ class Manifest:
         earlier = _LAST_WITHOUT_TABLE if self.from_gguf else _LAST_WITHOUT_GGUF
         uses = {use: getattr(precision, use) for use in ("experts", "dense", "vocabulary", "table")}
         content = {
-            "format_version": FORMAT_VERSION if precision.table else earlier,
+            "format_version": FORMAT_VERSION if precision.table or not precision.experts else earlier,
             "source": self.source,
             "revision": self.revision,
             "encodings": {use: _fields(encoding) for use, encoding in uses.items() if encoding},
@@ -123,8 +123,9 @@ class Manifest:
         if self.in_place:  # `coli convert` would copy every expert
             return f"Delete {folder}, which holds only what was converted, and run {self.source} again."
         command, precision = ["coli", "convert", self.source, str(folder)], self.precision
-        if precision.experts.name in ENCODINGS and not self.from_gguf:  # or it kept the source's encodings
-            command += ["--experts", precision.experts.name, "--dense", precision.dense.name]
+        if precision.bulk.name in ENCODINGS and not self.from_gguf:  # or it kept the source's encodings
+            command += ["--experts", precision.experts.name] if precision.experts else []
+            command += ["--dense", precision.dense.name]
         same = ", with the same --importance" if self.importance else ""
         return f"Run `{shlex.join(command)}`{same}: it redoes only what is missing or damaged."
 

@@ -36,7 +36,7 @@ def layout_of(sources: Sources) -> Layout:
         counts[role][encoding] += sum(len(tensor.rows) * tensor.shape[-1] for tensor, _ in run)
     roles = Role.EXPERT, Role.DENSE, Role.FRAGILE
     experts, dense, vocabulary = (max(counts[r], key=counts[r].__getitem__, default=F32) for r in roles)
-    usual = Precision(experts, dense, vocabulary)
+    usual = Precision(experts if counts[Role.EXPERT] else None, dense, vocabulary)
     exceptions = {t.identity: encoding for t, encoding in encodings if encoding is not usual.of(t)}
     table = next((tensor.type.encoding for tensor in sources.tables.values()), None)
     return Layout(sources.spec, replace(usual, exceptions=exceptions, table=table))
@@ -74,7 +74,9 @@ class GgufStore:
         layers = layout.experts_in_use(drafts=True)
         self._experts = {each.name: (i, n) for i, layer in enumerate(layers) for n, each in enumerate(layer)}
         experts = [self.stored(record) for layer in layers for record in (*layer[:1], *layer[-1:])]
-        self.expert_files = sorted({extent.path for expert in experts for extent in expert.extents})
+        self.expert_files = (
+            sorted({extent.path for expert in experts for extent in expert.extents}) or gguf.paths
+        )
         dense = filter(None, [layout.outer, layout.embedding, *layout.dense, layout.draft_dense])
         self.scratch_bytes = _scratch_bytes([*experts, *map(self.stored, dense)])
         self.tables: Mapping[int, StoredTable] = {n: _table(tensor) for n, tensor in sources.tables.items()}

@@ -192,7 +192,7 @@ class TensorIndex:
         """Of its container, once it has been checked against the config's weight spec."""
         spec = self.check(spec)
         precision = Precision.choose(spec, experts, dense, self.published)
-        wanted = precision.experts
+        wanted = precision.bulk
         if wanted.only_published and wanted != Precision.choose(spec, published=self.published).experts:
             raise ColiError(
                 f"The experts of {self.name} are not in {experts}, and coli doesn't quantise to that. "

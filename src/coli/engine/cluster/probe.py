@@ -17,6 +17,6 @@ def facts_of(store: Store, plan: Plan, settings: Settings) -> NodeInfo:
     threads = min(settings.read_thread_count, plan.staging_slots)
     with reading(store.path, store.remedy):
         disk = read_speed(files, needs.slot, _DISK_SECONDS, threads, settings.direct_io)
-    rates = cpu_rates(store.layout.precision.experts, min(TRIAL_BYTES, plan.budget_bytes // 16))
+    rates = cpu_rates(store.layout.precision.bulk, min(TRIAL_BYTES, plan.budget_bytes // 16))
     lacking, nothing = store.layout.lacking(needs.drafts), [frozenset[int]()] * len(plan.room)
     return NodeInfo(disk, rates, plan.room, lacking, nothing, plan.chunk_rows, plan.budget_bytes)

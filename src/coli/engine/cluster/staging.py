@@ -5,6 +5,7 @@ from pathlib import Path
 from coli.checkpoint.layout import Layout
 from coli.checkpoint.share import Share
 from coli.checkpoint.store import Store
+from coli.engine.loader.opening import require_experts
 from coli.engine.loader.records import copy_records
 from coli.memory.mirrors.index import fingerprint
 from coli.utils.errors import ColiError
@@ -16,6 +17,7 @@ def stage_share(
 ) -> Layout:
     """Run again, it resumes, or mends what is damaged."""
     whole = store.layout
+    require_experts(store.path, whole, "Run it on one machine.")
     if whole.absent:
         raise ColiError(f"{store.folder} is itself a share. Give the whole model.")
     share = Share(fingerprint(store), part, weights, copies)

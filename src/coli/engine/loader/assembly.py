@@ -24,7 +24,7 @@ from coli.utils.settings import Settings
 
 def open_history(store: Store, settings: Settings, progress: Progress) -> History:
     experts = [len(layer) for layer in store.layout.experts]
-    pin = Path(settings.pin) if settings.pin else None
+    pin = Path(settings.pin) if settings.pin and any(experts) else None
     draft = len(store.layout.draft_experts)  # the MTP head's history outlives runs that don't load it
     return History.open(
         settings.home_folder, store.revision, experts, settings.history, pin, store.path, progress, draft
@@ -44,7 +44,9 @@ def assemble(
     mirrors = open_mirrors(store, settings.mirror, settings.disk_weights, progress)
     reader = Reader(store.remedy, settings.direct_io, mirrors)
     experts, draft = [len(layer) for layer in layout.experts], len(layout.draft_experts) * plan.needs.drafts
-    trace = TraceWriter(Path(settings.trace), experts, progress, draft) if settings.trace else None
+    trace = None
+    if settings.trace and layout.has_experts:
+        trace = TraceWriter(Path(settings.trace), experts, progress, draft)
     learning = Learning(history, settings.pin_budget, settings.prefetch, trace, shards)
     memory = Hierarchy(store, plan, ReadQueue(reader, settings.read_thread_count), learning, vram)
     for buffer in (memory.weights.memory, memory.weights.ring, memory.cache.memory, memory.pool.memory):

@@ -28,7 +28,9 @@ from coli.models.base import Model
 from coli.utils.errors import ColiError
 from coli.utils.files import read_json
 from coli.utils.progress import Progress
-from coli.utils.settings import Settings
+from coli.utils.settings import Settings, flag_name
+
+_OF_EXPERTS = "expert_cache", "pin", "pin_budget", "prefetch", "trace"  # settings
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,9 @@ def is_synthetic_store(store: Store) -> bool:
 
 
 def check_share(model: str | Path, layout: Layout, in_cluster: bool) -> None:
-    """Refuse a share that a driver can't run."""
+    """Refuse a share that a driver can't run, and a cluster that would have nothing to do."""
+    if in_cluster:
+        require_experts(model, layout, "Leave out --cluster.")
     if not ((share := layout.share) and layout.absent):
         return
     if not share.has_dense:
@@ -97,8 +101,16 @@ def check_share(model: str | Path, layout: Layout, in_cluster: bool) -> None:
         raise ColiError(f"{model} is only {share} of a model. Pass --cluster, or give the whole model.")
 
 
+def require_experts(model: str | Path, layout: Layout, remedy: str) -> None:
+    if not layout.has_experts:
+        raise ColiError(f"{model} has no experts, and those are what a cluster's machines share. {remedy}")
+
+
 def sized_model(family: Family, layout: Layout, settings: Settings, progress: Progress) -> Model[Any]:
     """It has no weights yet."""
+    given = [name for name in _OF_EXPERTS if getattr(settings, name) is not None]
+    if given and not layout.has_experts:
+        progress.notice(f"This model has no experts, so coli ignores {', '.join(map(flag_name, given))}.")
     config = _with_kept_keys(family.config, layout, settings, progress)
     return family.model_class(config, layout)
 
@@ -128,7 +140,7 @@ def _with_kept_keys(config: Any, layout: Layout, settings: Settings, progress: P
 
 def _warn_of_coarse_weights(layout: Layout, progress: Progress) -> None:
     precision = layout.precision
-    if "int4-row" in (precision.experts.name, precision.dense.name):
+    if "int4-row" in (precision.bulk.name, precision.dense.name):
         progress.notice(
             "These weights are int4 with one scale for a whole row, which loses much more than groups of 64. "
             "For better answers, use a g64 container or convert the original model."

@@ -72,7 +72,7 @@ class Planner:
             check_device(device, precision.encodings, of_experts, activation, biased, progress)
 
         kind, home = settings.device, settings.home_folder
-        search = GpuSearch(kind, settings.vram, self.budget, size, precision.experts, check, home, progress)
+        search = GpuSearch(kind, settings.vram, self.budget, size, precision.bulk, check, home, progress)
         if lacking := _not_for_gpus(layout):
             search.forgo(f"The model runs on the CPU, since coli has no GPU kernels for {lacking}.")
         else:

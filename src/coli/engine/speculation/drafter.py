@@ -38,7 +38,7 @@ class Drafter:
         self._longest[MTP] = min(self._longest[MTP], runner.model.mtp_depth)
         self._most_draft_tokens = runner.model.most_draft_tokens
         self.mtp = MtpDrafter(runner) if runner.model.drafts else None
-        missing = 1 - runner.plan.held_experts / runner.plan.experts
+        missing = (runner.plan.experts - runner.plan.held_experts) / max(1, runner.plan.experts)
         prior = _EXPONENT_IN_MEMORY + (_EXPONENT_STREAMED - _EXPONENT_IN_MEMORY) * missing**0.5
         self._depths = defaultdict[int, Depth](lambda: Depth(prior))  # by the bit length of the batch's size
 

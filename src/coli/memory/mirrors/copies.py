@@ -33,7 +33,7 @@ class Copy:
         self.folder, self._stamps = folder, stamps or {}
         self.speed: float | None = None  # in bytes a second; None if it wasn't measured
         self.weight = 1.0  # what reads are split by
-        self.share = 1.0  # of the experts
+        self.share = 1.0  # of the streamable records
 
     def locate(self, path: Path, start: int, size: int) -> Location | None:
         """Where it has those bytes of the model's file, if it has them all."""
@@ -106,7 +106,7 @@ class Mirrors:
     primary: Copy
     others: list[Mirror] = field(default_factory=list)
     progress: Progress = field(default_factory=Progress)
-    share: float = 0.0  # of the experts, that some mirror holds
+    share: float = 0.0  # of the streamable records, that some mirror holds
 
     @property
     def combined_speed(self) -> float | None:

@@ -63,7 +63,7 @@ def open_mirrors(
     elif mirrors.others:
         _measure(store, mirrors)
     if mirrors.others:
-        _count_experts(store, mirrors)
+        _count_held(store, mirrors)
     return mirrors
 
 
@@ -202,7 +202,7 @@ def _measure(store: Store, mirrors: Mirrors) -> None:
         some = random.sample(files, min(len(files), _MEASURED_FILES))
         return max(1.0, read_speed(some, size, MEASURE_SECONDS))
 
-    size = min(_MEASURED_READ, max(record.size for layer in store.layout.experts for record in layer[:1]))
+    size = min(_MEASURED_READ, max(record.size for record in store.layout.streamable))
     files = {mirrors.primary: store.expert_files} | {mirror: mirror.files for mirror in mirrors.others}
     trials = {copy: WatchedThread(partial(speed, its), WAKING_SECONDS) for copy, its in files.items()}
     speeds = dict[Copy, float]()
@@ -220,11 +220,11 @@ def _measure(store: Store, mirrors: Mirrors) -> None:
             copy.speed = copy.weight = found
 
 
-def _count_experts(store: Store, mirrors: Mirrors) -> None:
+def _count_held(store: Store, mirrors: Mirrors) -> None:
     def holds(mirror: Mirror, extents: list[Extent]) -> bool:
         return all(mirror.locate(extent.path, extent.start, extent.size) for extent in extents)
 
-    records = [record for layer in store.layout.experts for record in layer]
+    records = store.layout.streamable
     anywhere: set[int] = set()
     for mirror in mirrors.others:
         held = [n for n, r in enumerate(records) if mirror.whole or holds(mirror, store.stored(r).extents)]

@@ -29,6 +29,7 @@ from coli.memory.mirrors.index import (
     size_of,
 )
 from coli.memory.mirrors.opening import open_plain, own_folders, same_folder
+from coli.memory.needs import in_streaming_order
 from coli.utils.errors import ColiError
 from coli.utils.files import existing_parent, reading, require_space, scratch_name, writing
 from coli.utils.progress import Progress
@@ -147,21 +148,20 @@ class _Staging:
     def _choose(self, experts: list[Ranges], held: int) -> list[Ranges]:
         """Dense weights come last: they are read again only when memory is very short."""
         layout = self._store.layout
-        dense = filter(None, [*layout.dense, layout.outer, layout.embedding])
+        layers = (layout.dense[n] for n in in_streaming_order([record.size for record in layout.dense]))
+        dense = filter(None, [*layers, layout.outer, layout.embedding])
         ranked = list(dict.fromkeys([*experts, *map(self._ranges, dense)]))
         drive, limit = shutil.disk_usage(existing_parent(self._dest)), self._index.size
         margin = min(LARGEST_MARGIN, int(drive.total * MARGIN_SHARE))
         room = max(held, held + drive.free - margin) if limit is None else limit
         if count := sum(total <= room for total in accumulate(map(size_of, ranked))):
             return ranked[:count]
-        least = format_size(size_of(ranked[0]))
+        least = f"one {'expert' if experts else 'layer'} takes {format_size(size_of(ranked[0]))}"
         if limit is not None:
-            raise ColiError(
-                f"--disk is {format_size(limit)}, and one expert takes {least}. Give a larger size."
-            )
+            raise ColiError(f"--disk is {format_size(limit)}, and {least}. Give a larger size.")
         raise ColiError(
             f"{self._dest} has {format_size(drive.free)} free, {format_size(margin)} must stay free, "
-            f"and one expert takes {least}. Free some space, or give --disk."
+            f"and {least}. Free some space, or give --disk."
         )
 
     def _as_in_the_model(self, checksums: dict[Ranges, str]) -> dict[Ranges, str]:

@@ -25,7 +25,7 @@ def plan_vram(
     plan = VramPlan(alone, layout)
     if not gpus:
         return plan
-    packer, usage = _Packer(plan, top_k), top_k / max(count for count, _ in alone.needs.experts)
+    packer, usage = _Packer(plan, top_k), top_k / max(1, *(count for count, _ in alone.needs.experts))
     for gpu in gpus:
         packer.open(gpu)
     packer.place_matrices(lambda gpu, size: not gpu.speeds or gpu.speeds.gain(size) > usage)
@@ -48,10 +48,10 @@ class _Packer:
         spare, weights = plan.spare_bytes, self._needs.dense + self._expert_bytes
         room = spare if gpu.budget is None else gpu.budget
         row = max(self._row_bytes())
-        chunk = row * plan.alone.chunk_rows * self._top_k
+        chunk = row * plan.alone.chunk_rows * max(1, self._top_k)
         work = max(row, min(MOST_WORK_BYTES, chunk, min(room, spare) // _WORK_SHARE))
         plan.gpus.append(gpu_plan := GpuPlan(gpu, work, [0] * len(self._needs.experts)))
-        passes = gpu.speeds and gpu.speeds.passing_rows(slot) < plan.alone.chunk_rows
+        passes = slot and gpu.speeds and gpu.speeds.passing_rows(slot) < plan.alone.chunk_rows
         if passes and room < weights + QUEUES * work and slot <= gpu.device.largest_buffer_bytes:
             gpu_plan.passing_slots = min(MOST_PASSING_SLOTS, room // _PASSING_SHARE // slot) // 2 * 2
             gpu_plan.passing_bytes = gpu_plan.passing_slots * slot

@@ -58,10 +58,10 @@ class GpuPlan:
     def holding(self) -> str:
         device, budget = self.gpu.device, self.gpu.budget
         limit = f" of {format_size(budget)}" if budget else ""
+        experts = f", experts {format_size(self.expert_bytes)} ({sum(self.quotas):,})" * any(self.quotas)
         return (
             f"{format_size(self.total_bytes)}{limit}{' within the RAM budget' * device.unified}: "
-            f"dense {format_size(self.dense_bytes)}, "
-            f"experts {format_size(self.expert_bytes)} ({sum(self.quotas):,})"
+            f"dense {format_size(self.dense_bytes)}{experts}"
             f"{'; long prompts pass through' * bool(self.passing_slots)}"
         )
 

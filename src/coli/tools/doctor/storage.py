@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from coli.memory.drives import Drive, read_speed
+from coli.memory.drives import LARGE_READ_BYTES, Drive, read_speed
 from coli.memory.mirrors.opening import open_mirrors
 from coli.tools.doctor.context import Context
 from coli.tools.doctor.findings import Finding, Notices, failure, ok, warning
@@ -17,7 +17,6 @@ from coli.utils.units import format_size
 BENCHMARK_SECONDS = 1.0
 SLOW_DRIVE = 1e9  # bytes a second: above any SATA drive, and below any NVMe one
 _LOW_SPACE = 1e9
-_USUAL_EXPERT_BYTES = 20_000_000
 _MOVE = "Move the model to an internal NVMe drive (COLI_HOME moves the converted ones)."
 
 
@@ -67,7 +66,7 @@ def speed(context: Context) -> Iterator[Finding]:
     if not (files := _files_of_experts(context)):
         return
     sizes = [record.size for layer in model.layout.experts for record in layer[:1]] if model.layout else []
-    size = max(sizes, default=_USUAL_EXPERT_BYTES)
+    size = max(sizes, default=LARGE_READ_BYTES)
     rate = read_speed(files, size, BENCHMARK_SECONDS, context.read_threads, context.settings.direct_io)
     message = (
         f"{format_size(rate)}/s in random reads of {format_size(size)}, {context.read_threads} at a time"
@@ -76,7 +75,7 @@ def speed(context: Context) -> Iterator[Finding]:
         yield ok(f"{message}. That is the speed of RAM, not of a drive.")
     elif rate < SLOW_DRIVE and _streams(context):
         yield warning(
-            f"{message}, and not all experts fit in memory, so the drive sets the pace.",
+            f"{message}, and not all weights fit in memory, so the drive sets the pace.",
             f"{_MOVE} Or raise --ram, so that fewer are read.",
         )
     else:
@@ -88,9 +87,10 @@ def mirrors(context: Context) -> Iterator[Finding]:
         return
     found = open_mirrors(store, context.settings.mirror, None, notices := Notices())
     yield from notices.warnings
+    kind = "experts" if store.layout.has_experts else "layers"
     for mirror in found.others:
         speed = format_size(mirror.speed or 0)
-        yield ok(f"{mirror.folder} holds {mirror.share:.0%} of the experts, and adds {speed}/s.")
+        yield ok(f"{mirror.folder} holds {mirror.share:.0%} of the {kind}, and adds {speed}/s.")
         if mirror.folder.stat().st_dev == store.expert_files[0].stat().st_dev:
             yield warning(
                 f"{mirror.folder} is on the model's own drive.", "Put it on another, or it only costs time."
@@ -104,5 +104,5 @@ def _files_of_experts(context: Context) -> list[Path]:
 
 def _streams(context: Context) -> bool:
     with suppress(ColiError):  # the check of the budget reports it
-        return not (context.plan and context.plan.held_experts == context.plan.experts)
+        return not context.plan or context.plan.reads_weights
     return True

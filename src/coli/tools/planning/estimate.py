@@ -34,7 +34,7 @@ class MachineSpeeds:
 
 
 class Estimate(NamedTuple):
-    hit_rate: float
+    hit_rate: float | None  # if the model has experts
     decode_bytes_per_token: float
     decode_tok_s: float
     bottleneck: str  # of decoding: disk or memory
@@ -58,6 +58,20 @@ class CostModel:
     gpu_plans: Sequence[GpuPlan] = ()
 
     def estimate(self) -> Estimate:
+        return self._with_experts() if self.layout.has_experts else self._without_experts()
+
+    def _without_experts(self) -> Estimate:
+        """What is read next is always known, so reading and arithmetic overlap."""
+        plan, tokens = self.plan, self.prompt_tokens
+        disk, arithmetic = plan.streamed_bytes / self.speeds.disk, self.decode_dense
+        decode = 1 / max(disk, arithmetic), "disk" if disk > arithmetic else "memory"
+        chunks = -(-tokens // plan.chunk_rows)
+        streamed = plan.placement(pages_for(tokens // 2), tokens // chunks).streamed
+        disk = chunks * sum(plan.needs.layers[layer] for layer in streamed) / self.speeds.disk
+        prefill = max((self.prefill_arithmetic()[0], "arithmetic"), (disk, "disk"))
+        return Estimate(None, plan.streamed_bytes, *decode, *prefill)
+
+    def _with_experts(self) -> Estimate:
         plan, speeds, gpus, layers = self.plan, self.speeds, self._gpus, len(self._routed) / self.top_k
         hit_rate = self._hit_rate(plan.quotas, plan.needs.on_gpus)
         size = sum(record.size for record in self._routed)

@@ -18,12 +18,12 @@ from coli.compute.selfcheck import check_kernels
 from coli.engine.cluster.opening import connected
 from coli.engine.cluster.placement import GIGABIT, NodeInfo
 from coli.engine.loader.hub_gguf import UnreadableQuant, open_repository
-from coli.engine.loader.opening import check_share, sized_model
+from coli.engine.loader.opening import check_share, require_experts, sized_model
 from coli.engine.loader.planner import Fitted, Planner
 from coli.engine.loader.profiles import tuned
 from coli.engine.loader.resolve import resolve
 from coli.engine.loader.sources import space_to_convert
-from coli.memory.drives import empty_drive_speed, read_speed
+from coli.memory.drives import LARGE_READ_BYTES, empty_drive_speed, read_speed
 from coli.memory.mirrors.opening import open_mirrors
 from coli.memory.plan import BudgetTooSmall, Plan
 from coli.memory.vram.plan import GpuPlan
@@ -78,7 +78,7 @@ class Forecast:
         }
         return {
             "model": self.name,
-            "experts": self.precision.experts.name,
+            "experts": self.precision.experts and self.precision.experts.name,
             "dense": self.precision.dense.name,
             "threads": self.threads,
             **{f"{name}_bytes": getattr(self.plan, f"{name}_bytes") for name in sizes.split()},
@@ -118,6 +118,8 @@ def make_forecast(
         budget = _budget(settings.ram, progress)
         raise _with_the_others(error, error.repository, settings, budget, disk_speed, progress) from None
     store = info.store
+    if nodes or settings.cluster:
+        require_experts(settings.model, info.layout, f"Leave out --{'nodes' if nodes else 'cluster'}.")
     if store:
         check_share(store.folder, store.layout, bool(settings.cluster) and not nodes)
         settings = tuned(settings, store, progress)
@@ -138,15 +140,15 @@ def make_forecast(
         disk_speed = disk_speed or _disk_speed(info, drive, vram.alone.needs.slot, settings, progress)
     trials = _Trials(disk_speed, settings.prefetch is not False)
     costs = trials.costs(layout, fitted, progress)
-    cluster, wiring, scaling, figures = Scaling(costs), None, [], list[dict[str, Any]]()
+    wiring, scaling, figures = None, [], list[dict[str, Any]]()
     if nodes:
-        wiring = Wiring(bandwidth, USUAL_LATENCY if latency is None else latency)
+        cluster, wiring = Scaling(costs), Wiring(bandwidth, USUAL_LATENCY if latency is None else latency)
         counts = sorted({min(nodes, 2**power) for power in range(nodes.bit_length() + 1)})
         scaling = [cluster.forecast(cluster.alike(count), wiring) for count in counts]
     elif settings.cluster:
         facts, figures = _cluster_now(info, plan, settings, progress)
         ping = max(each["trip_seconds"] for each in figures) if latency is None else latency
-        wiring = Wiring(bandwidth, ping)
+        cluster, wiring = Scaling(costs), Wiring(bandwidth, ping)
         scaling = [cluster.forecast([*cluster.alike(1), *facts], wiring)]
     forecast = Forecast(
         name=settings.model,
@@ -302,7 +304,8 @@ def _loaded_bytes(info: ModelInfo) -> int:
     return int(_KERNEL_BYTES + tokenizer + _BYTES_PER_EXPERT * sum(map(len, info.layout.experts)))
 
 
-def _disk_speed(info: ModelInfo, drive: Path, size: int, settings: Settings, progress: Progress) -> float:
+def _disk_speed(info: ModelInfo, drive: Path, slot: int, settings: Settings, progress: Progress) -> float:
+    size = slot or LARGE_READ_BYTES
     store, files, readers = info.store, list(info.expert_files), settings.read_thread_count
     try:
         if not files:

@@ -38,7 +38,7 @@ class Scaling:
 
     def alike(self, count: int) -> list[NodeInfo]:
         """This machine as the driver, and as workers, which hold more experts and no dense weights."""
-        plan, speeds, encoding = self._plan, self._driver.speeds, self._layout.precision.experts
+        plan, speeds, encoding = self._plan, self._driver.speeds, self._layout.precision.bulk
         per_weight = self._size / (3 * math.prod(self._layout.expert_shape))
         rates = Rates(speeds.decode[encoding] * per_weight, speeds.prefill[encoding] * per_weight)
         more = 0 if plan.fixed_quotas else plan.dense_bytes // (self._size * len(self._layers))

@@ -36,7 +36,7 @@ class Original:
         )
         if layers is None:
             return config
-        first_experts = next(number for number, layer in enumerate(spec.layers, 1) if layer.experts)
+        first_experts = next((number for number, layer in enumerate(spec.layers, 1) if layer.experts), 1)
         check_number("--layers", layers, first_experts, len(spec.layers), whole=True)
         return config_class.cut(config, int(layers))
 

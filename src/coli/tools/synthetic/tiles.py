@@ -107,11 +107,13 @@ def layout_within(
         return Layout(spec, precision)
     layout = Layout(spec, precision, 1)
     if (least := container_bytes(layout, small)) > disk:
+        what = "The dense part and one expert take" if layout.has_experts else "This model takes"
         raise ColiError(
-            f"The dense part and one expert take {format_size(least)}, more than the {format_size(disk)} "
+            f"{what} {format_size(least)}, more than the {format_size(disk)} "
             f"allowed. Give --disk {-(-least // 10**6)}MB or more, or keep fewer --layers."
         )
-    experts = [record for layer in layout.experts for record in layer]
+    if not (experts := [record for layer in layout.experts for record in layer]):
+        return Layout(spec, precision)
     stored = min(len(experts), 1 + (disk - least) // experts[0].size)
     layout = Layout(spec, precision, None if stored == len(experts) else stored)
     # Headers and the MTP head's share grow with the experts, so the first estimate is a little high.

@@ -10,6 +10,7 @@ const MEMORY = { dense: "Dense", experts: "Experts", context: "Context", other: 
 const VRAM = { dense: "Dense", gpu: "Experts", other: "Work" };
 
 const total = (parts) => Object.values(parts).reduce((sum, part) => sum + part, 0);
+const without = (labels, unused) => Object.fromEntries(Object.entries(labels).filter(([kind]) => !unused[kind]));
 let recent = [];
 let working = []; // those between which it has worked
 
@@ -39,14 +40,14 @@ function bar(id, title, labels, values, whole, written) {
   );
 }
 
-function showGpus({ gpus, experts_by_tier: tiers }, before) {
+function showGpus({ about, gpus, experts_by_tier: tiers }, before) {
   byId("vram").hidden = byId("legend-gpu").hidden = !gpus.length;
   const sum = (key) => total(gpus.map((gpu) => gpu[key] ?? gpu.total_bytes));
   const [dense, gpu, used, budget] = ["dense", "expert", "total", "budget"].map((kind) => sum(`${kind}_bytes`));
   const [all, onGpus] = [total(tiers) - total(before), tiers.cuda + tiers.wgpu - before.cuda - before.wgpu];
   const names = gpus.map(({ name }) => name).join(", ");
   const title = `${size(used)} on ${names}${all ? `, running ${percent(onGpus / all)} of experts` : ""}`;
-  bar("vram", title, VRAM, { dense, gpu, other: used - dense - gpu }, budget || 1, size);
+  bar("vram", title, without(VRAM, { gpu: !about.experts }), { dense, gpu, other: used - dense - gpu }, budget || 1, size);
 }
 
 function showNodes({ nodes }, before) {
@@ -98,12 +99,13 @@ export function showGauges(now) {
   const { budget, rss, disk, ...held } = now.memory;
   const memory = { ...held, other: Math.max(0, rss - total(held)) };
   const title = `${size(rss)} of ${size(budget)}; ${size(disk)} only on disk`;
-  bar("memory", title, MEMORY, memory, Math.max(budget, total(memory)), size);
+  const unused = { experts: !now.about.experts, workers: !now.nodes.length };
+  bar("memory", title, without(MEMORY, unused), memory, Math.max(budget, total(memory)), size);
 
   showGpus(now, before.experts_by_tier);
   showNodes(now, before.nodes);
 
-  const labels = Object.fromEntries(Object.entries(TIME).filter(([kind]) => kind !== "workers" || now.nodes.length));
+  const labels = without(TIME, unused);
   const spent = Object.fromEntries(Object.keys(labels).map((kind) => [kind, Math.max(0, now.seconds[kind] - before.seconds[kind])]));
   const whole = total(spent) || 1;
   bar("time", "of the latest steps", labels, spent, whole, (seconds) => percent(seconds / whole));

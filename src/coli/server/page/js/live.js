@@ -41,9 +41,10 @@ function show(news) {
   if (news.clock === clock) return watchdog ?? expectNews(ENGINE_MILLISECONDS);
   clock = news.clock;
   expectNews(ENGINE_MILLISECONDS);
-  const { model, synthetic, precision, ctx, threads } = news.about;
+  const { model, synthetic, precision, experts, ctx, threads } = news.about;
   showState(synthetic ? `${model} (synthetic model)` : model, true);
   setText(byId("about"), `${precision} · context of ${counted(ctx, "token")} · ${counted(threads, "thread")}`);
+  for (const part of document.querySelectorAll(".of-experts")) part.hidden = !experts;
   adaptSettings(news.about);
   if (news.memory) showGauges(news);
   if (news.map) showMap(news.map);
