@@ -55,10 +55,10 @@ def _score_some(
 
 @helper
 def _count_from(ranks: Ints, least: int) -> int:
-    count = 0
+    count, bound = np.int32(0), np.int32(least)  # in 64 bits, a vector would hold half as many
     for i in range(len(ranks)):
-        count += ranks[i] >= least
-    return count
+        count = np.int32(count + (ranks[i] >= bound))
+    return int(count)
 
 
 @task
@@ -69,13 +69,14 @@ def _choose(n: int, entries: Entries, first_row: int, scores: Rows, out: Selecti
         return
     for i in range(len(ranks)):  # integers in the order of the floats
         ranks[i] ^= ranks[i] >> 31 & 0x7FFFFFFF
-    kth = -(2**31)
+    kth, reached = -(2**31), len(ranks)
     for bit in range(31, -1, -1):
-        if _count_from(ranks, kth + (1 << bit)) >= k:
-            kth += 1 << bit
-    ties, taken = k - _count_from(ranks, kth + 1), 0
+        count = _count_from(ranks, kth + (1 << bit)) if reached > k else 0
+        if count >= k:
+            kth, reached = kth + (1 << bit), count
+    ties, taken = k - (_count_from(ranks, kth + 1) if kth + 1 < 2**31 else 0), 0
     for position in range(len(ranks)):
-        if ranks[position] > kth or (ranks[position] == kth and ties > 0):
+        if ranks[position] >= kth and (ranks[position] > kth or ties > 0):
             ties -= ranks[position] == kth
             out[row, taken] = position
             taken += 1

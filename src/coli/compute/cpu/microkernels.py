@@ -13,6 +13,8 @@ from coli.compute.cpu.isa import CACHE_LINE, FLOATS, HALF_BITS, INTS, LANES, NAT
 from coli.compute.cpu.jit import routine
 from coli.compute.cpu.paging import PAGE_TOKENS
 
+_TO_L1, _TO_L2 = 3, 2  # a prefetch's locality. Gathered rows come from far, and L1 can wait for only a few.
+
 
 def _read(isa: Generic, value_bytes: int, address: ir.Value, mask: ir.Value | None = None) -> ir.Value:
     """A vector of float16 or float32. The lanes outside the mask are zeros."""
@@ -58,7 +60,9 @@ def kv_product(value_bytes: int, instructions: type[Generic] = NATIVE, gathered:
             with isa.loop(0, depth) as k:
                 own, following = row_of(kv, k), row_of(ahead, k)
                 for column in columns[:: CACHE_LINE // (value_bytes * LANES)]:
-                    isa.prefetch(isa.at(following, column, value_bytes * LANES))
+                    isa.prefetch(
+                        isa.at(following, column, value_bytes * LANES), _TO_L2 if gathered else _TO_L1
+                    )
                 values = [_read(isa, value_bytes, isa.at(own, c, value_bytes * LANES)) for c in columns]
                 for row, row_totals in zip(rows, totals, strict=True):
                     factor = isa.splat(isa.load(isa.at(isa.at(factors, row, factor_stride), k, 4), f32))
@@ -120,7 +124,7 @@ def gathered_dots(value_bytes: int, instructions: type[Generic] = NATIVE) -> Any
 
             def step(i: ir.Value, mask: ir.Value | None = None) -> None:
                 for address in following:
-                    isa.prefetch(isa.at(address, i, value_bytes))
+                    isa.prefetch(isa.at(address, i, value_bytes), _TO_L2)
                 values = [_read(isa, value_bytes, isa.at(address, i, value_bytes), mask) for address in own]
                 for row, row_totals in zip(rows, totals, strict=True):
                     factors = _read(isa, 4, isa.at(row, i, 4), mask)
