@@ -59,6 +59,20 @@ FAMILIES = {
     "qwen3_dense": (transformers.Qwen3Config, {"head_dim": 20, "tie_word_embeddings": True}),
     "qwen3_5_dense": (transformers.Qwen3_5TextConfig, _HYBRID),
     "qwen3_next": (transformers.Qwen3NextConfig, _HYBRID_MOE),
+    "qwen4_exp": (
+        transformers.Qwen4ExpTextConfig,
+        _HYBRID_MOE
+        | {
+            "output_gate_type": "sigmoid",
+            "partial_rotary_factor": 0.25,
+            "hc_lowrank": 10,
+            "indexer_n_heads": 24,  # with few, relu leaves ties at 0
+            "indexer_kv_heads": 1,
+            "indexer_head_dim": 28,
+            "indexer_budget": 20,
+            "indexer_compress_ratio": 4,
+        },
+    ),
     "glm": (
         transformers.GlmMoeDsaConfig,
         {

@@ -53,6 +53,7 @@ def test_each_spelling_of_the_rope_base_gives_the_same_logits(family, tmp_path):
     source = tiny.save(model, tmp_path / "source")
     new = json.loads((source / "config.json").read_text())
     old = new | {"rope_parameters": None, "rope_scaling": None, "rope_theta": 50}
+    old["partial_rotary_factor"] = new["rope_parameters"].get("partial_rotary_factor")
     first, *others = logits_by_config(source, tmp_path, new, old, new | {"rope_scaling": plain})
     assert error_in_range(first, tiny.logits(model, TOKENS)) < 1e-4
     assert all(same_bits(other, first) for other in others)
@@ -158,7 +159,8 @@ def test_what_trainers_and_converters_add_changes_nothing(family):
         **{"attn_implementation": "sdpa", "use_flash_attn": True, "moe_router_dtype": "float32"},
         **{"attention_dropout": 0.1, "router_aux_loss_coef": 0.01, "output_router_logits": True},
         **{"num_beam_groups": 1, "top_k": 50, "temperature": 0.7, "vision_feature_scale": 2},
-        **{"use_qk_norm": False, "shared_expert_intermediate_size": 0, "attn_logit_softcapping": None},
+        **{"use_qk_norm": False, "attn_logit_softcapping": None},
+        "shared_expert_intermediate_size": CONFIGS[family].get("shared_expert_intermediate_size", 0),
     }
     assert parsed(changed(family, **added)) == parsed(CONFIGS[family])
 

@@ -9,7 +9,9 @@ import coli
 TOKENS = random_tokens(150)
 
 
-@pytest.mark.parametrize("family", ["granite", "olmoe", "qwen", "glm", "deepseek", "kimi", "inkling"])
+@pytest.mark.parametrize(
+    "family", ["granite", "olmoe", "qwen", "qwen4_exp", "glm", "deepseek", "kimi", "inkling"]
+)
 def test_an_erased_page_depends_on_its_own_tokens_alone(family, container_of):
     with coli.load(container_of(family), draft=0, ctx=256) as engine:
         runner, pool = engine.runner, engine.runner.pool

@@ -45,6 +45,10 @@ def coli_logits(source, folder, experts="f32", dense="f32"):
         ("qwen3_dense", {"tie_word_embeddings": False, "rope_parameters": dict(YARN)}),
         ("qwen3_5_dense", {}),
         ("qwen3_5_dense", {"tie_word_embeddings": True, "linear_num_value_heads": 2}),
+        ("qwen4_exp", {}),
+        ("qwen4_exp", {"hc_count": 3, "output_gate_type": None, "partial_rotary_factor": None}),
+        ("qwen4_exp", {"rms_norm_eps": 0.05, "indexer_budget": 2048, "tie_word_embeddings": True}),
+        ("qwen4_exp", {"indexer_compress_ratio": 3, "indexer_budget": 75, "rope_parameters": dict(YARN)}),
         ("olmoe", {}),
         ("olmoe", WHOLE_TILES),
         ("olmoe", {"norm_topk_prob": True, "clip_qkv": 0.8, "rms_norm_eps": 0.01}),
@@ -71,7 +75,7 @@ def test_sixteen_bit_shards(family, dtype, tmp_path):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_q8_loses_little_more_than_rounding_the_weights_in_torch(family, tmp_path):
-    every_key = {"index_topk": len(TOKENS)} if family == "glm" else {}
+    every_key = {"glm": {"index_topk": len(TOKENS)}, "qwen4_exp": {"indexer_budget": 152}}.get(family, {})
     model = tiny.model(family, num_experts_per_tok=7, num_hidden_layers=2, **every_key)
     source, reference = tiny.save(model, tmp_path / "source"), tiny.logits(model, TOKENS)
     for weights in model.parameters():

@@ -170,9 +170,9 @@ def _check_arithmetic() -> None:
 
 @cache
 def _check_norm() -> None:
-    x, weight = _random(3, 40), _random(40)
+    x, weight = _random(3, 2, 40), _random(2, 40)
     found = _of_rows(lambda x: ops.rms_norm(x, x.graph.constant(weight), 0.5), x)
-    _expect("norms", found, weight * x / np.sqrt((x * x).mean(1, keepdims=True) + 0.5))
+    _expect("norms", found, weight * x / np.sqrt((x * x).mean(2, keepdims=True) + 0.5))
 
 
 @cache

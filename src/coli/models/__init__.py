@@ -21,6 +21,7 @@ FAMILIES = {
     "qwen3_5_moe": "coli.models.qwen3_5:Qwen35",
     "qwen3_moe": "coli.models.qwen:Qwen",
     "qwen3_next": "coli.models.qwen3_next:QwenNext",
+    "qwen4_exp": "coli.models.qwen4_exp:Qwen4Exp",
 }
 # Other architectures with a like name, and the model that they are taken for.
 _SIBLINGS = {

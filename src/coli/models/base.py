@@ -53,6 +53,7 @@ class Model(ABC, Generic[C]):
     rollback_tokens = 15  # the most draft tokens that recurrent state can give back: it holds a row for each
     # For synthetic models: the vectors and small matrices whose values centre on 0, and their deviations.
     centred: ClassVar[dict[str, float]] = {"router_bias": 0.002}
+    offset_norms: ClassVar[tuple[str, ...]] = ()  # for them too: the norms whose weights are stored less 1
     executor: Executor  # without one, the model can only be sized
 
     def __init__(

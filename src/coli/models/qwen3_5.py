@@ -102,7 +102,8 @@ C = TypeVar("C", bound=Qwen35Config)
 class Qwen35(MtpModel[C]):
     config_class: type[Any] = Qwen35Config
     rollback_tokens = 7  # each holds 2 MB in Qwen3.6-35B
-    centred = Model.centred | dict.fromkeys(NORMS + MTP_NORMS, 0.1) | {"log_steepness": 1, "decay_bias": 3}
+    centred = Model.centred | {"log_steepness": 1, "decay_bias": 3}
+    offset_norms: ClassVar[tuple[str, ...]] = NORMS + MTP_NORMS
 
     @cached_property
     def rope(self) -> Rope:
@@ -123,20 +124,28 @@ class Qwen35(MtpModel[C]):
         return x + routed.result()
 
     def route(self, w: Layer, x: Tensor) -> Routing:
-        config, h = self.config, self.norm(x, w.post_attention_norm)
+        return self.choose(w, self.norm(x, w.post_attention_norm))
+
+    def choose(self, w: Layer, h: Tensor) -> Routing:
+        config = self.config
         return Routing(h, *softmax_router(w.router(h), config.num_experts_per_tok, config.norm_topk_prob))
 
     def shared_expert(self, w: Layer, h: Tensor) -> Tensor:
         return sigmoid(w.shared_gate(h)) * mlp(w, h, self.activation())
 
     def attention(self, w: Layer, h: Tensor) -> Tensor:
-        config = self.config
         q, k, v = project(w, h, "q", "k", "v")
-        q, gate = (q.reshape(-1, 2, config.head_dim)[:, half] for half in range(2))
-        k, v = (each.reshape(-1, config.head_dim) for each in (k, v))
-        heads = attention(w.name, self.rope(self.norm(q, w.q_norm)), self.rope(self.norm(k, w.k_norm)), v)
+        q, gate = (q.reshape(-1, 2, self.config.head_dim)[:, half] for half in range(2))
+        heads = self.attend(w, h, self.rope(self.norm(q, w.q_norm)), *self.kv_heads(w, k, v))
         out: Tensor = w.o(heads * sigmoid(gate))
         return out
+
+    def kv_heads(self, w: Layer, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        k, v = (each.reshape(-1, self.config.head_dim) for each in (k, v))
+        return self.rope(self.norm(k, w.k_norm)), v
+
+    def attend(self, w: Layer, h: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return attention(w.name, q, k, v)
 
     def delta_net(self, w: Layer, h: Tensor) -> Tensor:
         config, (keys, _) = self.config, self.config.linear_widths
@@ -156,9 +165,7 @@ class Qwen35(MtpModel[C]):
         return gated(gate, heads, self.activation())
 
     def mtp_kv(self, w: Layer, x: Tensor) -> None:
-        h = self.norm(x, w.input_norm)
-        k, v = (each.reshape(-1, self.config.head_dim) for each in project(w, h, "k", "v"))
-        write_kv(w.name, self.rope(self.norm(k, w.k_norm)), v)
+        write_kv(w.name, *self.kv_heads(w, *project(w, self.norm(x, w.input_norm), "k", "v")))
 
     # The weight spec.
 

@@ -18,23 +18,26 @@ HALVES, NEIGHBOURS, UNDO_NEIGHBOURS = range(3)
 
 
 @task
-def _norm_some(index: int, size: int, x: Rows, weight: Floats, offset: float, eps: float, out: Rows) -> None:
+def _norm_some(index: int, size: int, x: Rows, weights: Rows, offset: float, eps: float, out: Rows) -> None:
+    width = weights.shape[1]
     for row in range(index * size, min((index + 1) * size, len(x))):
-        for first in range(0, x.shape[1], len(weight)):
-            head, result, squares = x[row][first:][: len(weight)], out[row][first:][: len(weight)], splat(0)
-            for i in range(0, len(weight), LANES):
+        line = 0
+        for first in range(0, x.shape[1], width):
+            head, result, squares = x[row][first:][:width], out[row][first:][:width], splat(0)
+            for i in range(0, width, LANES):
                 values = load(head, i)
                 squares += values * values
-            factor = np.float32(1) / np.sqrt(lane_sum(squares) / np.float32(len(weight)) + eps)
-            for i in range(0, len(weight), LANES):
-                store(result, i, load(head, i) * factor * (load(weight, i) + offset))
+            factor = np.float32(1) / np.sqrt(lane_sum(squares) / np.float32(width) + eps)
+            for i in range(0, width, LANES):
+                store(result, i, load(head, i) * factor * (load(weights[line], i) + offset))
+            line = line + 1 if line + 1 < len(weights) else 0
 
 
 @operation()
-def rms_norm(pool: Ints, x: Rows, weight: Floats, offset: Float32, eps: Float32, out: Rows) -> None:
-    """Each len(weight) values by themselves."""
+def rms_norm(pool: Ints, x: Rows, weights: Rows, offset: Float32, eps: Float32, out: Rows) -> None:
+    """So many values at a time as a line of the weights has. The lines take turns."""
     size = task_size(pool, len(x), LEAST_ROWS)
-    parallel_for(pool, ceil_div(len(x), size), _norm_some(size, x, weight, offset, eps, out))
+    parallel_for(pool, ceil_div(len(x), size), _norm_some(size, x, weights, offset, eps, out))
 
 
 @operation()

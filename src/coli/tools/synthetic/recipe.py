@@ -39,6 +39,7 @@ class Recipe:
         self._config, self._seed = family.config, seed
         spec, self._gains = family.spec, dict[str, float]()
         self._centred, self._deviations = family.model_class.centred, dict[str, float]()
+        self._offset_keys, self._offset_norms = family.model_class.offset_norms, set[str]()
         self._experts = max(len(layer.experts) for layer in spec.layers)
         self._inputs = {tensor.name: len(tensor.rows) for tensor in spec.tensors() if tensor.transposed}
         self._note_centred(spec.outer)
@@ -54,6 +55,7 @@ class Recipe:
         head = self._gains[spec.embedding.name] = length / self._setting("embedding_multiplier")
         divisor = self._setting("logits_scaling") * self._setting("logits_mup_width_multiplier")
         self._gains[self._final_norm] = LOGIT * divisor / (head if spec.tied else 1)
+        self._add_mixers(spec.outer)
 
     def _setting(self, name: str, default: float = 1.0) -> Any:
         return getattr(self._config, name, default)
@@ -76,13 +78,23 @@ class Recipe:
         for key, tensor in (layer.dense | layer.indexer).items():
             self._gains[tensor.name] = gains.get(_unstaged(key), 1.0)
         self._note_centred(layer.dense | layer.indexer)
+        self._add_mixers(layer.dense)
         if layer.experts:
             routed = down / self._topk_weights_norm(layer)
             self._gains |= {expert.down.name: routed for expert in layer.experts}
             self._deviations |= {m.bias.name: _BIAS for expert in layer.experts for m in expert if m.bias}
 
+    def _add_mixers(self, tensors: dict[str, TensorSpec]) -> None:
+        """Those of residual streams. Their gates are about half open, however large the norm before them."""
+        for point in (key.removesuffix("mix_down") for key in tensors if key.endswith("mix_down")):
+            self._gains[norm := tensors[f"{point}norm"].name] *= 2
+            for key in {f"{point}mix_down", f"{point}inject"} & tensors.keys():
+                self._gains[tensors[key].name] = 1 / self._gains[norm]
+
     def _note_centred(self, tensors: dict[str, TensorSpec]) -> None:
         for key, tensor in tensors.items():
+            if _unstaged(key) in self._offset_keys:
+                self._offset_norms.add(tensor.name)
             if _unstaged(key) in self._centred:
                 self._deviations[tensor.name] = self._centred[_unstaged(key)]
             elif key.endswith("_bias") and key.removesuffix("_bias") in tensors:
@@ -125,8 +137,8 @@ class Recipe:
         else:
             values[:] = gain * (1 + _NORM_NOISE * values)
         if tensor.name == self._final_norm:  # or a tied head would answer each token with itself
-            values *= random.choice([-1, 1], len(values))
-        return values
+            values *= np.resize(random.choice([-1, 1], self._config.hidden_size), len(values))
+        return values - 1 if tensor.name in self._offset_norms else values
 
 
 def _unstaged(key: str) -> str:

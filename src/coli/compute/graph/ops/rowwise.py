@@ -59,13 +59,16 @@ def _mapped(operation: Operation, x: Tensor, *others: Any, before: Sequence[Any]
 
 
 def rms_norm(x: Tensor, weight: Tensor | int, eps: float, offset: float = 0.0) -> Tensor:
-    """Over as many values at a time as the weight has, plus `offset`. A number stands for so many ones."""
+    """Over as many values at a time as the weight's last axis has. A number stands for so many ones.
+
+    `offset` is added to the weight.
+    """
     if isinstance(weight, int):
         ones = np.ones(weight)
         weight = x.graph.once(("ones", weight), lambda: x.graph.constant(ones))
     if x.size % weight.size or weight.buffer.by_row:
         raise ValueError(f"{x} doesn't fit the norm {weight}")
-    return _mapped(rowwise.rms_norm, x, weight, offset, eps)
+    return _mapped(rowwise.rms_norm, x, weight.reshape(-1, weight.shape[-1]), offset, eps)
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
