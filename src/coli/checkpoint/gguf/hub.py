@@ -113,9 +113,8 @@ class GgufRepository(RepositoryFiles):
         except ColiError as error:
             return error
 
-    def download(self) -> Path:
-        """All parts of the chosen one, resumed and checked. Returns the first."""
-        quant = self.chosen
+    def download(self, quant: Quant) -> Path:
+        """All its parts, resumed and checked. Returns the first."""
         if self.is_offline:
             self._progress.notice(f"The hub doesn't answer, so {self.name} is the cache's {quant.first}.")
             return self.folder / quant.first

@@ -15,13 +15,20 @@ def mtp_head_beside(gguf: Gguf) -> Gguf | None:
     A folder may hold other models' heads, and downloads in progress. A head only drafts, so passing one
     over, or taking that of a sibling of the same sizes, changes no output.
     """
-    architecture, folder = architecture_of(gguf), gguf.path.absolute().parent
-    if not architecture.drafts or any(".nextn." in name for name in gguf.tensors):
+    if not lacks_mtp_head(gguf):
         return None
+    folder = gguf.path.absolute().parent
     for path in (p for place in (folder, folder.parent) for n in _PATTERNS for p in sorted(place.glob(n))):
         with suppress(ColiError, OSError):
-            head = Gguf.open(path)
-            named = isinstance(head.metadata.get("general.architecture"), str)
-            if named and architecture.drafts_for(head, gguf):
+            if drafts_for(head := Gguf.open(path), gguf):
                 return head
     return None
+
+
+def lacks_mtp_head(gguf: Gguf) -> bool:
+    return architecture_of(gguf).drafts and not any(".nextn." in name for name in gguf.tensors)
+
+
+def drafts_for(head: Gguf, gguf: Gguf) -> bool:
+    named = isinstance(head.metadata.get("general.architecture"), str)
+    return named and architecture_of(gguf).drafts_for(head, gguf)

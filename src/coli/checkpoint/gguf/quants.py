@@ -44,9 +44,30 @@ def quants_in(files: Iterable[str]) -> list[Quant]:
 
 
 def _is_model(file: str) -> bool:
+    return _is_gguf(file) and not any(word in PureWindowsPath(file).name for word in NO_MODELS)
+
+
+def _is_gguf(file: str) -> bool:
     path = PureWindowsPath(file)  # which knows both kinds of slash
-    stays_inside = not path.anchor and ".." not in path.parts
-    return stays_inside and file.endswith(".gguf") and not any(word in path.name for word in NO_MODELS)
+    return not path.anchor and ".." not in path.parts and file.endswith(".gguf")
+
+
+def mtp_heads_for(quant: Quant, files: Iterable[str]) -> list[Quant]:
+    """Those in its folder or the one above. The nearest comes first, in place and then in bits."""
+    folder = PurePosixPath(quant.first).parent
+
+    def distance(path: PurePosixPath) -> tuple[bool, int, PurePosixPath]:
+        return path.parent != folder, abs(_bits(path.name) - _bits(quant.first)), path
+
+    paths = (PurePosixPath(file) for file in files if _is_gguf(file) and parts_of(file)[0] == file)
+    heads = (p for p in paths if p.name.startswith("mtp-") and p.parent in (folder, folder.parent))
+    return [Quant(path.name, str(path)) for path in sorted(heads, key=distance)]
+
+
+def _bits(file: str) -> int:
+    """As its name gives them."""
+    digits = re.search(r"\d{1,2}", _names(file)[0], re.ASCII)
+    return int(digits[0]) if digits else 0
 
 
 def _names(file: str) -> list[str]:

@@ -1,10 +1,13 @@
 """A GGUF model on the hub: judged by its headers, and then fetched."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from coli.checkpoint.gguf.files import Gguf
+from coli.checkpoint.gguf.mtp_head import drafts_for, lacks_mtp_head, mtp_head_beside
+from coli.checkpoint.gguf.quants import mtp_heads_for
 from coli.checkpoint.gguf.store import layout_of
 from coli.checkpoint.layout import Layout
 from coli.engine.loader.gguf import describe
@@ -17,6 +20,8 @@ from coli.utils.progress import Progress
 
 if TYPE_CHECKING:
     from coli.checkpoint.gguf.hub import GgufRepository
+
+_MOST_HEADS = 8  # whose headers are read
 
 
 class UnreadableQuant(ColiError):
@@ -64,7 +69,30 @@ def fetch_gguf(
     repository = open_repository(model.name, progress)
     if not repository.is_offline:
         before_fetching(*describe_chosen(repository, progress))
-    first = repository.download()
+    first = repository.download(repository.chosen)
     if not repository.is_offline:  # the hub may have a file that fits the name better
+        try:
+            _fetch_mtp_head(repository, first)
+        except ColiError as error:
+            progress.notice(
+                f"{model.name} runs without its MTP head, which coli will try to fetch again once "
+                f"`coli cache` has cleared the model. {error}"
+            )
         model.keep(home, first)
     return first
+
+
+def _fetch_mtp_head(repository: "GgufRepository", first: Path) -> None:
+    """If the model has none, and the repository has one that coli can use."""
+    heads = mtp_heads_for(repository.chosen, repository.files)[:_MOST_HEADS]
+    if not (heads and lacks_mtp_head(gguf := Gguf.open(first))) or mtp_head_beside(gguf):
+        return
+    headers = zip(heads, list(repository.headers(heads)), strict=True)
+    if head := next((head for head, header in headers if _is_usable(header, gguf)), None):
+        repository.download(head)
+
+
+def _is_usable(head: Gguf | ColiError, gguf: Gguf) -> bool:
+    with suppress(ColiError):
+        return isinstance(head, Gguf) and drafts_for(head, gguf) and bool(describe(gguf, head)[2].spec.draft)
+    return False
