@@ -28,7 +28,9 @@ CHANGES = {
     "granite": {},
     "olmoe": {},
     "qwen": {},
-    "qwen3_5": {},
+    "qwen3_dense": {},
+    "qwen3_5": {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "beta_fast": 16.0}},
+    "qwen3_5_dense": {},
     "qwen3_next": {},
     "glm": {"num_nextn_predict_layers": 1, "num_hidden_layers": 8},
     "deepseek": {"hidden_size": 64},
@@ -145,6 +147,11 @@ def test_granites_rows_are_put_back_from_llamas_order_in_bands_too(files):
     ("family", "keys", "words"),
     [
         ("qwen", {"rope.scaling.type": "longrope"}, "sets qwen3moe.rope.scaling.type to 'longrope'"),
+        ("qwen3_5", {"rope.scaling.yarn_attn_factor": 0.9}, "yarn_attn_factor to 0.9"),
+        ("qwen3_5", {"ssm.time_step_rank": 0}, "0 for linear_num_value_heads"),
+        ("qwen3_5", {"ssm.inner_size": 84}, "attn_qkv.weight in the shape"),
+        ("qwen3_5", {"attention.scale": 0.5}, "attention.scale to 0.5"),
+        ("qwen3_dense", {"pooling_type": 3}, "pooling_type to 3"),  # a model for embeddings
         ("qwen", {"rope.scaling.factor": 4.0}, "rope.scaling.factor to 4.0"),
         ("qwen", {"rope.dimension_count": 10}, "rope.dimension_count to 10.* in which it is 20"),
         ("qwen", {"attention.causal": False}, "attention.causal to False"),
@@ -230,8 +237,10 @@ def test_glms_indexers_in_files_that_do_not_list_them(files):
     assert INDEXER in indexing(2**20, ["indexer"])[1]
 
 
-def test_a_head_that_is_counted_but_stripped_is_left_out(files):
-    assert opened(edited(files["glm"], without=["blk.8."]))[1].spec.draft is None
+@pytest.mark.parametrize(("family", "block"), [("glm", "blk.8."), ("qwen3_5", "blk.3.")])
+def test_a_head_that_is_counted_but_stripped_is_left_out(files, family, block):
+    assert opened(Gguf.open(files[family]))[1].spec.draft
+    assert opened(edited(files[family], without=[block]))[1].spec.draft is None
 
 
 def test_only_a_whole_head_of_the_same_model_is_taken_from_beside_it(files, tmp_path):

@@ -6,17 +6,19 @@ import os
 import shutil
 
 import gguf_files
+import giants
 import huggingface_hub
 import pytest
 from huggingface_hub import constants
-from stand_in_hub import MODEL, serving
+from stand_in_hub import BLOCK_BYTES, MODEL, serving
 from support import Notices, call_coli, same_bits
 
 import coli
 from coli import ColiError
-from coli.checkpoint.gguf.quants import find_quant, quants_in
+from coli.checkpoint.gguf.quants import find_quant, mtp_heads_for, quants_in
 from coli.compute import speeds
 from coli.compute.encodings import F32
+from coli.engine.loader.gguf import open_gguf
 from coli.engine.loader.sources import runnable_folder
 from coli.tools import storage
 from coli.tools.planning import forecast
@@ -83,6 +85,26 @@ def test_a_repository_alone_is_its_default_and_converts(hub, fetch, tmp_path):
     hub.requests.clear()
     assert fetch(MODEL).name == WHOLE and not hub.requests
     assert coli.convert(f"{MODEL}:Q8_K_XL", tmp_path / "out").precision.experts.name == "Q8_0"
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_an_mtp_head_that_fits_comes_with_the_model_but_cannot_stop_it(hub, fetch, tmp_path, fails):
+    (config := tmp_path / "config.json").write_text(json.dumps(giants.config("deepseek", hidden_size=64)))
+    made = coli.synth(config, tmp_path / "made", layout="gguf", progress=Progress()).folder
+    (hub.folder / "Q4_0").mkdir()
+    shutil.copy(made / "model.gguf", hub.folder / "Q4_0/big-Q4_0.gguf")
+    shutil.copy(made / "mtp-model.gguf", hub.folder / "mtp-big-Q8_0.gguf")
+    shutil.copy(made / "mtp-model.gguf", hub.folder / "mtp-big-BF16.gguf")
+    shutil.copy(hub.folder / WHOLE, hub.folder / "mtp-another-Q4_0.gguf")
+    hub.fault = lambda each: fails and each.file.startswith("mtp") and each.start == BLOCK_BYTES and (403,)
+
+    first = fetch(f"{MODEL}:Q4_0", notices := Notices())
+    assert [path.name for path in first.parents[1].glob("mtp-*")] == ["mtp-big-Q8_0.gguf"] * (not fails)
+    assert (
+        ("runs without its MTP head" in notices) == (open_gguf(first)[1].layout.spec.draft is None) == fails
+    )
+    hub.requests.clear()
+    assert fetch(f"{MODEL}:Q4_0") == first and not hub.requests
 
 
 def test_a_download_resumes_and_is_checked(hub, fetch, tmp_path):
@@ -224,6 +246,13 @@ def test_names(wanted, expected):
     found = find_quant(quants := quants_in(FILES), wanted)
     assert (found and found.first) == expected
     assert [find_quant(quants, quant.name) for quant in quants] == quants
+
+
+def test_mtp_heads_are_tried_by_their_place_and_their_bits():
+    heads = ["a/b/mtp-m-F16.gguf", "a/mtp-m-Q4_0-00001-of-00002.gguf", "a/mtp-m-Q8_0.gguf", "a/mtp-m.gguf"]
+    others = ["mtp-m-Q4_0.gguf", "a/c/mtp-m-Q4_0.gguf", "a/mtp-m-Q4_0-00002-of-00002.gguf", "a/mtp-m.md"]
+    (quant,) = quants_in(files := [*others, *reversed(heads), "a/b/m-35B-Q5_K_M.gguf"])
+    assert [head.first for head in mtp_heads_for(quant, files)] == heads
 
 
 def test_without_the_usual_default_it_is_q8_0_and_then_the_first():

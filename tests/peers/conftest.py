@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import huggingface_hub
+import numpy as np
 import pytest
 
 from coli.utils.settings import DEFAULT_MODEL
@@ -47,6 +48,18 @@ class Llama:
         command = self.source / "convert_hf_to_gguf.py", checkpoint, "--outtype", kind, "--outfile", path
         _output(sys.executable, "-B", *command, *arguments, env=os.environ | {"PYTHONPATH": paths})
         return path
+
+    def logits(self, model, tokens, chain=()):
+        """Of the tokens, and then the MTP head's for a chain of draft tokens."""
+        libraries = self.program("llama-quantize").parent
+        if not (program := libraries / "logits").exists():
+            headers = (f"-I{self.source / name}" for name in ("include", "src", "ggml/include"))
+            linked = f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lllama"
+            _output(
+                "c++", "-std=c++17", Path(__file__).with_name("logits.cpp"), *headers, *linked, "-o", program
+            )
+        _output(program, model, path := model.with_suffix(".logits"), len(chain), *tokens, *chain)
+        return np.split(np.fromfile(path, np.float32).reshape(len(tokens) + len(chain), -1), [len(tokens)])
 
     def granite(self, kind):
         """The real model, in BF16 or in any type of llama-quantize's."""

@@ -31,6 +31,10 @@ EXPERTS = {"moe_intermediate_size": 64}
 DEEPSEEK = EXPERTS | {"hidden_size": 256, "num_attention_heads": 4, "head_dim": 32, "o_lora_rank": 24}
 DELTA_RULE = giants.KIMI_TEXT["linear_attn_config"] | {"num_heads": 4}  # llama.cpp has one count of heads
 KIMI = WIDE | LATENT | EXPERTS | {"routed_expert_hidden_size": 64, "linear_attn_config": DELTA_RULE}
+HYBRID = WIDE | {"num_key_value_heads": 2, "head_dim": 32, "linear_num_value_heads": 8}
+HYBRID |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}  # llama.cpp has one size for both
+HYBRID_MOE = HYBRID | EXPERTS | {"shared_expert_intermediate_size": 64}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 100.0}
 
 # By case, the checkpoint, and each file that the converter writes with its options.
 CASES = {
@@ -39,6 +43,13 @@ CASES = {
     "olmoe": ("olmoe", {"model": []}),
     "qwen": ("qwen", {"model": []}),
     "qwen, tied, fused qkv": ("tied qwen", {"model": ["--fuse-qkv"]}),
+    "qwen, yarn": ("qwen with yarn", {"model": []}),
+    "qwen3_dense": ("qwen3_dense", {"model": []}),
+    "qwen3_next": ("qwen3_next", {"model": []}),
+    "qwen3_5": ("qwen3_5", {"model": []}),
+    "qwen3_5, head apart": ("qwen3_5", {"model": ["--no-mtp"], "mtp-model": ["--mtp"]}),
+    "qwen3_5, yarn, fused": ("qwen3_5 with yarn", {"model": ["--fuse-qkv", "--fuse-gate-up-exps"]}),
+    "qwen3_5_dense": ("qwen3_5_dense", {"model": []}),
     "glm": ("glm", {"model": []}),
     "glm, head apart": ("glm", {"model": ["--no-mtp"], "mtp-model": ["--mtp"]}),
     "glm, nvfp4": ("glm in nvfp4", {"model": []}),
@@ -47,10 +58,12 @@ CASES = {
     "deepseek": ("deepseek", {"model": [], "mtp-model": ["--mtp"]}),
     "dspark": ("dspark", {"model": [], "dspark-model": ["--dspark"]}),
 }
-DRAFTING = "glm", "glm, head apart", "deepseek", "dspark"
+HYBRIDS = [case for case in CASES if case.startswith(("qwen3_5", "qwen3_next"))]
+DRAFTING = "glm", "glm, head apart", "deepseek", "dspark", *HYBRIDS
 IN_FOUR_BITS = "glm, nvfp4", "kimi, mxfp4", "deepseek", "dspark"
 # Kimi's decays pass through a logarithm, and the joint of DeepSeek's MTP head through Q8_0's kernel.
 ROUNDED = {("kimi", "logits"), ("kimi, mxfp4", "logits"), ("deepseek", "drafts")}
+ROUNDED |= {(case, what) for case in HYBRIDS for what in ("logits", "drafts")}  # as Kimi's
 
 
 def deepseek(family, folder):
@@ -73,14 +86,21 @@ def deepseek(family, folder):
 
 def checkpoint(name, folder):
     folder.mkdir()
-    match name:
+    family, _, yarn = name.partition(" with ")
+    rope = {"rope_parameters": dict(YARN)} if yarn else {}
+    match family:
         case "granite":
             return giants.save(name, folder, **WIDE | {"num_key_value_heads": 2})
         case "olmoe":
             return giants.save(name, folder, **WIDE)
         case "qwen" | "tied qwen":
             sizes = WIDE | EXPERTS | {"num_key_value_heads": 2, "head_dim": 32}
-            return giants.save("qwen", folder, **sizes, tie_word_embeddings=name != "qwen")
+            return giants.save("qwen", folder, **sizes, **rope, tie_word_embeddings=family != "qwen")
+        case "qwen3_dense":
+            return giants.save(family, folder, **WIDE | {"head_dim": 32})
+        case "qwen3_next" | "qwen3_5" | "qwen3_5_dense":
+            sizes = HYBRID if family.endswith("dense") else HYBRID_MOE
+            return drafting.save(tiny.model(family, **sizes, **rope), folder)
         case "glm":
             return drafting.save(tiny.model(name, **WIDE | LATENT | EXPERTS), folder)
         case "glm in nvfp4":
@@ -145,12 +165,22 @@ def test_the_converted_model_gives_the_logits_and_drafts_of_its_safetensors(conv
         assert error_in_range(got, wanted) < 1e-4 if (case, what) in ROUNDED else same_bits(got, wanted)
 
 
+@pytest.mark.parametrize("case", [case for case in CASES if case.startswith("qwen") and "apart" not in case])
+def test_llama_cpp_finds_the_same_logits_and_drafts_in_the_converted_model(llama, converted, case):
+    _, gguf = converted[case]
+    theirs = llama.logits(gguf, TOKENS, CHAIN if case in DRAFTING else ())
+    for got, wanted in zip(outputs(gguf, case in DRAFTING), theirs, strict=False):
+        assert error_in_range(got, wanted) < 1e-4
+
+
 def typical_error(logits, reference):
     return np.median(abs(logits - reference).max(1)) / np.ptp(reference)
 
 
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_K_M"])
-@pytest.mark.parametrize("case", ["granite", "olmoe", "qwen", "glm", "kimi", "deepseek"])
+@pytest.mark.parametrize(
+    "case", ["granite", "olmoe", "qwen", "qwen3_next", "qwen3_5", "glm", "kimi", "deepseek"]
+)
 def test_the_quantised_model_runs_on_the_values_that_llama_cpp_finds_in_it(
     llama, converted, case, kind, tmp_path
 ):

@@ -17,10 +17,16 @@ LATENT = {"q_lora_rank": 64, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "v_head
 # llama.cpp turns an indexer's keys with a Hadamard matrix of at least this size.
 INDEXER = {"index_head_dim": 128, "index_topk": 512, "qk_rope_head_dim": 32, "moe_intermediate_size": 256}
 DELTA_RULE = giants.KIMI_TEXT["linear_attn_config"] | {"num_heads": 4}
+HYBRID = WIDE | {"head_dim": 64, "linear_key_head_dim": 64, "linear_value_head_dim": 64}
+HYBRID_MOE = HYBRID | {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 64}
 CHANGES = {
     "granite": WIDE | {"num_key_value_heads": 2},
     "olmoe": WIDE,
     "qwen": WIDE | {"head_dim": 32, "moe_intermediate_size": 256},
+    "qwen3_dense": WIDE | {"head_dim": 32},
+    "qwen3_next": HYBRID_MOE,
+    "qwen3_5": HYBRID_MOE,
+    "qwen3_5_dense": HYBRID,
     "glm": WIDE | LATENT | INDEXER | {"num_nextn_predict_layers": 1},
     "deepseek": INDEXER | {"hidden_size": 256, "head_dim": 128, "q_lora_rank": 64, "o_lora_rank": 32},
     "kimi": WIDE | LATENT | {"linear_attn_config": DELTA_RULE},

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from coli.checkpoint.gguf.architectures.base import NAMES, Architecture
+from coli.checkpoint.gguf.architectures.base import Architecture
 from coli.checkpoint.gguf.architectures.deepseek import DEEPSEEK
 from coli.checkpoint.gguf.architectures.grouped_query import Granite, GroupedQuery
 from coli.checkpoint.gguf.architectures.latent import GLM, KIMI
 from coli.checkpoint.gguf.architectures.metadata import Key, refusal, shown
-from coli.checkpoint.gguf.architectures.qwen import QWEN3_MOE, QWEN3_NEXT, QWEN35_MOE
+from coli.checkpoint.gguf.architectures.qwen import QWENS
 from coli.checkpoint.gguf.files import Gguf
 
 SYNTHETIC = "coli.synthetic"  # a key that only `synth` writes
@@ -24,9 +24,7 @@ ARCHITECTURES: list[Architecture] = [
     Granite("granitemoe", "granitemoe", _MULTIPLIERS, width="intermediate_size", permutes_qk=True),
     KIMI,
     GroupedQuery("olmoe", "olmoe", fixed={"norm_topk_prob": False}, width="intermediate_size"),
-    QWEN3_MOE,
-    QWEN3_NEXT,
-    QWEN35_MOE,
+    *QWENS,
 ]
 _GIVE_THE_MODEL = "Give the file of the model itself."
 _NO_MODELS = {"adapter": "a LoRA adapter", "imatrix": "an importance matrix", "mmproj": "a vision tower"}
@@ -44,15 +42,14 @@ def architecture_of(gguf: Gguf) -> Architecture:
         if architecture.name == name:
             if not gguf.tensors:
                 raise refusal(gguf, "holds no weights", _GIVE_THE_MODEL)
-            has_layers = NAMES["input_norm"].format(0) in gguf.tensors
-            if not has_layers and any(".nextn." in tensor for tensor in gguf.tensors):
+            if not architecture.has_block(gguf, 0) and any(".nextn." in tensor for tensor in gguf.tensors):
                 raise refusal(gguf, "holds only an MTP head", f"{_GIVE_THE_MODEL} coli finds this beside it.")
             return architecture
     known = f"In GGUF, coli runs the architectures {', '.join(each.name for each in ARCHITECTURES)}."
     if any("_exps" in tensor or "ffn_gate_inp" in tensor for tensor in gguf.tensors):
         raise refusal(gguf, f"has the architecture {shown(name)}, which coli doesn't implement", known)
     raise refusal(
-        gguf, f"is a dense model ({shown(name)}), with no experts to stream", f"{known} Try llama.cpp."
+        gguf, f"is a dense model ({shown(name)}), which coli doesn't implement", f"{known} Try llama.cpp."
     )
 
 

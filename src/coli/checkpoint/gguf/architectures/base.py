@@ -27,7 +27,6 @@ KEYS = {
     "hidden_size": Key("embedding_length"),
     "num_attention_heads": Key("attention.head_count"),
     "rms_norm_eps": Key("attention.layer_norm_rms_epsilon", float),
-    "num_experts_per_tok": Key("expert_used_count"),
 }
 ROPE_KEYS = {"rope_theta": Key("rope.freq_base", float, 10000.0)}
 YARN_KEYS = {
@@ -83,6 +82,7 @@ NAMES = {"norm": "output_norm.weight", "head": HEAD} | in_block(
 EXPERT_NAMES = in_block(gate="ffn_gate_exps", up="ffn_up_exps", down="ffn_down_exps")
 _BESIDE_EXPERTS = in_block(gate="ffn_gate_shexp", up="ffn_up_shexp", down="ffn_down_shexp")
 _BESIDE_LATENTS = in_block(q_norm="attn_q_a_norm")
+_JOINED = "join_embedding", "join_hidden"  # side by side in one matrix
 
 
 class Converted(NamedTuple):
@@ -121,6 +121,7 @@ class Architecture:
     fixed: Mapping[str, Any] = field(default_factory=dict)
     count: str = "num_experts"  # the field with the number of experts
     width: str = "moe_intermediate_size"  # and with their intermediate size
+    has_experts: bool = True
 
     inert: ClassVar[tuple[str, ...]] = ()  # how the keys begin that llama.cpp ignores in it
     spare: ClassVar[tuple[str, ...]] = ()  # patterns of the names of tensors that may go unused
@@ -132,12 +133,15 @@ class Architecture:
         """`head` is a file that holds only the MTP head."""
         metadata = Metadata(gguf)
         fields = {name: metadata.get(*key) for name, key in (KEYS | dict(self.keys)).items()}
-        layers = _layers(metadata)
-        count, _, width = metadata.shape(EXPERT_NAMES["down"].format(layers - 1), 3)
+        layers, count, top_k, width = self._layers(metadata), 0, 0, 0
+        if self.has_experts:
+            count, _, width = metadata.shape(EXPERT_NAMES["down"].format(layers - 1), 3)
+            top_k = metadata.get("expert_used_count")
         fields |= {
             "num_hidden_layers": layers,
             "vocab_size": metadata.shape(EMBEDDING, 2)[0],
             "tie_word_embeddings": HEAD not in gguf.tensors,
+            "num_experts_per_tok": top_k,
             self.count: count,
             self.width: width,
         }
@@ -157,6 +161,7 @@ class Architecture:
             "block_count": fields["num_hidden_layers"],
             "vocab_size": fields["vocab_size"],
             "expert_count": fields[self.count],
+            "expert_used_count": fields["num_experts_per_tok"],
             "expert_feed_forward_length": fields[self.width],
         }
 
@@ -173,9 +178,22 @@ class Architecture:
     def drafts_for(self, head: Gguf, gguf: Gguf) -> bool:
         """Whether that file holds an MTP head for this one: the block after the model's last."""
         alike = head.metadata["general.architecture"] == self.name and same_sizes(head, gguf)
-        return alike and has_mtp_head(head, _layers(Metadata(gguf)))
+        return alike and has_mtp_head(head, self._layers(Metadata(gguf)))
+
+    def _layers(self, metadata: Metadata) -> int:
+        """The blocks may count an MTP head, held or not. Some files announce one that they don't count."""
+        gguf, blocks = metadata.gguf, metadata.get("block_count")
+        layers = blocks - metadata.get("nextn_predict_layers", int, 0)
+        if self.has_block(gguf, layers) and not has_mtp_head(gguf, layers):
+            layers = blocks
+        if not 0 < layers <= len(gguf.tensors):
+            raise refusal(gguf, f"counts {layers:,} layers, and has {len(gguf.tensors):,} tensors")
+        return int(layers)
 
     # Tensors.
+
+    def has_block(self, gguf: Gguf, block: int) -> bool:
+        return self.names.get("input_norm", NAMES["input_norm"]).format(block) in gguf.tensors
 
     def outer(self, spec: WeightSpec, fields: Fields) -> Iterator[tuple[TensorSpec, Converted]]:
         yield spec.embedding, Converted(EMBEDDING, spec.embedding.shape)
@@ -195,6 +213,10 @@ class Architecture:
     def converted(
         self, key: str, tensor: TensorSpec, layer: LayerSpec | None, block: int, fields: Fields
     ) -> Converted:
+        if key in _JOINED:
+            rows, columns = tensor.shape
+            start = _JOINED.index(key) * columns
+            return Converted(NAMES["join"].format(block), (rows, 2 * columns), range(start, start + columns))
         name = self.names.get(key) or NAMES[key]
         if layer and layer.experts:
             name = _BESIDE_EXPERTS.get(key, name)
@@ -202,17 +224,6 @@ class Architecture:
             name = _BESIDE_LATENTS[key]
         # The converter cuts a matrix into heads, and transposes them, just as coli does.
         return Converted(name.format(block), tensor.head_shape if tensor.heads else tensor.shape)
-
-
-def _layers(metadata: Metadata) -> int:
-    """The blocks may count an MTP head, held or not. Some files announce one that they don't count."""
-    gguf, blocks = metadata.gguf, metadata.get("block_count")
-    layers = blocks - metadata.get("nextn_predict_layers", int, 0)
-    if NAMES["input_norm"].format(layers) in gguf.tensors and not has_mtp_head(gguf, layers):
-        layers = blocks
-    if not 0 < layers <= len(gguf.tensors):
-        raise refusal(gguf, f"counts {layers:,} layers, and has {len(gguf.tensors):,} tensors")
-    return int(layers)
 
 
 def same_sizes(head: Gguf, gguf: Gguf) -> bool:

@@ -6,7 +6,6 @@ from typing import Any
 from coli.checkpoint.gguf.architectures.base import (
     COPIED_FOR_A_HEAD,
     INDEXER_KEYS,
-    NAMES,
     ROPE_KEYS,
     SQRT_SOFTPLUS,
     YARN_KEYS,
@@ -24,7 +23,6 @@ from coli.checkpoint.weight_spec import LayerSpec, TensorSpec
 
 _DSPARK, _STAGES = "dflash", 3
 _RATIOS = "attention.compress_ratios"
-_JOINED = "join_embedding", "join_hidden"  # side by side in one matrix
 
 
 def _is_dspark(head: Gguf) -> bool:
@@ -101,11 +99,8 @@ class _DeepSeek(Architecture):
     ) -> Converted:
         if key.startswith("hash_"):
             return Converted(f"blk.{key.removeprefix('hash_')}.ffn_gate_tid2eid.weight", tensor.shape)
-        if key not in _JOINED:
-            return super().converted(key, tensor, layer, block, fields)._replace(shape=tensor.shape)
-        rows, columns = tensor.shape
-        start = _JOINED.index(key) * columns
-        return Converted(NAMES["join"].format(block), (rows, 2 * columns), range(start, start + columns))
+        converted = super().converted(key, tensor, layer, block, fields)
+        return converted._replace(shape=tensor.shape) if tensor.heads else converted
 
 
 DEEPSEEK = _DeepSeek(

@@ -68,11 +68,19 @@ class Metadata:
     def get(self, name: str, kind: type = int, default: Any = None) -> Any:
         return self._checked(name, _for_all_layers(self._take(name, default)), kind)
 
-    def by_layer(self, name: str, kind: type = int, default: list[Any] | None = None) -> list[Any]:
+    def by_layer(
+        self, name: str, kind: type = int, default: list[Any] | None = None, bits: int = 31
+    ) -> list[Any]:
         values = self._take(name, default)
         if not isinstance(values, list):
             raise self._wrong(name, values, "a list")
-        return [self._checked(name, value, kind) for value in values]
+        return [self._checked(name, value, kind, bits) for value in values]
+
+    def first(self, name: str) -> int:
+        """Of a list that is otherwise left unread."""
+        first, *_ = *self.by_layer(name), 0
+        self._read.remove(name)
+        return int(first)
 
     def token(self, role: str) -> int:
         key = f"tokenizer.ggml.{role}_token_id"
@@ -95,7 +103,9 @@ class Metadata:
                 continue
             value = _for_all_layers(given)
             allowed = (
-                (_for_all_layers(implied[name]),) if name in implied else _NEUTRAL.get(name, (0, [], ""))
+                (_for_all_layers(_plain(implied[name])),)
+                if name in implied
+                else _NEUTRAL.get(name, (0, [], ""))
             )
             if value not in allowed:
                 instead = f" in which it is {shown(allowed[0])}" if allowed[0] else " without it"
@@ -112,10 +122,10 @@ class Metadata:
             raise refusal(self.gguf, f"lacks the key {self._prefix}{name}")
         return value
 
-    def _checked(self, name: str, value: Any, kind: type) -> Any:
+    def _checked(self, name: str, value: Any, kind: type, bits: int = 31) -> Any:
         if type(value) is int and (kind is float or (kind is bool and value in (0, 1))):
             value = kind(value)
-        wild = (type(value) is int and not 0 <= value < 2**31) or (
+        wild = (type(value) is int and not 0 <= value < 2**bits) or (
             type(value) is float and not math.isfinite(value)
         )
         if wild or type(value) is not kind:

@@ -73,13 +73,14 @@ class Hybrid(Qwen):
         values = metadata.get("ssm.inner_size") // max(fields["linear_num_value_heads"], 1)
         # Only Ollama's files say so.
         tiled = metadata.get("ssm.v_head_reordered", bool, fields["tiled_value_heads"])
+        shared = metadata.shape("blk.0.ffn_down_shexp.weight", 2)[1] if self.has_experts else 0
         return derived | {
             "layer_types": [LINEAR if recurrent else FULL for recurrent in linear],
             "partial_rotary_factor": rotated / max(derived["head_dim"], 1),
             "linear_value_head_dim": values,
             "tiled_value_heads": tiled,
-            "shared_expert_intermediate_size": metadata.shape("blk.0.ffn_down_shexp.weight", 2)[1],
-            "mtp_num_hidden_layers": int(self.drafts and has_mtp_head(head or metadata.gguf, layers)),
+            "shared_expert_intermediate_size": shared,
+            "mtp_num_hidden_layers": int(has_mtp_head(head or metadata.gguf, layers)),
         }
 
     def kv_heads(self, metadata: Metadata, heads: int) -> int:
@@ -89,7 +90,7 @@ class Hybrid(Qwen):
         return super().kv_heads(metadata, heads)
 
     def metadata(self, fields: Fields) -> dict[str, Any]:
-        recurrent, drafting = recurrent_layers(fields), self.drafts * fields["mtp_num_hidden_layers"]
+        recurrent, drafting = recurrent_layers(fields), fields["mtp_num_hidden_layers"]
         return super().metadata(fields) | {
             "block_count": len(recurrent) + drafting,
             "nextn_predict_layers": drafting,
@@ -133,6 +134,10 @@ _NORMALISES = {"norm_topk_prob": True}
 TILED = _NORMALISES | {"tiled_value_heads": True}
 _GROUPED = _NORMALISES | {"tiled_value_heads": False, "joined_qkvz": False}
 
-QWEN3_MOE = Qwen("qwen3moe", "qwen3_moe", fixed=_NORMALISES)
-QWEN3_NEXT = _Next("qwen3next", "qwen3_next", HYBRID_KEYS, HYBRID_NAMES, _GROUPED)
-QWEN35_MOE = Hybrid("qwen35moe", "qwen3_5_moe", HYBRID_KEYS, HYBRID_NAMES, TILED)
+QWENS = [
+    Qwen("qwen3", "qwen3", has_experts=False),
+    Qwen("qwen3moe", "qwen3_moe", fixed=_NORMALISES),
+    _Next("qwen3next", "qwen3_next", HYBRID_KEYS, HYBRID_NAMES, _GROUPED),
+    Hybrid("qwen35", "qwen3_5", HYBRID_KEYS, HYBRID_NAMES, TILED, has_experts=False),
+    Hybrid("qwen35moe", "qwen3_5_moe", HYBRID_KEYS, HYBRID_NAMES, TILED),
+]
