@@ -176,7 +176,7 @@ def write(folder, content, weights):
 
 def save(family, folder, **changes):
     """Any family's tiny checkpoint, with a tokenizer."""
-    if family in ("qwen3_5", "qwen3_next"):
+    if family in ("qwen3_5", "qwen3_next", "qwen4_exp"):
         return drafting.save(tiny.model(family, **changes), folder)
     if family in tiny.FAMILIES:
         return tiny.save(tiny.model(family, **changes), folder)

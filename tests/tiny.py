@@ -155,7 +155,7 @@ def logits(made, tokens):
 
 def draft_layer(tensors, index):
     """GLM's draft layer, which transformers lacks: experts and attention like its others', and a joint."""
-    hidden, generator = len(tensors["model.norm.weight"]), torch.Generator().manual_seed(index)
+    hidden, generator = tensors["model.embed_tokens.weight"].shape[1], torch.Generator().manual_seed(index)
     layer = {n.split(".", 3)[3]: t.flip(0) for n, t in tensors.items() if n.startswith("model.layers.1.")}
     layer["eh_proj.weight"] = torch.randn(hidden, 2 * hidden, generator=generator) / (2 * hidden) ** 0.5
     for norm in ("enorm", "hnorm", "shared_head.norm"):
@@ -168,5 +168,12 @@ def qwen_mtp_head(tensors):
     layer = {name.split(".", 3)[3]: tensor for name, tensor in draft_layer(tensors, 0).items()}
     norms = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "shared_head.norm": "norm"}
     head = {f"mtp.{own}.weight": layer.pop(f"{name}.weight") - 1 for name, own in norms.items()}
-    head["mtp.fc.weight"] = layer.pop("eh_proj.weight")
+    join = layer.pop("eh_proj.weight")
+    if mixer := {name: tensor for name, tensor in tensors.items() if name.startswith("model.hyper_")}:
+        head |= {name.replace("model.", "mtp."): tensor.flip(0) for name, tensor in mixer.items()}
+        head["mtp.fc_embedding.weight"], head["mtp.fc_hidden.weight"] = map(torch.clone, join.chunk(2, dim=1))
+        head["mtp.pre_fc_norm_hidden.weight"] = mixer["model.hyper_connection_mixer.hc_norm.weight"].roll(5)
+        del head["mtp.norm.weight"]
+    else:
+        head["mtp.fc.weight"] = join
     return head | {f"mtp.layers.0.{name}": tensor for name, tensor in layer.items()}

@@ -14,7 +14,7 @@ from coli.models.batch import Batch
 TOKENS = random_tokens(210)  # every ring wraps
 
 
-@pytest.fixture(scope="module", params=[*giants.CONFIGS, "qwen3_5"])
+@pytest.fixture(scope="module", params=[*giants.CONFIGS, "qwen3_5", "qwen4_exp"])
 def engine(request, container_of):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("coli.compute.graph.lowering.MOST_UBATCH_ROWS", 64)
@@ -83,21 +83,34 @@ def test_passes_that_fail_or_are_abandoned_and_drafts_change_nothing(engine, exp
                 assert goes_on_rightly(engine, sequence, expected, stop)
 
 
-@pytest.mark.parametrize("engine", ["deepseek", "dspark", "inkling"], indirect=True)
+def drafted(runner, sequence):
+    """By an MTP head that keeps its inputs in the recurrent state."""
+    sequence.grow(len(sequence.tokens) + 6)
+    with runner.memory.serving(3, timed=False):
+        return np.concatenate(list(runner.model.propose([DraftRequest(sequence, None, [7, 8, 9], 3)])))
+
+
+@pytest.mark.parametrize("engine", ["deepseek", "dspark", "inkling", "qwen4_exp"], indirect=True)
 def test_a_draft_does_not_depend_on_the_drafts_before_it(engine):
     runner = engine.runner
-
-    def drafted(sequence):
-        sequence.grow(len(sequence.tokens) + 6)
-        with runner.memory.serving(3, timed=False):
-            return np.concatenate(list(runner.model.propose([DraftRequest(sequence, None, [7, 8, 9], 3)])))
-
     with runner.sequence() as one, runner.sequence() as other:
         for token in TOKENS[:40]:
             runner.forward([(one, [token])])
-            logits = drafted(one)
+            logits = drafted(runner, one)
         runner.forward([(other, TOKENS[:40])])
-        assert same_bits(logits, drafted(other))
+        assert same_bits(logits, drafted(runner, other))
+
+
+@pytest.mark.parametrize("engine", ["qwen4_exp"], indirect=True)
+def test_a_draft_does_not_depend_on_rejected_tokens(engine):
+    runner, random = engine.runner, np.random.default_rng(0)
+    with runner.sequence() as one, runner.sequence() as other:
+        for start in range(0, 70, 7):
+            wrong = random.integers(100, size=random.integers(1, 5)).tolist()
+            ForwardPass(runner, [(one, TOKENS[start : start + 7] + wrong)], [3 + len(wrong)]).complete(None)
+            one.truncate(start + 7)
+            runner.forward([(other, TOKENS[start : start + 7])])
+            assert same_bits(drafted(runner, one), drafted(runner, other))
 
 
 def test_decoding_takes_turns_between_two_states(engine, monkeypatch):

@@ -33,6 +33,14 @@ def test_rms_norm(x):
 
 
 @given(rows())
+def test_rms_norm_with_a_weight_for_each_stream(x):
+    heads = np.stack([x, x[::-1]])[None]
+    expected = torch.rms_norm(torch.tensor(heads), x.shape[1:], eps=1e-5).numpy() * (x + 1)
+    found = of_rows(lambda h: rms_norm(h, h.graph.constant(x), 1e-5, offset=1), heads)
+    assert_allclose(found.reshape(heads.shape), expected, rtol=2e-6)
+
+
+@given(rows())
 def test_softmax(x):
     assert_allclose(of_rows(softmax, x), torch.tensor(x).softmax(-1), rtol=2e-6, atol=1e-37)
 
