@@ -71,6 +71,10 @@ FAMILIES = {
             "indexer_head_dim": 28,
             "indexer_budget": 20,
             "indexer_compress_ratio": 4,
+            "ple_layer_ids": [1],
+            "heads_per_ngram": 2,
+            "ngram_vocab_size_base": 200,
+            "split_ngram_parts": 3,
         },
     ),
     "glm": (

@@ -25,13 +25,14 @@ from coli.models.batch import Sequence
 TOKENS = random_tokens(140)
 WIDE = 192  # of the models whose matrices fill their tiles, as real ones do
 _TILED = {"hidden_size": WIDE, "num_attention_heads": 6, "head_dim": 32}
+_TABLES = {"ple_layer_ids": [1, 3], "ple_embed_dim": 128}
 TILED = {
     "granite": _TILED | {"num_local_experts": 16},
     "olmoe": _TILED | {"num_experts": 16},
     "qwen": _TILED | {"num_experts": 16},
     "qwen3_5": _TILED | {"num_experts": 16, "linear_key_head_dim": 32, "linear_value_head_dim": 32},
     "qwen3_dense": _TILED | {"intermediate_size": 256},
-    "qwen4_exp": _TILED | {"num_experts": 16, "hc_lowrank": 64, "indexer_head_dim": 32},
+    "qwen4_exp": _TILED | {"num_experts": 16, "hc_lowrank": 64, "indexer_head_dim": 32} | _TABLES,
     "glm": {"hidden_size": WIDE, "moe_intermediate_size": 48, "intermediate_size": 160},
     "dspark": {"hidden_size": WIDE, "moe_intermediate_size": 48},
     "kimi": {"hidden_size": WIDE},

@@ -174,9 +174,10 @@ def test_transformers_loads_the_published_layout(family, tmp_path):
         folder, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
     )
     assert not any(report.values())
-    assert {tensor.dtype for name, tensor in tensors_of(folder).items() if "correction" not in name} == {
-        torch.bfloat16
-    }
+    weights = [
+        t for name, t in tensors_of(folder).items() if "correction" not in name and t.is_floating_point()
+    ]
+    assert {tensor.dtype for tensor in weights} == {torch.bfloat16}
     converted = coli.convert(folder, tmp_path / "container", experts="f32", dense="f32").folder
     assert error_in_range(logits_of(converted), tiny.logits(tiny.with_configs_epsilon(model), TOKENS)) < 1e-4
 

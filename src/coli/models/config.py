@@ -184,6 +184,7 @@ class DecoderConfig(Config):
 
     @classmethod
     def normalise(cls, content: dict[str, Any]) -> dict[str, Any]:
+        content = super().normalise(content)
         quantization = content.get("quantization_config")
         if quantization:
             named = isinstance(quantization, dict) and quantization.get("quant_method")

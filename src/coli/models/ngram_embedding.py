@@ -1,21 +1,16 @@
 """Qwen's per-layer embedding (PLE): rows of a table, chosen by hashing a token's n-grams, join the streams.
 
-A family adds `with_ngram_table` to its layers, calls `read_ngrams_ahead` as it embeds the tokens, and
-`add_ngrams` at the start of each layer.
+A family passes its weight spec through `with_ngram_tables`, calls `read_ngrams_ahead` as it embeds the
+tokens, and `add_ngrams` at the start of each layer.
 """
 
-import math
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
-from itertools import accumulate, count, islice
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
-import numpy as np
-
-from coli.checkpoint.weight_spec import FP8, LayerSpec, Role, TableSpec
+from coli.checkpoint.ngram_hash import MAX_HEADS, MAX_NGRAM_SIZE, NgramHash, multipliers_of, primes_from
+from coli.checkpoint.weight_spec import FP8, Role, TableSpec, WeightSpec
 from coli.compute.cpu.history import MOST_TAPS
-from coli.compute.cpu.jit import IntRows
-from coli.compute.cpu.lookup import NO_TOKEN
 from coli.compute.graph.builder import Graph, Tensor
 from coli.compute.graph.ops.lookup import Lookup, RequestRows, recent_tokens
 from coli.compute.graph.ops.recurrent import convolve
@@ -25,7 +20,8 @@ from coli.models.config import Config, LongInts, MayBeZero, bad_config
 from coli.models.tensors import Scope
 from coli.models.weights import Layer
 
-MAX_NGRAM_SIZE, MAX_HEADS, MAX_SHARDS = 8, 256, 4096  # heads are counted through all layers
+MAX_SHARDS = 4096
+NGRAM_NORMS = "ngram_key_norm", "ngram_query_norm", "ngram_conv_norm"
 _SEEDS_APART = 10007  # of two layers
 _LEAST_SCORE, _LARGEST_FLOAT = 1e-6, 3e38
 
@@ -52,10 +48,9 @@ class NgramConfig(Config):
         first = eos[0] if eos and isinstance(eos, list) else eos
         return {"ngram_eos_token_id": first} | content if content.get("ple_layer_ids") else content
 
-    @staticmethod
-    def cut_ngrams(content: dict[str, Any], layers: int) -> dict[str, Any]:
-        """Of the object that holds these keys."""
-        ids = content.get("ple_layer_ids")
+    @classmethod
+    def cut(cls, content: dict[str, Any], layers: int) -> dict[str, Any]:
+        content, ids = super().cut(content, layers), content.get("ple_layer_ids")
         return content | {"ple_layer_ids": [each for each in ids if each <= layers]} if ids else content
 
     def check(self) -> None:
@@ -90,7 +85,7 @@ class NgramConfig(Config):
         """Of all heads' rows together."""
         return self.ple_embed_dim or self.hidden_size
 
-    def ngram_hash(self, layer: int) -> "NgramHash":
+    def ngram_hash(self, layer: int) -> NgramHash:
         index, heads = self.ngram_layers.index(layer), self.ngram_heads
         sizes = primes_from(self.ngram_vocab_size_base, (index + 1) * heads)[-heads:]
         seed = self.seed + _SEEDS_APART * index
@@ -98,56 +93,20 @@ class NgramConfig(Config):
         return NgramHash(tuple(multipliers), sizes, self.ngram_eos_token_id or 0)
 
 
-@cache
-def primes_from(least: int, number: int) -> tuple[int, ...]:
-    primes = (n for n in count(max(least, 2)) if (n % np.arange(2, math.isqrt(n) + 1)).all())
-    return tuple(islice(primes, number))
-
-
-def multipliers_of(seed: int, number: int, vocabulary: int) -> list[int]:
-    """Odd, and so small that no product with a token overflows. They are SplitMix64's, after its first."""
-    states = np.arange(2, number + 2, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        states = (states ^ states >> np.uint64(shift)) * np.uint64(factor)
-    return [2 * (state % max(1, (2**63 - 1) // vocabulary // 2)) + 1 for state in states.tolist()]
-
-
-class NgramHash(NamedTuple):
-    multipliers: tuple[int, ...]  # for a token, and then for ever earlier ones
-    sizes: tuple[int, ...]  # each head's rows of the table: first the bigrams', then the trigrams'
-    eos: int
-
-    @property
-    def offsets(self) -> tuple[int, ...]:
-        return 0, *accumulate(self.sizes[:-1])
-
-    def row_ids(self, tokens: IntRows) -> IntRows:
-        """From `recent_tokens`, [rows, heads]. What came before an EOS or the start counts as EOS."""
-        ended = np.logical_or.accumulate((tokens[:, 1:] == self.eos) | (tokens[:, 1:] == NO_TOKEN), axis=1)
-        tokens = np.hstack([tokens[:, :1], np.where(ended, self.eos, tokens[:, 1:])])
-        products = tokens.astype(np.uint64) * np.array(self.multipliers, np.uint64)
-        hashes = np.bitwise_xor.accumulate(products, axis=1)[:, 1:]
-        by_head = hashes.repeat(len(self.sizes) // hashes.shape[1], axis=1) % np.array(self.sizes, np.uint64)
-        return np.asarray(by_head.astype(np.int64) + self.offsets)
-
-
-def with_ngram_table(
-    config: NgramConfig, layer: LayerSpec, number: int, scope: Scope, streams: int
-) -> LayerSpec:
-    """If that layer has one. `scope` is the layer's."""
-    if number not in config.ngram_layers:
-        return layer
-    ple, hidden, wide = Scope(f"{scope.prefix}.ple"), config.hidden_size, streams * config.hidden_size
-    dense = {
-        "ngram_key": ple.matrix("key_proj", wide, config.ngram_width),
-        "ngram_value": ple.matrix("value_proj", hidden, config.ngram_width),
-        **{
-            f"ngram_{name}_norm": ple.vector(f"norm_{name}.weight", wide) for name in ("key", "query", "conv")
-        },
-        "ngram_conv": ple.vector("conv1d.weight", wide, 1, config.ple_conv_kernel_size),
-    }
-    table = _table(config, config.ngram_hash(number), f"{ple.prefix}.ple_embedding")
-    return replace(layer, dense=layer.dense | dense, table=table)
+def with_ngram_tables(config: NgramConfig, spec: WeightSpec, streams: int) -> WeightSpec:
+    layers, prefix = list(spec.layers), spec.embedding.name.removesuffix(".embed_tokens.weight")
+    hidden, wide = config.hidden_size, streams * config.hidden_size
+    for number in config.ngram_layers:
+        ple = Scope(f"{prefix}.layers.{number}.ple")
+        dense = {
+            "ngram_key": ple.matrix("key_proj", wide, config.ngram_width),
+            "ngram_value": ple.matrix("value_proj", hidden, config.ngram_width),
+            **{key: ple.vector(f"norm_{key.split('_')[1]}.weight", wide) for key in NGRAM_NORMS},
+            "ngram_conv": ple.vector("conv1d.weight", wide, 1, config.ple_conv_kernel_size),
+        }
+        table = _table(config, config.ngram_hash(number), f"{ple.prefix}.ple_embedding")
+        layers[number] = replace(layers[number], dense=layers[number].dense | dense, table=table)
+    return replace(spec, layers=layers)
 
 
 def _table(config: NgramConfig, hashing: NgramHash, prefix: str) -> TableSpec:
@@ -187,7 +146,7 @@ def add_ngrams(config: NgramConfig, w: Layer, x: Tensor) -> Tensor:
     (_, hidden), eps = x.shape, config.rms_norm_eps
 
     def norm(streams: Tensor, weight: Tensor) -> Tensor:
-        return rms_norm(streams.reshape(*x.shape), hidden, eps) * (1 + weight.reshape(*x.shape))
+        return rms_norm(streams.reshape(*x.shape), weight.reshape(*x.shape), eps, offset=1.0)
 
     rows = _lookup(config, w.graph, w.number).result().reshape(-1)
     keys, value = w.ngram_key(rows), w.ngram_value(rows)

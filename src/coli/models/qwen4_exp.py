@@ -20,13 +20,20 @@ from coli.compute.graph.ops.rowwise import concat, sigmoid, silu
 from coli.models.base import DraftRequest, Routing, Rowspan, Traced, by_depth
 from coli.models.config import bad_config, nested
 from coli.models.layers import project
+from coli.models.ngram_embedding import (
+    NGRAM_NORMS,
+    NgramConfig,
+    add_ngrams,
+    read_ngrams_ahead,
+    with_ngram_tables,
+)
 from coli.models.qwen3_5 import Qwen35, Qwen35Config
 from coli.models.tensors import Scope
 from coli.models.weights import Layer
 
 
 @dataclass(frozen=True, kw_only=True)
-class Qwen4ExpConfig(Qwen35Config):
+class Qwen4ExpConfig(Qwen35Config, NgramConfig):
     layer_types: list[Literal["linear_attention", "full_attention", "indexed_attention"]] | None = None  # type: ignore[assignment]
     partial_rotary_factor: float = 1.0
     output_gate_type: str = "silu"  # the delta net's
@@ -41,9 +48,8 @@ class Qwen4ExpConfig(Qwen35Config):
         "layer_types": ("linear_attention", "full_attention", "indexed_attention"),
         "output_gate_type": ("sigmoid", "silu", "swish"),
         "indexer_kv_heads": (1,),
-        "ple_layer_ids": ([],),
     }
-    inert: ClassVar[tuple[str, ...]] = (*Qwen35Config.inert, "ple_conv_kernel_size", "number_of_conv_states")
+    inert: ClassVar[tuple[str, ...]] = (*Qwen35Config.inert, "number_of_conv_states")
     aliases: ClassVar[dict[str, str]] = Qwen35Config.aliases | {"index_topk": "indexer_budget"}
 
     @classmethod
@@ -78,12 +84,15 @@ class Qwen4ExpConfig(Qwen35Config):
 
 class Qwen4Exp(Qwen35[Qwen4ExpConfig]):
     config_class = Qwen4ExpConfig
-    offset_norms = (*Qwen35.offset_norms, "index_q_norm", "index_k_norm")
+    offset_norms = (*Qwen35.offset_norms, *NGRAM_NORMS, "index_q_norm", "index_k_norm")
+    centred = Qwen35.centred | {"ngram_conv": 0.05}
 
     def embed(self, graph: Graph) -> Tensor:
+        read_ngrams_ahead(self.config, graph)
         return self.embedded(graph).broadcast_to(self.config.hc_count, self.config.hidden_size).contiguous()
 
     def layer(self, w: Layer, x: Tensor) -> Tensor:  # x: [streams, hidden]
+        x = add_ngrams(self.config, w, x)
         h, shares = self.read_and_share(w, x, "input_")
         x = x + shares * (self.attention(w, h) if "q" in w else self.delta_net(w, h))
 
@@ -176,7 +185,7 @@ class Qwen4Exp(Qwen35[Qwen4ExpConfig]):
 
     @classmethod
     def tensors(cls, config: Qwen4ExpConfig) -> WeightSpec:
-        spec = super().tensors(config)
+        spec = with_ngram_tables(config, super().tensors(config), config.hc_count)
         mixer = spec.outer["norm"].name.replace("norm.weight", "hyper_connection_mixer")
         unused = spec.unused if spec.draft else (*spec.unused, "mtp.")
         return replace(spec, outer=spec.outer | _mixer(config, mixer, ""), unused=unused)
