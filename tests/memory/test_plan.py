@@ -16,7 +16,9 @@ from coli.utils.units import parse_size
 
 @st.composite
 def models(draw):
-    dense, sparse = draw(st.integers(0, 3)), draw(st.integers(1, 40))
+    dense, sparse = draw(
+        st.tuples(st.integers(0, 3), st.integers(1, 40)) | st.tuples(st.integers(1, 40), st.just(0))
+    )
     small, large = draw(st.integers(10**3, 10**8)), draw(st.integers(10**3, 4 * 10**8))
     layers = (large,) * dense + (small,) * sparse
     return Needs(
@@ -61,9 +63,12 @@ def test_a_plan_fits_its_budget_or_names_one_that_would_do(needs, budget, cache,
         earlier = later
     assert cache is None or plan.expert_cache_bytes <= cache
     assert plan.ctx == (ctx or plan.ctx) <= needs.longest and plan.state_bytes >= plan.ctx / 64 * needs.page
-    assert plan.staging_slots >= 2 and plan.chunk_rows >= 1
+    assert plan.staging_slots >= 2 * bool(plan.experts) and plan.chunk_rows >= 1
     sparse = [quota for quota, (count, _) in zip(plan.quotas, needs.experts, strict=True) if count]
-    assert sum(sparse) == sum(plan.quotas) <= plan.experts and max(sparse) - min(sparse) <= 1
+    assert (
+        sum(sparse) == sum(plan.quotas) <= plan.experts
+        and max(sparse, default=0) - min(sparse, default=0) <= 1
+    )
 
 
 def test_plenty_of_memory_holds_every_expert_and_the_default_context():
@@ -92,6 +97,16 @@ def test_dense_layers_stream_evenly_when_they_do_not_fit():
     assert plan.dense_bytes > 4.9 * 10**9 and plan.ctx > 25_000
     streamed = sorted(plan.at_start.streamed)
     assert streamed[0] >= 3 and max(after - before for before, after in pairwise(streamed)) <= 3
+
+
+def test_a_model_without_experts_streams_in_large_chunks_and_keeps_ended_sequences():
+    layers = (275 * 10**6,) * 64
+    needs = Needs(3 * 10**8, 2 * 10**9 + sum(layers), [(0, 0)] * 64, 16_777_216, 90_000, 40_960, layers)
+    streaming, fitting = make_plan(needs, 10**10), make_plan(needs, 24 * 10**9)
+    assert streaming.streamed_bytes > 10**10 and streaming.chunk_rows == 8192 and streaming.idle_bytes > 10**8
+    assert fitting.lent_bytes and not fitting.streamed_bytes and fitting.chunk_rows == 512
+    assert fitting.idle_bytes > 3 * 10**9
+    assert not fitting.placement(fitting.idle_bytes // needs.page, fitting.chunk_rows).streamed
 
 
 def test_the_refusal_names_the_users_own_choices():

@@ -50,6 +50,15 @@ def test_a_chat_with_folded_reasoning_moves_the_map_and_is_kept(page, say):
     expect(page.locator("#readout")).to_contain_text("Layer 1, expert 0: in RAM")
 
 
+def test_a_model_without_experts_shows_nothing_of_them(profile, container_of):
+    with served(container_of("qwen3_dense")) as site:
+        page = visit(profile(), site.url)
+        site.post("/v1/completions", {"prompt": "sky", "max_tokens": 9})
+        expect(page.locator("#speed")).to_have_text(re.compile(r"\d"))
+        expect(page.locator("#welcome h2")).to_have_text("Ask something.", use_inner_text=True)
+        assert not re.search("(?i)expert|hit rate|NaN", page.locator("body").inner_text())
+
+
 def test_progress_stop_retry_and_edit(page, site, say, gate, prompts):
     say("</think>", "x" * 99)
     gate.allow(1)

@@ -95,6 +95,13 @@ def test_a_good_container(doctor, container):
     assert "match their checksums" in report["checksums"] and "/s in random reads" in report["disk"]
 
 
+def test_a_model_without_experts_is_sound_but_not_for_a_cluster(doctor, container_of):
+    report = doctor(folder := container_of("qwen3_dense"))
+    assert not failures(report) and "expert cache" not in str(report)
+    with socket.create_server(("127.0.0.1", 0)) as own, pytest.raises(coli.ColiError, match="has no experts"):
+        run_check("cluster", folder, cluster=f"tcp://127.0.0.1:{own.getsockname()[1]}")
+
+
 def test_each_damaged_file_is_named(doctor, container, tmp_path):
     folder = copy(container, tmp_path)
     flipped = ["dense-001.safetensors", "experts-000.safetensors"]

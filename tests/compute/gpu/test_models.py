@@ -73,6 +73,18 @@ def test_every_family_with_all_or_some_of_its_weights(kind, folder, expected, mo
         assert found == expected[0] and stats.experts_by_tier["cpu"] and stats.experts_by_tier[kind]
 
 
+def test_a_model_without_experts_with_all_or_some_of_its_layers(kind, container_of, monkeypatch):
+    monkeypatch.setattr("coli.compute.gpu.selection.measure", lambda *_: None)
+    with coli.load(folder := container_of("qwen3_dense")) as engine:
+        expected = answer(engine)[0]
+    with load(folder, kind) as engine:
+        (share,) = engine.vram.gpus
+        assert answer(engine)[0] == expected and "expert" not in str(share)
+    with load(folder, kind, share.dense_bytes * 3 // 4) as engine:
+        assert answer(engine)[0] == expected and 0 < engine.vram.gpus[0].dense_bytes < share.dense_bytes
+    assert answer_with_a_loss(kind, folder, 5, monkeypatch)[0] == expected
+
+
 def answer_with_a_loss(kind, folder, fatal, monkeypatch):
     """At that call of the driver, or never. Also the number of calls."""
     device, calls, notices = gpus.device(kind), count(), Notices()
