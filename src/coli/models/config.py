@@ -136,6 +136,10 @@ class Config:
     def without_mtp_head(cls, content: dict[str, Any]) -> dict[str, Any]:
         return content | {"num_nextn_predict_layers": 0}
 
+    def with_yarn(self, factor: float) -> Self | None:
+        """With a context that YaRN stretches so many times, if the family's makers provide for that."""
+        return None
+
     def check(self) -> None:
         """Refuse values that contradict each other."""
         if self.num_hidden_layers > MAX_LAYERS:

@@ -13,6 +13,8 @@ from coli.models.layers import Rope, Yarn
 from coli.models.tensors import Scope, attention_tensors, decoder_spec
 from coli.models.weights import Layer
 
+_TRAINED_TOKENS = {40_960: 32_768}  # the first Qwen3's configs add room for a prompt
+
 
 @dataclass(frozen=True, kw_only=True)
 class QwenConfig(GroupedQueryConfig):
@@ -46,11 +48,21 @@ class QwenConfig(GroupedQueryConfig):
         config = super().parse(content)
         if config.rope_type != "yarn":
             return config
-        # Qwen's instructions for YaRN leave max_position_embeddings as it was.
-        longest = config.max_position_embeddings
-        trained = config.original_max_position_embeddings or longest
-        longest = max(longest, int(min(trained * config.factor, MAX_SIZE - 1)))
-        return replace(config, original_max_position_embeddings=trained, max_position_embeddings=longest)
+        return config._stretched(config.original_max_position_embeddings or config.max_position_embeddings)
+
+    def with_yarn(self, factor: float) -> Self:
+        longest, stretched = self.max_position_embeddings, self.rope_type == "yarn"
+        if factor == (self.factor if stretched else 1):
+            return self
+        trained = self.original_max_position_embeddings or _TRAINED_TOKENS.get(longest, longest)
+        config = replace(self, rope_type="yarn", factor=factor, attention_factor=None)
+        config.check()
+        return replace(config, max_position_embeddings=trained if stretched else longest)._stretched(trained)
+
+    def _stretched(self, trained: int) -> Self:
+        """Qwen's instructions for YaRN leave max_position_embeddings as it was."""
+        longest = max(self.max_position_embeddings, int(min(trained * self.factor, MAX_SIZE - 1)))
+        return replace(self, original_max_position_embeddings=trained, max_position_embeddings=longest)
 
     def check(self) -> None:
         super().check()

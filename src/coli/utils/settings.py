@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 READ_THREADS = 4
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-MAX_THREADS, MAX_READ_THREADS, MAX_SLOTS, MAX_DRAFT = 1024, 64, 4096, 64
+MAX_THREADS, MAX_READ_THREADS, MAX_SLOTS, MAX_DRAFT, MAX_YARN = 1024, 64, 4096, 64, 64
 
 
 def _size(name: str, value: Any) -> int:
@@ -38,6 +38,13 @@ def _count(most: int, least: int = 1) -> Callable[[str, Any], int]:
         return int(value)
 
     return parse
+
+
+def _factor(name: str, value: Any) -> float:
+    with suppress(TypeError, ValueError, OverflowError):
+        if not isinstance(value, bool) and 1 <= float(value) <= MAX_YARN:
+            return float(value)
+    raise ColiError(f"{name} is {value!r}. Give a number from 1 to {MAX_YARN}, such as 4.")
 
 
 def _switch(name: str, value: Any) -> bool:
@@ -134,7 +141,9 @@ class Settings:
         _count(MAX_THREADS), "N", "Threads for arithmetic. Default: one for each physical core.", short="-t"
     )
     ctx: int | None = _setting(
-        _count(2**31), "TOKENS", "Longest sequence. Default: up to 32,768, as model and memory allow."
+        _count(2**31),
+        "TOKENS",
+        "Longest sequence. Default: up to 32,768 or --yarn's, as model and memory allow.",
     )
     home: str | None = _setting(
         _name, "FOLDER", "One folder for all that coli saves. Default: your cache and data folders."
@@ -201,6 +210,9 @@ class Settings:
     dsa: bool = _of_output(_switch, "", "Sparse attention, in a model that has it.", default=True)
     dsa_topk: int | None = _of_output(
         _count(2**31), "N", "Keys that sparse attention keeps. Default: the model's."
+    )
+    yarn: float | None = _of_output(
+        _factor, "FACTOR", "Stretch a Qwen's context so many times, with YaRN. Default: as its config says."
     )
 
     device: str = _of_gpus(

@@ -25,6 +25,7 @@ from coli.memory.needs import Needs
 from coli.memory.tables import load_kernels
 from coli.models import Family
 from coli.models.base import Model
+from coli.models.config import Config
 from coli.utils.errors import ColiError
 from coli.utils.files import read_json
 from coli.utils.progress import Progress
@@ -47,7 +48,7 @@ def open_model(
 
     def before_converting(family: Family, layout: Layout) -> None:
         check_share(settings.model, layout, bool(settings.cluster))
-        affordable(needs_of(family.model_class(family.config, layout)))
+        affordable(needs_of(sized_model(family, layout, settings, Progress())))
 
     folder = runnable_folder(settings.model, settings.home_folder, progress, before_converting)
     family, store, template = open_store(folder, settings, progress)
@@ -111,8 +112,24 @@ def sized_model(family: Family, layout: Layout, settings: Settings, progress: Pr
     given = [name for name in _OF_EXPERTS if getattr(settings, name) is not None]
     if given and not layout.has_experts:
         progress.notice(f"This model has no experts, so coli ignores {', '.join(map(flag_name, given))}.")
-    config = _with_kept_keys(family.config, layout, settings, progress)
+    config = _with_kept_keys(_with_yarn(family.config, settings, progress), layout, settings, progress)
     return family.model_class(config, layout)
+
+
+def _with_yarn(config: Config, settings: Settings, progress: Progress) -> Config:
+    if not settings.yarn:
+        return config
+    if not (stretched := config.with_yarn(settings.yarn)):
+        raise ColiError(
+            f"--yarn is for Qwen's models, and {settings.model} is none: its context ends at "
+            f"{config.max_position_embeddings:,} tokens. Leave it out."
+        )
+    if stretched != config:
+        progress.notice(
+            f"With a YaRN factor of {settings.yarn:g}, the context may have "
+            f"{stretched.max_position_embeddings:,} tokens. This changes the output, of short prompts too."
+        )
+    return stretched
 
 
 def _with_kept_keys(config: Any, layout: Layout, settings: Settings, progress: Progress) -> Any:

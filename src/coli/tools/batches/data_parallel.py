@@ -22,7 +22,7 @@ from coli.utils.errors import ColiError
 from coli.utils.progress import Progress
 from coli.utils.settings import Settings
 
-_SHARED_SETTINGS = ("dsa", "dsa_topk", "slots", "draft", "grammar_draft")
+_SHARED_SETTINGS = ("dsa", "dsa_topk", "yarn", "slots", "draft", "grammar_draft")
 
 
 @dataclass(eq=False)
