@@ -98,8 +98,8 @@ def test_a_good_container(doctor, container):
 def test_a_model_without_experts_is_sound_but_not_for_a_cluster(doctor, container_of):
     report = doctor(folder := container_of("qwen3_dense"))
     assert not failures(report) and "expert cache" not in str(report)
-    with socket.create_server(("127.0.0.1", 0)) as own, pytest.raises(coli.ColiError, match="has no experts"):
-        run_check("cluster", folder, cluster=f"tcp://127.0.0.1:{own.getsockname()[1]}")
+    with pytest.raises(coli.ColiError, match="has no experts"):  # before it would connect, which fails here
+        run_check("cluster", folder, cluster="scheduler.invalid:8786")
 
 
 def test_each_damaged_file_is_named(doctor, container, tmp_path):
