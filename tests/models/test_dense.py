@@ -169,10 +169,23 @@ def test_what_needs_experts_is_refused(source, folder, tmp_path, capsys):
         ("plan", folder, "--nodes", 2),
         ("convert", source, tmp_path / "new", "--experts", "q4"),
         ("synth", source, tmp_path / "new", "--experts", "q4"),
+        ("synth", source, tmp_path / "new", "--experts", "Q4_0", "--layout", "gguf"),
     ):
         with pytest.raises(coli.ColiError, match="has no experts"):
             call_coli(capsys, *command)
     assert not list(tmp_path.glob("new/*"))
+
+
+def test_a_gguf_streams_its_layers_and_says_nothing_of_experts(source, tmp_path, capsys):
+    assert (
+        "expert" not in call_coli(capsys, "synth", source, tmp_path, "--layout", "gguf").err.split(": ")[-1]
+    )
+    with coli.load(tmp_path / "model.gguf", draft=2) as engine:
+        expected = answer(engine)[0]
+        assert engine.precision.experts is None
+    with coli.load(tmp_path / "model.gguf", draft=0) as engine:
+        engine.runner.memory.weights.stream(engine.plan.needs.streaming_order)
+        assert answer(engine)[0] == expected
 
 
 def test_a_slice_fits_its_disk_or_is_refused(source, tmp_path, capsys):

@@ -182,7 +182,7 @@ class Layout:
 
     @property
     def has_experts(self) -> bool:
-        return any(self.experts)
+        return self.spec.has_experts
 
     @property
     def streamable(self) -> list[Record]:

@@ -35,12 +35,11 @@ class Precision:
         Experts that are `published` in four bits stay as they are: quantising again would only add error.
         """
         for_experts, for_dense = encodings_named(experts, dense)
+        require_an_effect(spec, experts, dense)
         small = sum(Q8.size(*t.matrix_shape) for t in spec.dense_tensors() if t.role is not Role.VECTOR)
         for_dense = for_dense or (Q8 if small < LARGEST_Q8_DENSE_BYTES else Q4)
         layers = [layer.experts for layer in spec.all_layers if layer.experts]
         kept = [KEPT.get(published(layer[0].gate)) for layer in layers]  # a layer's experts are all alike
-        if for_experts and not (layers or dense):
-            raise ColiError("This model has no experts, so --experts would change nothing. Use --dense.")
         own = next(filter(None, kept), Q4)
         sensitive = [t for t in spec.dense_tensors() if t.sensitive and t.role is Role.DENSE]
         exceptions = {tensor.identity: Q6 for tensor in sensitive if for_dense.bits < Q6.bits}
@@ -87,6 +86,11 @@ class Precision:
     def __str__(self) -> str:
         experts = f"experts {self.experts.name}, " if self.experts else ""
         return f"{experts}dense {self.dense.name}{', float inputs' * self.bulk.float_inputs}"
+
+
+def require_an_effect(spec: WeightSpec, experts: str | None, dense: str | None) -> None:
+    if experts and not (dense or spec.has_experts):
+        raise ColiError("This model has no experts, so --experts would change nothing. Use --dense.")
 
 
 def encodings_named(experts: str | None, dense: str | None) -> tuple[Encoding | None, Encoding | None]:

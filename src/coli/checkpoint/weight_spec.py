@@ -168,6 +168,10 @@ class WeightSpec:
         return self.outer["head"] == self.embedding
 
     @property
+    def has_experts(self) -> bool:
+        return any(layer.experts for layer in self.layers)
+
+    @property
     def all_layers(self) -> list[LayerSpec]:
         return [*self.layers, self.draft] if self.draft else self.layers
 

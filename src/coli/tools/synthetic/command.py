@@ -13,7 +13,7 @@ from coli.checkpoint.conversion import Conversion
 from coli.checkpoint.hf.folder import INDEX
 from coli.checkpoint.hf.quant_schemes import described, with_quantization
 from coli.checkpoint.layout import Layout
-from coli.checkpoint.precision import Precision
+from coli.checkpoint.precision import Precision, require_an_effect
 from coli.checkpoint.sidecars import CONFIG, QUANTIZATION_CONFIG
 from coli.models import Family
 from coli.tools.synthetic.colibri import colibri_shards, without_template
@@ -65,9 +65,10 @@ def synth(
     original = Original.find(os.fspath(config))
     content = original.cut(layers, draft_layer) | {"coli_synthetic": True}
     if layout == "gguf":
-        return _synth_gguf(
-            content, original.name, folder, disk, Types.named(experts, dense), int(seed), progress
-        )
+        types, spec = Types.named(experts, dense), original.family.spec
+        require_an_effect(spec, experts, dense)
+        types = types if spec.has_experts else types._replace(experts=None)
+        return _synth_gguf(content, original.name, folder, disk, types, int(seed), progress)
     family = Family.of(content, original.name)
     spec, recipe = family.spec, Recipe(family, int(seed))
     release, small = with_quantization(content, original.folder), original.small_files()

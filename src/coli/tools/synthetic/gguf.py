@@ -31,7 +31,7 @@ _FALLBACKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 
 
 class Types(NamedTuple):
-    experts: GgmlType
+    experts: GgmlType | None  # None if the model has none
     dense: GgmlType
 
     @classmethod
@@ -44,7 +44,7 @@ class Types(NamedTuple):
 
     def of(self, tensor: TensorSpec, columns: int, routed: bool = False) -> GgmlType:
         """Rows that its blocks don't fill get a type with smaller ones, as from llama-quantize."""
-        kind = self.experts if routed else self.dense
+        kind = self.experts if routed and self.experts else self.dense
         if tensor.role is Role.FRAGILE and kind.block_columns > 1 and not routed:
             kind = BY_NAME["Q8_0"]
         smaller = BY_NAME[_FALLBACKS.get(kind.name, "IQ4_NL" if kind.name.startswith("IQ") else "Q4_0")]
@@ -52,12 +52,14 @@ class Types(NamedTuple):
 
     def of_table(self, columns: int) -> GgmlType:
         """It has about as many bits as the experts, as in most files."""
-        kind, small = self.experts, 8 * self.experts.block_bytes < 6 * self.experts.block_columns
+        kind = self.experts or self.dense
+        small = 8 * kind.block_bytes < 6 * kind.block_columns
         kind = BY_NAME["IQ4_NL" if small else "Q8_0"] if kind.block_columns > 1 else kind
         return BY_NAME["F32"] if columns % kind.block_columns else kind
 
     def __str__(self) -> str:
-        return f"experts {self.experts.name}, dense {self.dense.name}"
+        experts = f"experts {self.experts.name}, " if self.experts else ""
+        return f"{experts}dense {self.dense.name}"
 
 
 class _Tensor(NamedTuple):
