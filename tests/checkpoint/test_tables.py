@@ -8,9 +8,9 @@ import tracemalloc
 
 import fp4
 import gguf
-import giants
 import numpy as np
 import pytest
+import tiny
 import torch
 import xxhash
 from damage import flip
@@ -45,7 +45,7 @@ SHARDS = [f"{PREFIX}ngram_embedding.shard_{n}.weight" for n in range(3)]
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    return giants.save("qwen4_exp", tmp_path_factory.mktemp("source"), **SIZES)
+    return tiny.save(tiny.model("qwen4_exp", **SIZES), tmp_path_factory.mktemp("source"))
 
 
 @pytest.fixture(scope="module")
@@ -175,12 +175,13 @@ def test_blocks_dont_depend_on_the_pieces(columns, pieces):
     assert len(sealed) == blocks.count(len(rows)) * blocks.size and blocks.size % 4096 == 0
 
 
-@pytest.mark.parametrize("has_preadv", [True, False])
-def test_each_row_is_read_once_and_in_native_batches(folder, has_preadv, monkeypatch):
+@pytest.mark.parametrize("system", ["linux", "macos", "windows"])
+def test_each_row_is_read_once(folder, system, monkeypatch):
     store, reads = store_of(folder), ReadQueue(Reader(""))
     ids, values = np.arange(900).reshape(-1, 4) % 300, whole_table(folder)
-    monkeypatch.delattr(UncachedFile, "read_into")
-    if not has_preadv:
+    if system != "linux":
+        monkeypatch.setattr("coli.memory.aio._CALLS", None)
+    if system == "windows":
         monkeypatch.delattr(os, "preadv")
     rows, out = RowReads(store.tables[1], reads, ids), np.empty_like(values[ids])
     rows.take(rows.places, out)

@@ -1,27 +1,14 @@
 """A file that is read past the page cache, which would hold a second copy of it outside the budget."""
 
-import ctypes
 import errno
 import io
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 
 from coli.compute.cpu.jit import Bytes, Ints
-from coli.compute.cpu.lookup import read_each
+from coli.memory.aio import read_together
 from coli.utils.files import Stamp, stamp_of
-
-
-@cache
-def _c_function(name: str) -> int:
-    if sys.platform == "win32":
-        function = ctypes.CDLL("ucrtbase")[{"lseek": "_lseeki64", "read": "_read"}[name]]
-    else:
-        function = ctypes.CDLL(None)[name]
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 class UncachedFile:
@@ -50,39 +37,34 @@ class UncachedFile:
     def read_into(self, buffer: Bytes, start: int) -> int:
         """One read, which may be short. 0 is the end of the file."""
         if not hasattr(os, "preadv"):
-            with self._own_handle() as file:
-                file.seek(start)
-                return file.readinto(buffer.data) or 0
+            return self._read_with_own_handle(buffer, start)
         count = os.preadv(self._file.fileno(), [buffer.data], start)
         self._drop(start, count)
         return count
 
     def read_each(self, buffers: Bytes, starts: Ints, sizes: Ints) -> int:
-        """Into the rows of `buffers`, in one native call. Returns how many came before a short or failed one.
-
-        The starts must be in order.
-        """
-        reads = starts, sizes, buffers.ctypes.data, buffers.strides[0]
-        if not hasattr(os, "preadv"):
-            with self._own_handle() as file:
-                return read_each.run(_c_function("lseek"), _c_function("read"), file.fileno(), *reads)
-        count = read_each.run(0, _c_function("pread"), self._file.fileno(), *reads)
-        self._drop(int(starts[0]), int(starts[-1] - starts[0]) + buffers.shape[1])
-        return count
+        """Into the rows of `buffers`, from starts in order. Returns how many came before a short one."""
+        if done := read_together(self._file.fileno(), buffers, starts, sizes):
+            self._drop(int(starts[0]), int(starts[done - 1] + sizes[done - 1] - starts[0]))
+        for start, size in zip(starts[done:].tolist(), sizes[done:].tolist(), strict=True):
+            if self.read_into(buffers[done, :size], start) < size:
+                break
+            done += 1
+        return done
 
     def _drop(self, start: int, size: int) -> None:
         if size and not self.direct and hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self._file.fileno(), start, size, os.POSIX_FADV_DONTNEED)
 
-    @contextmanager
-    def _own_handle(self) -> Iterator[io.FileIO]:
+    def _read_with_own_handle(self, buffer: Bytes, start: int) -> int:
         """On Windows a handle has one position, and the system lets its reads take turns."""
         try:
             file = self._idle.pop()
         except IndexError:
             file = io.FileIO(self.path)  # the same file: one that is open can't be replaced there
         try:
-            yield file
+            file.seek(start)
+            return file.readinto(buffer.data) or 0
         finally:
             self._idle.append(file)
 

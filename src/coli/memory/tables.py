@@ -14,15 +14,15 @@ from coli.checkpoint.layout import ALIGNMENT, Layout, aligned
 from coli.checkpoint.store import StoredTable
 from coli.checkpoint.table_blocks import RowBlocks, is_intact
 from coli.compute.cpu.jit import Bytes, IntRows, Rows
-from coli.compute.cpu.lookup import read_each
 from coli.compute.quant.ggml import dequantize
+from coli.memory.aio import DEPTH
 from coli.memory.arena import HUGE_PAGE
 from coli.memory.reader import Reader
 from coli.memory.reads import Priority, ReadQueue
 
 SCRATCH_BYTES = HUGE_PAGE  # of a reading thread
 DECODING_BYTES = 4 << 20
-_BATCH_ROWS = 128  # an expert's read may have to wait for so many
+_BATCH_ROWS = DEPTH  # an expert's read may have to wait for so many
 _DECODED_VALUES = DECODING_BYTES // 32  # at once, since NumPy makes several copies
 _ID_BYTES = 80  # for sorting a row's id, and for where it lies
 _COPIED_BYTES = 4 << 20
@@ -36,7 +36,6 @@ def bytes_for_row(blocks: RowBlocks) -> int:
 def load_kernels(layout: Layout) -> None:
     """So that they aren't compiled in the first pass, outside the plan."""
     for blocks in layout.table_blocks.values():
-        _ = read_each.run
         dequantize(np.zeros((1, blocks.row_bytes), np.uint8), blocks.type, blocks.columns)
 
 

@@ -50,7 +50,8 @@ class _Records(Source):
         originals |= {record.name: record for file in store.layout.files.values() for record in file}
         wanted = [record for file in layout.files.values() for record in file]
         self._records = {id(part): originals[record.name] for record in wanted for part in record.parts}
-        self._store, self._reader, self._buffer = store, reader, allocate(max(each.size for each in wanted))
+        whole = [record.size for record in wanted if not record.parts[0].blocks]  # a table's come in pieces
+        self._store, self._reader, self._buffer = store, reader, allocate(max(whole))
         self._read: Record | None = None
         self._of_tables = {}  # by part, the layer and its rows of the whole table
         for layer, records in layout.tables.items():
