@@ -32,6 +32,7 @@ CHANGES = {
     "qwen3_5": {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "beta_fast": 16.0}},
     "qwen3_5_dense": {},
     "qwen3_next": {},
+    "qwen4_exp": {"hidden_size": 64, "split_ngram_parts": 1},
     "glm": {"num_nextn_predict_layers": 1, "num_hidden_layers": 8},
     "deepseek": {"hidden_size": 64},
     "dspark": {"hidden_size": 64},
@@ -127,7 +128,9 @@ def test_the_config_survives_the_metadata(files, family):
         (t.name, t.shape) for t in original.spec.tensors()
     ]
     said_otherwise = {"index_topk_freq", "index_skip_topk_offset", "mlp_layer_types"}  # by lists and counts
-    said_otherwise |= {"full_attention_interval"}
+    said_otherwise |= {"full_attention_interval", "ngram_multipliers", "ngram_vocab_size_base"}
+    said_otherwise |= {"make_ngram_vocab_size_divisible_by", *["layer_types"] * (family == "qwen4_exp")}
+    assert sources.spec.tables == original.spec.tables  # with the constants of their hashes
     for name in vars(parsed).keys() - said_otherwise:
         assert getattr(parsed, name) == getattr(original.config, name), name
 
@@ -151,6 +154,12 @@ def test_granites_rows_are_put_back_from_llamas_order_in_bands_too(files):
         ("qwen3_5", {"ssm.time_step_rank": 0}, "0 for linear_num_value_heads"),
         ("qwen3_5", {"ssm.inner_size": 84}, "attn_qkv.weight in the shape"),
         ("qwen3_5", {"attention.scale": 0.5}, "attention.scale to 0.5"),
+        ("qwen4_exp", {"ple.head_offsets": np.array([0, 211, 434, 662])}, "head_offsets to .* 661"),
+        ("qwen4_exp", {"ple.head_vocab_sizes": np.array([211, 223, 227, 228])}, "head_vocab_sizes to"),
+        ("qwen4_exp", {"ple.layer_multipliers": np.array([3, 5])}, "lacks a multiplier"),
+        ("qwen4_exp", {"ple.layers": np.array([0, 2])}, "limits of one n-gram table"),
+        ("qwen4_exp", {"ple.heads_per_ngram": 2**30}, "1 to 256 heads"),
+        ("qwen4_exp", {"ple.layers": None}, "sets qwen4exp.ple"),
         ("qwen3_dense", {"pooling_type": 3}, "pooling_type to 3"),  # a model for embeddings
         ("qwen", {"rope.scaling.factor": 4.0}, "rope.scaling.factor to 4.0"),
         ("qwen", {"rope.dimension_count": 10}, "rope.dimension_count to 10.* in which it is 20"),
@@ -241,6 +250,22 @@ def test_glms_indexers_in_files_that_do_not_list_them(files):
 def test_a_head_that_is_counted_but_stripped_is_left_out(files, family, block):
     assert opened(Gguf.open(files[family]))[1].spec.draft
     assert opened(edited(files[family], without=[block]))[1].spec.draft is None
+
+
+def test_flash_next_attends_to_all_tokens_if_its_blocks_have_no_size(files):
+    assert opened(Gguf.open(files["qwen4_exp"]))[0].sparse
+    assert not opened(edited(files["qwen4_exp"], {"attention.compress_ratios": np.zeros(3, int)}))[0].sparse
+
+
+def test_flash_nexts_head_lies_beside_it_or_inside(files):
+    gguf = Gguf.open(files["qwen4_exp"])
+    head = mtp_head_beside(gguf)
+    joint = "eh_proj", "enorm", "hnorm", "hc_head_norm", "hc_head_down", "hc_head_up"
+    assert {name for name in head.tensors if "nextn" in name} == {f"blk.3.nextn.{n}.weight" for n in joint}
+    whole = replace(gguf, metadata=gguf.metadata | head.metadata, tensors=gguf.tensors | head.tensors)
+    assert opened(whole)[1].spec == opened(gguf, head)[1].spec != opened(gguf)[1].spec
+    with pytest.raises(ColiError, match="holds only an MTP head"):
+        opened(head)
 
 
 def test_only_a_whole_head_of_the_same_model_is_taken_from_beside_it(files, tmp_path):

@@ -1,5 +1,7 @@
 """The Qwens in GGUF's dialects, written from transformers' weights. tests/peers has llama.cpp's converter."""
 
+import re
+
 import gguf
 import numpy as np
 import pytest
@@ -8,13 +10,24 @@ from support import error_in_range, random_tokens
 
 import coli
 
-TOKENS = random_tokens(40)
+TOKENS = [*random_tokens(20), 0, *random_tokens(20, seed=1)]  # n-grams end at the 0
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 100.0}
 ARCHITECTURES = {
-    "qwen3_dense": gguf.MODEL_ARCH.QWEN3,
-    "qwen3_next": gguf.MODEL_ARCH.QWEN3NEXT,
-    "qwen3_5": gguf.MODEL_ARCH.QWEN35MOE,
-    "qwen3_5_dense": gguf.MODEL_ARCH.QWEN35,
+    "qwen3_dense": ("qwen3", gguf.MODEL_ARCH.QWEN3),
+    "qwen3_next": ("qwen3next", gguf.MODEL_ARCH.QWEN3NEXT),
+    "qwen3_5": ("qwen35moe", gguf.MODEL_ARCH.QWEN35MOE),
+    "qwen3_5_dense": ("qwen35", gguf.MODEL_ARCH.QWEN35),
+    "qwen4_exp": ("qwen4exp", gguf.MODEL_ARCH.QWEN35MOE),
+}
+# For the names that the package lacks.
+RENAMED = {
+    r".*ngram_embedding": "per_layer_token_embd",
+    r"model\.layers": "blk",
+    r"hc_|input_mix_weight_|block_|_weight|self_attn\.|layer(?=norm)": "",
+    r"model\.hyper_connection_mixer\.": "output_hc_",
+    r"attn_hyper_connection\.": "hc_attn_",
+    r"mlp_hyper_connection\.": "hc_ffn_",
+    r"ple\.([a-z_\d]+?)(_proj)?\.": r"ple_\1.",
 }
 KEYS = {
     "num_hidden_layers": "block_count",
@@ -33,6 +46,14 @@ KEYS = {
     "linear_key_head_dim": "ssm.state_size",
     "linear_num_key_heads": "ssm.group_count",
     "linear_num_value_heads": "ssm.time_step_rank",
+    "hc_count": "hyper_connection.count",
+    "hc_lowrank": "hyper_connection.low_rank",
+    "indexer_n_heads": "attention.indexer.head_count",
+    "indexer_head_dim": "attention.indexer.key_length",
+    "indexer_budget": "attention.indexer.top_k",
+    "ngram_size": "ple.ngram_size",
+    "heads_per_ngram": "ple.heads_per_ngram",
+    "ple_conv_kernel_size": "ple.conv_kernel",
 }
 KEY_HEADS, KEY_DIM, VALUE_HEADS, VALUE_DIM = 2, 20, 6, 12
 # By a tensor's name, the axis that ends with the value heads, and the size of each.
@@ -51,15 +72,32 @@ def converted(model, architecture):
     for published, values in model.named_parameters():
         published = published.replace("dt_bias", "dt_proj.bias")
         published += ".weight" * published.endswith("_proj")
-        name, values = names.get_name(published, (".weight", ".bias")), values.detach().numpy().squeeze()
-        if hybrid and name.endswith("norm.weight") and "ssm_norm" not in name:
+        name = names.get_name(published, (".weight", ".bias")) or renamed(published)
+        values = values.detach().numpy().squeeze()
+        if hybrid and "norm" in name and "ssm_norm" not in name:
             values = values + 1
         tensors[name] = -np.exp(values) if name.endswith("ssm_a") else values
     if hybrid:
         keys |= {"ssm.inner_size": VALUE_HEADS * VALUE_DIM, "rope.dimension_count": config["head_dim"] // 4}
     if any("_exps" in name for name in tensors):
         keys["expert_used_count"] = config["num_experts_per_tok"]
+    for name, values in model.named_buffers():
+        if ".ple." in name:
+            keys[f"ple.{name.split('.')[-1].replace('ngram_heads', 'head')}"] = values.tolist()
     return keys, tensors
+
+
+def renamed(name):
+    for pattern, replacement in RENAMED.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def as_flash_next(keys, tensors):
+    keys |= {"attention.compress_ratios": (0, 4, 0), "ple.layers": (0,), "ple.eos_token_id": 0}
+    both = tensors.pop("blk.1.indexer.index_qk_proj.weight")
+    for name, part in zip("qk", np.split(both, [-keys["attention.indexer.key_length"]]), strict=True):
+        tensors[f"blk.1.indexer.{name}_proj.weight"] = part
 
 
 def with_tiled_heads(_keys, tensors):
@@ -98,7 +136,8 @@ def write(path, architecture, keys, tensors):
     writer = gguf.GGUFWriter(path, architecture)
     for key, value in keys.items():
         value = list(value) if isinstance(value, tuple) else value
-        writer.add_key_value(f"{architecture}.{key}", value, gguf.GGUFValueType.get_type(value))
+        items = gguf.GGUFValueType.UINT64 if key.startswith("ple.") and isinstance(value, list) else None
+        writer.add_key_value(f"{architecture}.{key}", value, gguf.GGUFValueType.get_type(value), items)
     for name, values in tensors.items():
         writer.add_tensor(name, values)
     writer.write_header_to_file()
@@ -118,13 +157,14 @@ def write(path, architecture, keys, tensors):
         ("qwen3_5", False, [with_tiled_heads, as_ollamas]),
         ("qwen3_5", False, [with_grouped_heads, as_ollamas]),
         ("qwen3_5_dense", False, [with_tiled_heads]),
+        ("qwen4_exp", False, [with_tiled_heads, as_flash_next]),
     ],
 )
 def test_a_file_gives_the_logits_of_transformers(family, yarn, changes, tmp_path):
     model = tiny.model(family, **{"rope_parameters": dict(YARN)} if yarn else {})
-    keys, tensors = converted(model, ARCHITECTURES[family])
+    architecture, named_like = ARCHITECTURES[family]
+    keys, tensors = converted(model, named_like)
     for change in changes:
         change(keys, tensors)
-    path = write(tmp_path / "blob", gguf.MODEL_ARCH_NAMES[ARCHITECTURES[family]], keys, tensors)
-    with coli.load(path) as engine:
+    with coli.load(write(tmp_path / "blob", architecture, keys, tensors)) as engine:
         assert error_in_range(engine.logits(TOKENS), tiny.logits(model, TOKENS)) < 1e-4

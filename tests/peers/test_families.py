@@ -34,6 +34,8 @@ KIMI = WIDE | LATENT | EXPERTS | {"routed_expert_hidden_size": 64, "linear_attn_
 HYBRID = WIDE | {"num_key_value_heads": 2, "head_dim": 32, "linear_num_value_heads": 8}
 HYBRID |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}  # llama.cpp has one size for both
 HYBRID_MOE = HYBRID | EXPERTS | {"shared_expert_intermediate_size": 64}
+# With attention last, the keys that one token selects don't reach another.
+FLASH_NEXT = HYBRID_MOE | {"num_hidden_layers": 2, "hc_lowrank": 32, "indexer_head_dim": 32}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 100.0}
 
 # By case, the checkpoint, and each file that the converter writes with its options.
@@ -50,6 +52,7 @@ CASES = {
     "qwen3_5, head apart": ("qwen3_5", {"model": ["--no-mtp"], "mtp-model": ["--mtp"]}),
     "qwen3_5, yarn, fused": ("qwen3_5 with yarn", {"model": ["--fuse-qkv", "--fuse-gate-up-exps"]}),
     "qwen3_5_dense": ("qwen3_5_dense", {"model": []}),
+    "qwen4_exp": ("qwen4_exp", {"model": []}),
     "glm": ("glm", {"model": []}),
     "glm, head apart": ("glm", {"model": ["--no-mtp"], "mtp-model": ["--mtp"]}),
     "glm, nvfp4": ("glm in nvfp4", {"model": []}),
@@ -63,7 +66,7 @@ DRAFTING = "glm", "glm, head apart", "deepseek", "dspark", *HYBRIDS
 IN_FOUR_BITS = "glm, nvfp4", "kimi, mxfp4", "deepseek", "dspark"
 # Kimi's decays pass through a logarithm, and the joint of DeepSeek's MTP head through Q8_0's kernel.
 ROUNDED = {("kimi", "logits"), ("kimi, mxfp4", "logits"), ("deepseek", "drafts")}
-ROUNDED |= {(case, what) for case in HYBRIDS for what in ("logits", "drafts")}  # as Kimi's
+ROUNDED |= {(case, what) for case in (*HYBRIDS, "qwen4_exp") for what in ("logits", "drafts")}  # as Kimi's
 
 
 def deepseek(family, folder):
@@ -101,6 +104,8 @@ def checkpoint(name, folder):
         case "qwen3_next" | "qwen3_5" | "qwen3_5_dense":
             sizes = HYBRID if family.endswith("dense") else HYBRID_MOE
             return drafting.save(tiny.model(family, **sizes, **rope), folder)
+        case "qwen4_exp":
+            return giants.save(family, folder, **FLASH_NEXT)
         case "glm":
             return drafting.save(tiny.model(name, **WIDE | LATENT | EXPERTS), folder)
         case "glm in nvfp4":
@@ -169,8 +174,10 @@ def test_the_converted_model_gives_the_logits_and_drafts_of_its_safetensors(conv
 def test_llama_cpp_finds_the_same_logits_and_drafts_in_the_converted_model(llama, converted, case):
     _, gguf = converted[case]
     theirs = llama.logits(gguf, TOKENS, CHAIN if case in DRAFTING else ())
+    # Unless a block lacks just one token, llama.cpp selects part of one more block than transformers does.
+    rows = slice(2, None, 4) if case == "qwen4_exp" else slice(None)
     for got, wanted in zip(outputs(gguf, case in DRAFTING), theirs, strict=False):
-        assert error_in_range(got, wanted) < 1e-4
+        assert error_in_range(got[rows], wanted[rows]) < 1e-4
 
 
 def typical_error(logits, reference):
@@ -179,7 +186,7 @@ def typical_error(logits, reference):
 
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_K_M"])
 @pytest.mark.parametrize(
-    "case", ["granite", "olmoe", "qwen", "qwen3_next", "qwen3_5", "glm", "kimi", "deepseek"]
+    "case", ["granite", "olmoe", "qwen", "qwen3_next", "qwen3_5", "qwen4_exp", "glm", "kimi", "deepseek"]
 )
 def test_the_quantised_model_runs_on_the_values_that_llama_cpp_finds_in_it(
     llama, converted, case, kind, tmp_path

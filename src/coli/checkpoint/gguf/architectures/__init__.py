@@ -8,6 +8,7 @@ from coli.checkpoint.gguf.architectures.grouped_query import Granite, GroupedQue
 from coli.checkpoint.gguf.architectures.latent import GLM, KIMI
 from coli.checkpoint.gguf.architectures.metadata import Key, refusal, shown
 from coli.checkpoint.gguf.architectures.qwen import QWENS
+from coli.checkpoint.gguf.architectures.qwen4exp import QWEN4_EXP
 from coli.checkpoint.gguf.files import Gguf
 
 SYNTHETIC = "coli.synthetic"  # a key that only `synth` writes
@@ -25,6 +26,7 @@ ARCHITECTURES: list[Architecture] = [
     KIMI,
     GroupedQuery("olmoe", "olmoe", fixed={"norm_topk_prob": False}, width="intermediate_size"),
     *QWENS,
+    QWEN4_EXP,
 ]
 _GIVE_THE_MODEL = "Give the file of the model itself."
 _NO_MODELS = {"adapter": "a LoRA adapter", "imatrix": "an importance matrix", "mmproj": "a vision tower"}

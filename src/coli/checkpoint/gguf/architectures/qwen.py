@@ -1,6 +1,6 @@
 """The Qwens: Qwen3, and the hybrids with a gated delta net in most layers."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -59,7 +59,7 @@ class Qwen(GroupedQuery):
 
 
 class Hybrid(Qwen):
-    inert = (
+    inert: ClassVar[tuple[str, ...]] = (
         *("attention.recurrent_layers", "full_attention_interval"),  # the tensors tell that too
         *("rope.dimension_sections", "rope.mrope_", "mrope_"),  # for text, M-RoPE is plain rope
         *("image_token_id", "vision_"),  # Ollama's
