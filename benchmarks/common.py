@@ -46,14 +46,14 @@ def compared(
     return {f"{name} at least {least} times {peer}": statistics.median(ratios) >= least}
 
 
-def against_the_best(speeds: dict[str, list[tuple[float, float]]], **least: float) -> dict[str, bool]:
+def against_the_best(speeds: dict[str, list[tuple[float, float]]], *least: float) -> dict[str, bool]:
     """By engine, each round's prefill and decode. The peer with the best median is the one to beat."""
     targets = {}
     for index, work in enumerate(("prefill", "decode")):
         peers = {name: [pair[index] for pair in rounds] for name, rounds in speeds.items()}
         ours, best = peers.pop("coli"), max(peers, key=lambda name: statistics.median(peers[name]))
         for name, theirs in peers.items():
-            met = compared(work, list(zip(ours, theirs, strict=True)), least[work], name)
+            met = compared(work, list(zip(ours, theirs, strict=True)), least[index], name)
             targets |= met if name == best else {}
     return targets
 

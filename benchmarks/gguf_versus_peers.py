@@ -9,7 +9,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("gguf")
 parser.add_argument("llama_bench", help="llama.cpp's, built for this CPU")
 parser.add_argument("ik_bench", help="ik_llama.cpp's, likewise")
-parser.add_argument("--least", type=float, default=1.2, help="the ratio to reach")
+parser.add_argument("--least", type=float, nargs=2, default=(1.2, 1.2), help="ratios: prefill, decode")
 parser.add_argument("--threads", type=int, default=2)
 parser.add_argument("--rounds", type=int, default=5)
 arguments = parser.parse_args()
@@ -32,4 +32,4 @@ speeds = {name: [] for name in ("coli", *peers)}
 for _ in range(arguments.rounds):
     for name, rounds in speeds.items():
         rounds.append(speeds_of(name))
-conclude(against_the_best(speeds, prefill=arguments.least, decode=arguments.least))
+conclude(against_the_best(speeds, *arguments.least))

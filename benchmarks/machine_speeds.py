@@ -15,7 +15,7 @@ GIGABYTE = 1 << 30
 
 
 def disk(folder: Path) -> float:
-    files = list(folder.glob("*.safetensors"))
+    files = [*folder.glob("*.safetensors"), *folder.glob("*.gguf")]
     return max(peak_read_speed(files, 0.75, GIGABYTE) for _ in range(2))
 
 

@@ -1,4 +1,4 @@
-"""coli against its peers with mmap, in alternation, on a synthetic GGUF five times the free RAM."""
+"""coli against its peers with mmap, in alternation, on a GGUF five times the free RAM."""
 
 import argparse
 import json
@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+from bound import against_the_bound
 from common import COLI, against_the_best, conclude, machine
 
 import coli
@@ -58,21 +59,19 @@ def run(*command: object):
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("folder", type=Path, help="for the models, 22 GB each; they are kept")
+parser.add_argument("model", type=Path, help="a GGUF, or a folder in which to keep synthetic ones of 22 GB")
 parser.add_argument("llama_bench", help="the binary, built for this CPU")
 parser.add_argument("--ik", metavar="LLAMA_BENCH", help="ik_llama.cpp's too; the model is then a Qwen3-MoE")
 parser.add_argument("--container", action="store_true", help="coli runs its own q4, and its peers Q4_0")
+parser.add_argument("--least", type=float, nargs=2, default=(3, 2.2), help="ratios: prefill, decode")
 parser.add_argument("--threads", type=int, default=2)
 parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument("--tokens", type=int, default=128)
 arguments = parser.parse_args()
-model, gguf = make_models(
-    arguments.folder, SAME_SIZES_IN_QWEN if arguments.ik else CONFIG, arguments.container
-)
-files, work = (
-    [gguf, *model.glob("*.safetensors")],
-    ("-p", 512, "-n", arguments.tokens, "-t", arguments.threads),
-)
+model = gguf = arguments.model
+if not gguf.is_file():
+    model, gguf = make_models(model, SAME_SIZES_IN_QWEN if arguments.ik else CONFIG, arguments.container)
+files, work = [gguf, *model.glob("*.safetensors")], ("-p", 512, "-n", arguments.tokens, "-t", arguments.threads)
 # Repacking would copy every weight into memory.
 peers = {"llama.cpp": (arguments.llama_bench, "--repack", 0)}
 peers |= {"ik_llama.cpp": (arguments.ik, "-rtr", 0)} if arguments.ik else {}
@@ -81,7 +80,7 @@ drop_from_page_cache(files)
 held, free = [], gguf.stat().st_size / 5
 while psutil.virtual_memory().available > free + HELD_AT_ONCE / 2:
     held.append(np.ones(HELD_AT_ONCE, np.uint8))
-print(f"{machine()}; synthetic weights; {psutil.virtual_memory().available / 1e9:.2f} GB free", flush=True)
+print(f"{machine()}; {gguf}; {psutil.virtual_memory().available / 1e9:.2f} GB free", flush=True)
 
 speeds = {name: [] for name in ("coli", *peers)}
 for _ in range(arguments.rounds):
@@ -95,4 +94,8 @@ for _ in range(arguments.rounds):
             rounds.append((result[0]["avg_ts"], result[1]["avg_ts"]))
         hits = f", at a hit rate of {result['hit_rate']:.0%}" if name == "coli" else ""
         print(f"{name} read {read / 1e9:.1f} GB{hits}; tok/s {np.round(rounds[-1], 2).tolist()}", flush=True)
-conclude(against_the_best(speeds, prefill=3, decode=3 if arguments.container else 2.2))
+targets = against_the_best(speeds, *arguments.least)
+drop_from_page_cache(files)
+with coli.load(model, history="off", threads=arguments.threads) as engine:
+    targets |= against_the_bound(engine, [("decode", arguments.tokens, 1, 0), ("prefill", 1, 512, 0)])
+conclude(targets)
