@@ -71,7 +71,10 @@ arguments = parser.parse_args()
 model = gguf = arguments.model
 if not gguf.is_file():
     model, gguf = make_models(model, SAME_SIZES_IN_QWEN if arguments.ik else CONFIG, arguments.container)
-files, work = [gguf, *model.glob("*.safetensors")], ("-p", 512, "-n", arguments.tokens, "-t", arguments.threads)
+files, work = (
+    [gguf, *model.glob("*.safetensors")],
+    ("-p", 512, "-n", arguments.tokens, "-t", arguments.threads),
+)
 # Repacking would copy every weight into memory.
 peers = {"llama.cpp": (arguments.llama_bench, "--repack", 0)}
 peers |= {"ik_llama.cpp": (arguments.ik, "-rtr", 0)} if arguments.ik else {}

@@ -23,7 +23,7 @@ BLOCK, MAX_DIM = 8, 256
 L2_EPS = 1e-6  # in the lengths of queries and keys
 _FORGOTTEN = 2.0**-60  # less counts as 0, since some CPUs take a hundred times as long over subnormals
 _HEADER_BYTES = 64  # how many tokens the matrices after it have taken in
-_AHEAD_BYTES = 4096
+_BAND = 16  # rows of a matrix that its first tokens read at once, while the next arrive from memory
 _MATRIX, _ROWS, _PAIRS, _PRODUCTS = MAX_DIM**2, BLOCK * MAX_DIM, 2 * BLOCK * MAX_DIM, 2 * BLOCK**2
 
 
@@ -230,8 +230,10 @@ def _recur_head(
             _enter(block, token, key, decays)
             _probe(block, token)
         probes, reads = address_of(block.probes[2 * waited :]), address_of(block.reads[2 * waited :])
-        rows, ahead = 2 * (count - waited), matrix + _AHEAD_BYTES
-        call(product, (probes, 4 * height, rows, matrix, height, width // LANES, reads, ahead))
+        rows, band = 2 * (count - waited), _BAND if first == length else height
+        for top in range(0, height, band):
+            part, ahead = matrix + 4 * top * width, matrix + 4 * (top + _BAND) * width
+            call(product, (probes + 4 * top, 4 * height, rows, part, band, width // LANES, reads, ahead))
         for token in range(waited, count):
             row = base + token
             correction = earlier_floats(steps, row, 0)[head * step_size + dk :][:dv]

@@ -42,7 +42,7 @@ _BIAS, EXPERT_FIELDS = FIELDS, FIELDS + 1  # after a matrix's own
 _SLAB = 256  # outputs that a task holds at once, for each row
 _LEAST_SLAB = 64  # or a group of the down matrix, if that is larger
 # A jump in memory costs as much as reading 20 kB, so a lone row, which waits for memory, takes long runs.
-_LONE_SLAB, _LONG_RUN = 1024, 1 << 18  # outputs; bytes
+_LONE_SLAB, _LONG_RUN = 2048, 1 << 19  # outputs; bytes
 _SLAB_TILES, _SLAB_VALUES = _SLAB // TILE, _SLAB * ROW_CHUNK
 
 
@@ -339,21 +339,21 @@ def _gate_up(index: int, size: int, moe: Moe) -> None:
 
 
 @task
-def _down(index: int, size: int, moe: Moe) -> None:
+def _down(index: int, size: int, slab: int, moe: Moe) -> None:
     """Add every expert's output to some columns of the sums, which no other task touches."""
     fields, bounds, pairs = moe.fields, moe.bounds, _pairs(moe)
     topk_weights, sums = moe.topk_weights, moe.sums
     hidden, k = sums.shape[1] - 1, topk_weights.shape[1]
-    outputs = view(address_of(stack(_SLAB_VALUES, np.float32)), (ROW_CHUNK, _SLAB), np.float32)
-    addresses = stack(ROW_CHUNK, np.int64)
+    outputs = view(address_of(stack(_SLAB_VALUES, np.float32)), (_SLAB_VALUES // slab, slab), np.float32)
+    addresses, step = stack(ROW_CHUNK, np.int64), slab // TILE
     stop = min((index + 1) * size, fields[_DOWN, TILES])
     for job in range(moe.counts[1]):
         expert, record = moe.experts[job], moe.addresses[job]
         down = fields[3 * expert + _DOWN]
-        for tile in range(index * size, stop, _SLAB_TILES):
-            columns = min(_SLAB, min(stop * TILE, hidden) - tile * TILE)
-            if tile + _SLAB_TILES < stop:
-                following = tile_address(down, record, tile + _SLAB_TILES)
+        for tile in range(index * size, stop, step):
+            columns = min(slab, min(stop * TILE, hidden) - tile * TILE)
+            if tile + step < stop:
+                following = tile_address(down, record, tile + step)
             else:
                 following = _weights(moe, job + 1, _DOWN, index * size if job + 1 < moe.counts[1] else stop)
             for first in range(bounds[expert], bounds[expert + 1], ROW_CHUNK):
@@ -397,7 +397,7 @@ def add(pool: Ints, moe: Moe) -> int:
     size = max(task_size(pool, tiles, 2), min(_SLAB_TILES, task_size(pool, 2 * tiles, 2)))
     if alone:
         size = max(size, min(ceil_div(tiles, pool[THREADS]), _LONG_RUN // moe.fields[_DOWN, TILE_BYTES]))
-    parallel_for(pool, ceil_div(tiles, size), _down(size, moe), True)
+    parallel_for(pool, ceil_div(tiles, size), _down(size, _LONE_SLAB if alone else _SLAB, moe), True)
     return NEXT
 
 

@@ -12,6 +12,8 @@ from coli.compute.cpu.isa import CACHE_LINE, FLOATS, INTS, SHORTS, Generic, f32,
 from coli.compute.cpu.unpacking import VECTOR, Meanwhile, Quad, Reader, Unpacker, in_order
 from coli.compute.encodings import SUB_SUMS, Encoding
 
+MOST_TILES = 4  # in a block
+
 Cells = list[list[ir.Value]]  # [row][tile]
 Fetch = Callable[[ir.Value, ir.Value, int], None]  # is told a group, a step in it, and how many there are
 
@@ -76,7 +78,7 @@ class IntegerProduct(GroupProduct):
         super().__init__(isa, self._reader.block_bytes, encoding.input_bytes)
         if self._sub:
             self._table_bytes = encoding.group // self._sub.group * VECTOR
-            self._tables = isa.scratch(isa.tiles * self._table_bytes)  # each tile's sub-scales
+            self._tables = isa.scratch(MOST_TILES * self._table_bytes)  # each tile's sub-scales
 
     def emit(self, w: list[ir.Value], x: list[ir.Value], meanwhile: Meanwhile) -> Cells:
         isa, b = self.isa, self.b

@@ -10,7 +10,7 @@ from typing import Any
 from llvmlite import ir
 
 from coli.compute.cpu import panels, short_sums
-from coli.compute.cpu.group_products import Fetch, FloatProduct, IntegerProduct, fetch
+from coli.compute.cpu.group_products import MOST_TILES, Fetch, FloatProduct, IntegerProduct, fetch
 from coli.compute.cpu.isa import FLOATS, LANES, NATIVE, Avx2, Generic, i64
 from coli.compute.cpu.jit import TARGET, routine
 from coli.compute.cpu.unpacking import in_units
@@ -26,6 +26,11 @@ def _read_ahead(encoding: Encoding) -> tuple[int, int]:
     # It needs its weights once. On Zen the hint spares the interpreter's lines; elsewhere it is untried.
     hint = PASSING if TARGET[1].startswith("znver") else KEPT
     return {"znver2": 832, "znver5": 6144}.get(TARGET[1], 3072), hint
+
+
+def _streams(encoding: Encoding) -> int:
+    """Zen 3 reads several places at once a third faster than one, if its own prefetcher is left to it."""
+    return MOST_TILES if TARGET[1] == "znver3" and not (encoding.grid or encoding.trellis) else 1
 
 
 def _panel_product(isa: Generic, encoding: Encoding) -> panels.PanelProduct:
@@ -69,8 +74,7 @@ def tile_product(encoding: Encoding, instructions: type[Generic] = NATIVE) -> An
                     address = isa.at(isa.at(out, row, out_stride), tile, 4 * LANES)
                     isa.store(address, in_units(isa, encoding, value))
 
-        def one_row(tile: ir.Value) -> None:
-            """Memory is the limit, and likes one straight stream."""
+        def one_tile(tile: ir.Value) -> None:
             distance, hint = _read_ahead(encoding)
             start, size = isa.at(isa.at(weights, tile, tile_bytes), distance), encoding.block_bytes
 
@@ -78,6 +82,16 @@ def tile_product(encoding: Encoding, instructions: type[Generic] = NATIVE) -> An
                 fetch(isa, upcoming(isa.at(start, group, size)), size, hint, step, steps)
 
             block([tile], i64(0), 1, ahead)
+
+        def lone_row() -> None:
+            """Memory is the limit, and likes long, straight streams."""
+            streams = _streams(encoding)
+            length = b.udiv(tiles, i64(streams)) if streams > 1 else i64(0)
+            if streams > 1:
+                with isa.loop(0, length) as tile:
+                    block([isa.at(tile, length, n) for n in range(streams)], i64(0), 1, lambda *_: None)
+            with isa.loop(b.mul(length, i64(streams)), tiles) as tile:
+                one_tile(tile)
 
         def many_rows(first: ir.Value) -> None:
             start = upcoming(isa.at(weights, isa.at(first, isa.tiles), tile_bytes))
@@ -93,8 +107,8 @@ def tile_product(encoding: Encoding, instructions: type[Generic] = NATIVE) -> An
             with b.if_then(many):
                 _panel_product(isa, encoding).emit(weights, tiles, groups, addresses, rows, out, out_stride)
             tiles = b.select(many, i64(0), tiles)
-        with b.if_then(b.icmp_signed("==", rows, i64(1))), isa.loop(0, tiles) as tile:
-            one_row(tile)
+        with b.if_then(b.icmp_signed("==", rows, i64(1))):
+            lone_row()
         if least != 2:
             with b.if_then(b.icmp_signed(">", rows, i64(1))), isa.loop(0, tiles, isa.tiles) as first:
                 many_rows(first)
