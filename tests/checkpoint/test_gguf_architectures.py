@@ -246,10 +246,8 @@ def test_glms_indexers_in_files_that_do_not_list_them(files):
     assert INDEXER in indexing(2**20, ["indexer"])[1]
 
 
-@pytest.mark.parametrize(("family", "block"), [("glm", "blk.8."), ("qwen3_5", "blk.3.")])
-def test_a_head_that_is_counted_but_stripped_is_left_out(files, family, block):
-    assert opened(Gguf.open(files[family]))[1].spec.draft
-    assert opened(edited(files[family], without=[block]))[1].spec.draft is None
+def test_a_head_that_is_counted_but_stripped_is_left_out(files):
+    assert opened(edited(files["glm"], without=["blk.8."]))[1].spec.draft is None
 
 
 def test_flash_next_attends_to_all_tokens_if_its_blocks_have_no_size(files):
@@ -257,13 +255,22 @@ def test_flash_next_attends_to_all_tokens_if_its_blocks_have_no_size(files):
     assert not opened(edited(files["qwen4_exp"], {"attention.compress_ratios": np.zeros(3, int)}))[0].sparse
 
 
-def test_flash_nexts_head_lies_beside_it_or_inside(files):
-    gguf = Gguf.open(files["qwen4_exp"])
+@pytest.mark.parametrize(
+    ("family", "last"),
+    [
+        ("qwen3_5", ["shared_head_norm"]),
+        ("qwen3_5_dense", ["shared_head_norm"]),
+        ("qwen4_exp", ["hc_head_norm", "hc_head_down", "hc_head_up"]),
+    ],
+)
+def test_a_qwens_head_lies_beside_it_or_inside(files, family, last):
+    gguf = Gguf.open(files[family])
     head = mtp_head_beside(gguf)
-    joint = "eh_proj", "enorm", "hnorm", "hc_head_norm", "hc_head_down", "hc_head_up"
+    joint = "eh_proj", "enorm", "hnorm", *last
     assert {name for name in head.tensors if "nextn" in name} == {f"blk.3.nextn.{n}.weight" for n in joint}
     whole = replace(gguf, metadata=gguf.metadata | head.metadata, tensors=gguf.tensors | head.tensors)
     assert opened(whole)[1].spec == opened(gguf, head)[1].spec != opened(gguf)[1].spec
+    assert opened(replace(whole, tensors=gguf.tensors))[1].spec.draft is None  # counted, but stripped
     with pytest.raises(ColiError, match="holds only an MTP head"):
         opened(head)
 

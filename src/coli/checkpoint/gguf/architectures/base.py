@@ -172,7 +172,7 @@ class Architecture:
         return {"model_type": self.model_type} | rest | (yarn and {"rope_scaling": {"type": "yarn"} | yarn})
 
     def head_file(self, fields: Fields) -> HeadFile | None:
-        """Unless the converter keeps the MTP head with the model."""
+        """Unless `synth` keeps the MTP head with the model."""
         return None
 
     def drafts_for(self, head: Gguf, gguf: Gguf) -> bool:

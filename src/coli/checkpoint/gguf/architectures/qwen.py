@@ -5,9 +5,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from coli.checkpoint.gguf.architectures.base import (
+    COPIED_FOR_A_HEAD,
     YARN_KEYS,
     Converted,
     Fields,
+    HeadFile,
     has_mtp_head,
     in_block,
     log_of_negative,
@@ -36,7 +38,7 @@ HYBRID_NAMES = {"log_steepness": "blk.{}.ssm_a"} | in_block(
     o_norm="ssm_norm",
 )
 LINEAR, FULL = "linear_attention", "full_attention"
-_KV_HEADS = "attention.head_count_kv"
+_KV_HEADS, _RECURRENT = "attention.head_count_kv", "attention.recurrent_layers"
 _MROPE_SECTIONS = [11, 11, 10, 0]  # with these, llama.cpp turns every pair by a text token's position
 
 
@@ -60,7 +62,7 @@ class Qwen(GroupedQuery):
 
 class Hybrid(Qwen):
     inert: ClassVar[tuple[str, ...]] = (
-        *("attention.recurrent_layers", "full_attention_interval"),  # the tensors tell that too
+        *(_RECURRENT, "full_attention_interval"),  # the tensors tell that too
         *("rope.dimension_sections", "rope.mrope_", "mrope_"),  # for text, M-RoPE is plain rope
         *("image_token_id", "vision_"),  # Ollama's
     )
@@ -90,17 +92,22 @@ class Hybrid(Qwen):
         return super().kv_heads(metadata, heads)
 
     def metadata(self, fields: Fields) -> dict[str, Any]:
-        recurrent, drafting = recurrent_layers(fields), fields["mtp_num_hidden_layers"]
+        recurrent = recurrent_layers(fields)
         return super().metadata(fields) | {
-            "block_count": len(recurrent) + drafting,
-            "nextn_predict_layers": drafting,
-            "attention.recurrent_layers": recurrent + [False] * drafting,
+            _RECURRENT: recurrent,
             "full_attention_interval": [*recurrent, False].index(False) + 1,  # all that ik_llama.cpp reads
             "rope.dimension_count": int(fields["head_dim"] * fields["partial_rotary_factor"]),
             "rope.dimension_sections": _MROPE_SECTIONS,
             "ssm.inner_size": fields["linear_num_value_heads"] * fields["linear_value_head_dim"],
             "expert_shared_feed_forward_length": fields["shared_expert_intermediate_size"],
         }
+
+    def head_file(self, fields: Fields) -> HeadFile:
+        """As with the converter's --mtp. ik_llama.cpp refuses a model that has the head inside."""
+        metadata = self.metadata(fields)
+        blocks = [*metadata[_RECURRENT], False]
+        metadata |= {"block_count": len(blocks), "nextn_predict_layers": 1, _RECURRENT: blocks}
+        return HeadFile("mtp-", self.name, metadata, COPIED_FOR_A_HEAD)
 
     def converted(
         self, key: str, tensor: TensorSpec, layer: LayerSpec | None, block: int, fields: Fields

@@ -4,14 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from coli.checkpoint.gguf.architectures.base import (
-    COPIED_FOR_A_HEAD,
-    TABLE,
-    Converted,
-    Fields,
-    HeadFile,
-    in_block,
-)
+from coli.checkpoint.gguf.architectures.base import TABLE, Converted, Fields, HeadFile, in_block
 from coli.checkpoint.gguf.architectures.metadata import Key, Metadata, refusal
 from coli.checkpoint.gguf.architectures.qwen import (
     HYBRID_KEYS,
@@ -55,16 +48,17 @@ class _Qwen4Exp(Hybrid):
         return derived | indexer | _ngram_fields(metadata)
 
     def metadata(self, fields: Fields) -> dict[str, Any]:
-        """Without the MTP head, since a llama.cpp that doesn't know it would refuse the model."""
-        return self._metadata(fields | {"mtp_num_hidden_layers": 0}) | _ngram_metadata(fields)
+        ratios = [0 if linear else fields["indexer_compress_ratio"] for linear in recurrent_layers(fields)]
+        return (
+            super().metadata(fields)
+            | {_RATIOS: ratios, _TOP_K: fields["index_topk"]}
+            | _ngram_metadata(fields)
+        )
 
     def head_file(self, fields: Fields) -> HeadFile:
-        return HeadFile("mtp-", self.name, self._metadata(fields), COPIED_FOR_A_HEAD)
-
-    def _metadata(self, fields: Fields) -> dict[str, Any]:
-        metadata, ratio = super().metadata(fields), fields["indexer_compress_ratio"]
-        ratios = [0 if recurrent else ratio for recurrent in metadata["attention.recurrent_layers"]]
-        return metadata | {_RATIOS: ratios, _TOP_K: fields["index_topk"]}
+        head = super().head_file(fields | {"ple_layer_ids": []})
+        head.metadata[_RATIOS].append(fields["indexer_compress_ratio"])
+        return head
 
     def converted(
         self, key: str, tensor: TensorSpec, layer: LayerSpec | None, block: int, fields: Fields
