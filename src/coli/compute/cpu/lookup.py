@@ -1,10 +1,10 @@
-"""Looking rows up in a table on disk: the tokens that choose them, the exits, and the reads themselves."""
+"""Looking rows up in a table on disk: the tokens that choose them, and the exits."""
 
 import numpy as np
 
 from coli.compute.cpu.history import History, earlier
-from coli.compute.cpu.intrinsics import call, call_for_result, view
-from coli.compute.cpu.jit import IntRows, Ints, Rows, kernel
+from coli.compute.cpu.intrinsics import view
+from coli.compute.cpu.jit import IntRows, Rows
 from coli.compute.cpu.operation import EXIT, operation
 from coli.compute.cpu.paging import POSITION, TOKEN
 
@@ -35,17 +35,3 @@ def request_rows(tokens: IntRows, places: IntRows) -> int:
 @operation()
 def take_rows(places: IntRows, out: Rows) -> int:
     return EXIT
-
-
-@kernel
-def read_each(seek: int, read: int, file: int, starts: Ints, sizes: Ints, buffers: int, step: int) -> int:
-    """Into buffers `step` bytes apart, until a read fails or is short. Returns how many were whole.
-
-    `read` is C's `pread`. Or it is `read`, which ignores a fourth argument, and `seek` is `lseek`.
-    """
-    for n in range(len(starts)):
-        if seek:
-            call(seek, (file, starts[n], 0))
-        if np.int32(call_for_result(read, (file, buffers + n * step, sizes[n], starts[n]))) != sizes[n]:
-            return n
-    return len(starts)
