@@ -78,6 +78,7 @@ def _blocks(kind: GgmlType, scales: tuple[float, ...], which: np.ndarray, random
         )
     size = len(which) * block.size
     blocks = random.bit_generator.random_raw(-(-size // 8)).view(np.uint8)[:size].reshape(-1, block.size)
-    blocks &= np.packbits(free, bitorder="little")
-    blocks |= np.packbits(chosen, axis=1, bitorder="little").take(which, axis=0)
+    kept, given = np.packbits(free, bitorder="little"), np.packbits(chosen, axis=1, bitorder="little")
+    for byte in np.flatnonzero(kept != 255):  # NumPy is slow on short rows
+        blocks[:, byte] = blocks[:, byte] & kept[byte] | given[:, byte].take(which)
     return np.asarray(blocks, np.uint8)
