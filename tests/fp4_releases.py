@@ -20,7 +20,11 @@ NVFP4 = {"quant_algo": "NVFP4", "group_size": 16}
 QUANTIZATION = {
     "deepseek": {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]},
     "kimi": {"quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized"},
-    "glm": {"quant_method": "modelopt", "ignore": ["lm_head", "model.layers.0*"], **NVFP4},
+    "glm": {
+        "quant_method": "modelopt",
+        "ignore": ["model.layers.0*", "*self_attn*", "*shared_experts*"],
+        **NVFP4,
+    },
 }
 OWN_KEYS = {"deepseek": {"expert_dtype": "fp4"}}
 INKLING_QUANTIZATION = {"quantization": {"exclude_modules": ["model.llm.layers.1.mlp.experts"], **NVFP4}}

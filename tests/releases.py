@@ -103,3 +103,58 @@ QWEN3_235B = QWEN3_30B | {
     "num_attention_heads": 64,
     "moe_intermediate_size": 1536,
 }
+QWEN3_NEXT = QWEN3_30B | {
+    "model_type": "qwen3_next",
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "num_experts": 512,
+    "num_experts_per_tok": 10,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+_QWEN35 = QWEN3_NEXT | {"model_type": "qwen3_5_moe_text", "vocab_size": 248_320}
+QWEN36_35B = {
+    "model_type": "qwen3_5_moe",
+    "text_config": _QWEN35 | {"num_hidden_layers": 40, "num_experts": 256, "num_experts_per_tok": 8},
+}
+QWEN36_35B_FP8 = QWEN36_35B | {"quantization_config": FP8}
+_ALGORITHMS = {"mlp.experts": "W4A16_NVFP4", "mlp.shared_expert": "W4A16_NVFP4", "self_attn": "FP8"}
+_ALGORITHMS |= {f"linear_attn.{name}": "FP8" for name in ("in_proj_qkv", "in_proj_z", "out_proj")}
+QWEN36_35B_NVFP4 = QWEN36_35B | {
+    "quantization_config": {
+        "quant_method": "modelopt",
+        "quant_algo": "MIXED_PRECISION",
+        "quantized_layers": {"lm_head": {"quant_algo": "W4A16_NVFP4"}}
+        | {
+            f"model.language_model.layers.{n}.{module}": {"quant_algo": algorithm}
+            for n in range(40)
+            for module, algorithm in _ALGORITHMS.items()
+        },
+    }
+}
+_FLASH_NEXT = _QWEN35 | {
+    "model_type": "qwen4_exp_text",
+    "eos_token_id": 248_044,
+    "hidden_size": 2560,
+    "num_attention_heads": 24,
+    "linear_num_value_heads": 48,
+    "moe_intermediate_size": 640,
+    "shared_expert_intermediate_size": 640,
+    "partial_rotary_factor": 0.25,
+    "hc_count": 4,
+    "hc_lowrank": 320,
+    "indexer_n_heads": 4,
+    "indexer_head_dim": 128,
+    "indexer_budget": 2048,
+    "indexer_compress_ratio": 4,
+    "ple_layer_ids": [2],
+    "ple_embed_dim": 2560,
+    "heads_per_ngram": 8,
+    "ngram_size": 3,
+    "ngram_vocab_size_base": 20_000_000,
+    "split_ngram_parts": 128,
+}
+FLASH_NEXT = {"model_type": "qwen4_exp", "text_config": _FLASH_NEXT}
+_UNQUANTISED = ["*.self_attn", "*.linear_attn", "*.shared_expert"]
+FLASH_NEXT_FP8 = FLASH_NEXT | {"quantization_config": FP8 | {"modules_to_not_convert": _UNQUANTISED}}

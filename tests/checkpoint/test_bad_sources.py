@@ -71,7 +71,7 @@ def test_a_damaged_file(source, file, damage, pattern):
         ({"num_hidden_layers": 1}, "doesn't account for: model.layers.1"),
         ({"hidden_act": "gelu"}, "hidden_act to 'gelu'"),
         ({"rope_scaling": {"type": "yarn"}}, "rope_type to 'yarn'"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quant_method to 'gptq'"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quant_method 'gptq'.*original release"),
     ],
     ids=str,
 )

@@ -33,10 +33,23 @@ def stored(content):
         ("INKLING", (10, 183_227_392), (1_552, 1_904_755_280_148)),  # audio and vision
         ("QWEN3_30B", (0, 0), (18_867, 61_064_245_248)),
         ("QWEN3_235B", (0, 0), (36_945, 470_187_269_120)),
+        ("QWEN3_NEXT", (0, 0), (75_944, 162_649_725_440)),
+        ("QWEN36_35B", (333, 893_142_496), (1_045, 71_903_645_408)),  # vision
+        ("QWEN36_35B_FP8", (333, 893_142_496), (64_196, 37_454_789_472)),
+        ("QWEN36_35B_NVFP4", (333, 893_142_496), (124_468, 23_407_580_856)),
+        ("FLASH_NEXT", (333, 897_862_112), (1_658, 359_999_963_128)),
+        ("FLASH_NEXT_FP8", (333, 897_862_112), (152_089, 185_502_232_570)),
     ],
 )
 def test_the_tables_sum_to_the_releases(name, unused, published):
     assert tuple(map(sum, zip(stored(getattr(releases, name)), unused, strict=True))) == published
+
+
+def test_parameters_are_counted_as_the_vendor_does():
+    spec = Family.of(releases.QWEN36_35B, "Qwen3.6").spec
+    assert spec.parameters() == 34_660_610_688
+    spec = Family.of(releases.QWEN3_30B, "Qwen3").spec
+    assert (spec.parameters(), spec.parameters(8) // 10**8) == (30_532_122_624, 33)
 
 
 def test_inklings_nvfp4_release_has_four_companions_for_each_quantised_tensor():
@@ -62,8 +75,10 @@ def test_an_expert_is_as_large_as_published():
         (giants.config("deepseek", model_type="deepseek_v41"), "DeepSeek V4.1"),
         (giants.config("kimi") | {"model_type": "kimi_k25"}, "Kimi K2.5"),
         (giants.KIMI_TEXT, "Kimi Linear"),
-        (releases.QWEN3_30B | {"model_type": "qwen3_next"}, "Qwen3-Next"),
-        (releases.QWEN3_30B | {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "rope_type to 'yarn'"),
+        (
+            releases.QWEN3_30B | {"rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+            "rope_type to 'linear'",
+        ),
         (releases.QWEN3_30B | {"mlp_only_layers": [0]}, "mlp_only_layers"),
         (releases.QWEN3_30B | {"use_sliding_window": True}, "use_sliding_window"),
         (releases.QWEN3_30B | {"quantization_config": {"quant_method": "gptq"}}, "gptq"),

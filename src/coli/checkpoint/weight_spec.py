@@ -1,7 +1,7 @@
 """A family's weight spec: what a checkpoint must hold, and what each tensor is for."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Container, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -32,7 +32,9 @@ class Vendor(Enum):
 
     USUAL = auto()  # FP8's weight_scale_inv; NVFP4's weight_scale and weight_scale_2
     DEEPSEEK = auto()  # scale, as an exponent
-    MOONSHOT = auto()  # weight_packed and weight_scale
+    QWEN = auto()  # weight_scale_inv, in BF16
+    MODELOPT = auto()  # FP8's weight_scale
+    COMPRESSED_TENSORS = auto()  # weight_packed, weight_scale and weight_global_scale
     THINKING_MACHINES = auto()  # scale and scale2, after the whole name
 
 
@@ -162,6 +164,7 @@ class WeightSpec:
     other_draft: LayerSpec | None = None  # what some releases have instead, whatever their config says
     unused: tuple[str, ...] = ()  # how the names begin of published tensors that text doesn't need
     vendor: Vendor = Vendor.USUAL
+    stacks: bool = False  # whether the release stacks experts that aren't quantised; either way is read
 
     @property
     def tied(self) -> bool:
@@ -188,6 +191,14 @@ class WeightSpec:
     def tensors(self) -> list[TensorSpec]:
         return self._outer_tensors() + [tensor for layer in self.all_layers for tensor in layer.tensors()]
 
+    def parameters(self, experts: int | None = None) -> int:
+        """Of the model proper, without tables, and with just so many `experts` in each layer."""
+        weights = sum(math.prod(tensor.head_shape) for tensor in self.dense_tensors())
+        for layer in self.layers:
+            first = layer.experts[0].tensors.values() if layer.experts else ()
+            weights += len(layer.experts[:experts]) * sum(math.prod(tensor.head_shape) for tensor in first)
+        return weights
+
     def _outer_tensors(self) -> list[TensorSpec]:
         return [*([] if self.tied else [self.embedding]), *self.outer.values()]
 
@@ -207,7 +218,7 @@ class WeightSpec:
             draft = replace(draft, indexer={})
         return replace(self, layers=layers, draft=draft, omitted=tuple(sorted({*self.omitted, *parts})))
 
-    def held_in(self, names: Collection[str], optional: Collection[str] = (DRAFT,)) -> "WeightSpec":
+    def held_in(self, names: Container[str], optional: Collection[str] = (DRAFT,)) -> "WeightSpec":
         """Without each of the `optional` parts of which `names` has no tensor at all."""
         if self.other_draft and self.draft is not self.other_draft:
             dense = self.other_draft.dense.values()

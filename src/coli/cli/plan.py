@@ -119,9 +119,11 @@ def _hits(rate: float | None) -> str:
 def _memory_lines(result: "Forecast") -> list[str]:
     plan = result.plan
     streamed = f"another {format_size(plan.streamed_bytes)} is read for each token"
+    active = f", {_count(result.active_parameters)} of them active"
     drafts = ", with the MTP head" * plan.needs.drafts
     lines = [
         f"{result.name}: {result.precision}{drafts}; {counted(result.threads, 'thread')}",
+        f"{_count(result.parameters)} parameters{active * (result.active_parameters < result.parameters)}",
         "",
         f"Memory: {format_size(plan.usual_bytes)} with a short context, at most "
         f"{format_size(plan.total_bytes)}, of a budget of {format_size(plan.budget_bytes)}",
@@ -137,6 +139,13 @@ def _memory_lines(result: "Forecast") -> list[str]:
             f"  The weights borrow {format_size(plan.lent_bytes)} of context and work while it is unused."
         )
     return lines
+
+
+def _count(number: int) -> str:
+    unit, letter = next(
+        (each for each in ((1e12, "T"), (1e9, "B"), (1e6, "M")) if number >= each[0]), (1e3, "K")
+    )
+    return f"{number / unit:.{0 if number >= 100 * unit else 1}f}{letter}"
 
 
 def _room_for_grammars(plan: "Plan") -> str:

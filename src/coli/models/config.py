@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Self, Union, get_args, get_origin
 
 from pydantic_core import SchemaValidator, core_schema  # pydantic itself would add 0.1 s to every start
 
+from coli.checkpoint.hf.quant_config import QuantConfig
 from coli.compute.cpu.kv_cache import MAX_HEAD_DIM
 from coli.models.keys import changes_arithmetic
 from coli.utils.errors import ColiError
@@ -90,6 +91,7 @@ class Config:
 
     @classmethod
     def parse(cls, content: dict[str, Any]) -> Self:
+        QuantConfig(content)  # refuses what can't be read, before any download
         content = {key: value for key, value in cls.normalise(content).items() if value is not None}
         content |= {name: content[key] for name, key in cls.aliases.items() if key in content}
         cls._refuse_other_arithmetic(content)
@@ -182,17 +184,12 @@ class DecoderConfig(Config):
         "layer_types": ("full_attention",),
         "is_causal": (True,),
         "position_embedding_type": ("rope",),
-        "quant_method": ("fp8",),
     }
     inert: ClassVar[tuple[str, ...]] = ("rope_parameters", "rope_scaling")
 
     @classmethod
     def normalise(cls, content: dict[str, Any]) -> dict[str, Any]:
         content = super().normalise(content)
-        quantization = content.get("quantization_config")
-        if quantization:
-            named = isinstance(quantization, dict) and quantization.get("quant_method")
-            content = {**content, "quant_method": named or quantization}
         return content | rope_keys(rope_object(content))
 
 

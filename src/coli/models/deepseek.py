@@ -100,7 +100,6 @@ class DeepSeekConfig(Config):
         "n_shared_experts": (1,),
         "tie_word_embeddings": (False,),
         "expert_dtype": ("fp4", "fp8"),
-        "quant_method": ("fp8",),
         "num_nextn_predict_layers": (1, 0, DSPARK_STAGES),
         "vision_n_layers": (0,),
     }
@@ -110,7 +109,7 @@ class DeepSeekConfig(Config):
     def normalise(cls, content: dict[str, Any]) -> dict[str, Any]:
         quantization = nested(content, "quantization_config")
         content = content | _ropes(content)
-        content |= {key: quantization[key] for key in ("quant_method", "expert_dtype") if key in quantization}
+        content |= {key: value for key, value in quantization.items() if key == "expert_dtype"}
         # transformers saves these three in other words.
         if isinstance(kinds := content.get("layer_types"), list):
             content["compress_ratios"] = [_RATIOS.get(str(kind)) for kind in kinds]

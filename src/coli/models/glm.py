@@ -39,7 +39,6 @@ class GlmConfig(DecoderConfig, LatentConfig):
     rms_norm_eps: float = 1e-5
 
     implemented: ClassVar[dict[str, tuple[Any, ...]]] = DecoderConfig.implemented | {
-        "quant_method": ("fp8", "modelopt"),
         "scoring_func": ("sigmoid",),
         "topk_method": ("noaux_tc",),
         "n_group": (1,),

@@ -61,18 +61,17 @@ class KimiConfig(LatentConfig):
         "topk_method": ("noaux_tc",),
         "num_nextn_predict_layers": (0,),
         "tie_word_embeddings": (False,),
-        "quant_method": ("compressed-tensors",),
-        "format": ("mxfp4-pack-quantized",),
     }
     inert: ClassVar[tuple[str, ...]] = (
-        *("linear_attn_config", "use_grouped_topk", "config_groups"),
+        *("linear_attn_config", "use_grouped_topk"),
         *("rope_theta", "rope_parameters", "rope_scaling"),  # nothing is rotated
     )
 
     @classmethod
     def normalise(cls, content: dict[str, Any]) -> dict[str, Any]:
         text = nested(content, "text_config")
-        return content | text | nested(text, "linear_attn_config") | nested(text, "quantization_config")
+        quantised = {"format": nested(text, "quantization_config").get("format")}
+        return content | text | nested(text, "linear_attn_config") | quantised
 
     @classmethod
     def cut(cls, content: dict[str, Any], layers: int) -> dict[str, Any]:
@@ -120,7 +119,11 @@ class Kimi(Model[KimiConfig]):
         layers = [_layer_spec(config, n, f"{prefix}.layers.{n}") for n in range(config.num_hidden_layers)]
         embedding = TensorSpec(f"{prefix}.embed_tokens.weight", shape, Role.FRAGILE)
         return WeightSpec(
-            embedding, outer, layers, unused=("vision_tower.", "mm_projector."), vendor=Vendor.MOONSHOT
+            embedding,
+            outer,
+            layers,
+            unused=("vision_tower.", "mm_projector."),
+            vendor=Vendor.COMPRESSED_TENSORS,
         )
 
     def embed(self, graph: Graph) -> Sums:
@@ -221,5 +224,7 @@ def _layer_spec(config: KimiConfig, index: int, prefix: str) -> LayerSpec:
         "routed_norm": vector(f"{moe}.routed_expert_norm.weight", narrow),
         "widen": matrix(f"{moe}.routed_expert_up_proj", hidden, narrow),
     }
-    routed = Scope(f"{prefix}.{moe}.experts", Role.EXPERT, MXFP4 if config.format else "BF16")
+    routed = Scope(
+        f"{prefix}.{moe}.experts", Role.EXPERT, MXFP4 if config.format == "mxfp4-pack-quantized" else "BF16"
+    )
     return LayerSpec(dense, [routed.mlp(str(n), narrow, width, NUMBERED) for n in range(count)])

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal, TypeVar
 
-from coli.checkpoint.weight_spec import FP8, LayerSpec, Role, TensorSpec, WeightSpec
+from coli.checkpoint.weight_spec import FP8, LayerSpec, Role, TensorSpec, Vendor, WeightSpec
 from coli.compute.cpu.delta_rule import MAX_DIM
 from coli.compute.cpu.history import MOST_TAPS
 from coli.compute.graph.builder import Tensor
@@ -43,6 +43,7 @@ class Qwen35Config(QwenConfig):
     mtp_num_hidden_layers: MayBeZero = 1  # some configs don't mention their head
     multimodal: bool = False
 
+    stacked_experts: ClassVar[bool] = True
     implemented: ClassVar[dict[str, tuple[Any, ...]]] = {
         **{key: values for key, values in QwenConfig.implemented.items() if key != "partial_rotary_factor"},
         "layer_types": ("linear_attention", "full_attention"),
@@ -177,7 +178,8 @@ class Qwen35(MtpModel[C]):
             for n in range(config.num_hidden_layers)
         ]
         mtp = cls.mtp_spec(config) if config.mtp_num_hidden_layers else None
-        return replace(decoder_spec(config, layers, mtp, prefix), unused=("model.visual.",))
+        spec, unused = decoder_spec(config, layers, mtp, prefix), ("model.visual.", *["mtp."] * (not mtp))
+        return replace(spec, unused=unused, vendor=Vendor.QWEN, stacks=config.stacked_experts)
 
     @classmethod
     def layer_spec(cls, config: C, layer: Scope, attends: bool) -> LayerSpec:

@@ -1,6 +1,7 @@
 """Qwen3-Next and Coder-Next (Alibaba): as Qwen3.5, but the delta net's projections are joined by key head."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from coli.checkpoint.weight_spec import Role, TensorSpec
 from coli.compute.graph.builder import Tensor
@@ -13,6 +14,8 @@ from coli.models.weights import Layer
 @dataclass(frozen=True, kw_only=True)
 class QwenNextConfig(Qwen35Config):
     joined_qkvz: bool = True  # llama.cpp's converter takes that matrix apart
+
+    stacked_experts: ClassVar[bool] = False
 
 
 class QwenNext(Qwen35[QwenNextConfig]):

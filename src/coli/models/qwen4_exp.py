@@ -187,8 +187,7 @@ class Qwen4Exp(Qwen35[Qwen4ExpConfig]):
     def tensors(cls, config: Qwen4ExpConfig) -> WeightSpec:
         spec = with_ngram_tables(config, super().tensors(config), config.hc_count)
         mixer = spec.outer["norm"].name.replace("norm.weight", "hyper_connection_mixer")
-        unused = spec.unused if spec.draft else (*spec.unused, "mtp.")
-        return replace(spec, outer=spec.outer | _mixer(config, mixer, ""), unused=unused)
+        return replace(spec, outer=spec.outer | _mixer(config, mixer, ""))
 
     @classmethod
     def layer_spec(cls, config: Qwen4ExpConfig, layer: Scope, attends: bool) -> LayerSpec:

@@ -10,6 +10,7 @@ import numpy as np
 from coli.checkpoint.hf.shards import Span
 from coli.checkpoint.hf.spool import Spool
 from coli.checkpoint.hf.table_index import TableIndex
+from coli.checkpoint.hf.tensor import HfTensor
 from coli.checkpoint.importance import Importance, estimated_from
 from coli.checkpoint.layout import Part
 from coli.checkpoint.table_blocks import encode_rows
@@ -51,7 +52,8 @@ class Checkpoint(TableIndex):
         return cls(repository.folder, repository.name, repository.revision, repository, repository.unused)
 
     def _spans(self, tensor: TensorSpec) -> list[Span]:
-        return self._tensor(tensor).spans(tensor.rows)
+        held = self._tensor(tensor)
+        return held.spans(held.tensor.rows)
 
     def spans(self, parts: Iterable[Part]) -> list[Span]:
         """The bytes that the parts are made from."""
@@ -59,8 +61,9 @@ class Checkpoint(TableIndex):
 
     def locate(self, tensor: TensorSpec) -> tuple[Span, Span, float]:
         """The codes and scales of a matrix in FP4, and its factor."""
-        codes, scales, *rest = self._spans(tensor)
-        factor = float(self._fetch(rest[0]).view(np.float32)[0]) if rest else 1.0
+        held = self._tensor(tensor)
+        codes, scales, *rest = held.spans(held.tensor.rows)
+        factor = held.factor_in(self._fetch(rest[0])) if rest else 1.0
         self._require_sound(tensor, factor, factor)
         return codes, scales, factor
 
@@ -72,6 +75,8 @@ class Checkpoint(TableIndex):
     def read(self, tensor: TensorSpec, rows: range) -> Rows:
         """Some of a tensor's rows as float32 [rows, columns]."""
         held = self._tensor(tensor)
+        shift = held.tensor.rows.start - tensor.rows.start
+        rows = range(rows.start + shift, rows.stop + shift, rows.step)
         return held.values(rows, list(map(self._fetch, held.spans(rows))))
 
     def _sound_rows(self, tensor: TensorSpec, rows: range) -> Rows:
@@ -87,9 +92,9 @@ class Checkpoint(TableIndex):
             )
 
     def _encode(
-        self, part: Part, rows: range, contents: list[Bytes], importance: Floats | None = None
+        self, part: Part, held: HfTensor, rows: range, contents: list[Bytes], importance: Floats | None = None
     ) -> Bytes:
-        tensor, held = part.tensor, self._tensor(part.tensor)
+        tensor = held.tensor
         if scale_type := part.encoding.byte_scales:
             codes, scales, factor = held.packed(rows, contents)
             sizes = byte_values(scale_type).take(scales, mode="wrap")
@@ -111,12 +116,13 @@ class Checkpoint(TableIndex):
         self._shared, importance = kept, self.importance.of(part.tensor) if self.importance else None
         if guide := self._guide(part):
             importance = estimated_from(self._sound_rows(guide, rows) for rows in _pieces(guide))
-        for rows in _pieces(part.tensor):
-            spans = self._tensor(part.tensor).spans(rows)
+        held = self._tensor(part.tensor)
+        for rows in _pieces(held.tensor):
+            spans = held.spans(rows)
             contents = [earlier[span] if span in earlier else self._fetch(span) for span in spans]
-            if _takes_turns(part.tensor):
+            if _takes_turns(held.tensor):
                 kept |= zip(spans, contents, strict=True)
-            yield self._encode(part, rows, contents, importance)
+            yield self._encode(part, held, rows, contents, importance)
 
     def _reads(self, parts: list[Part]) -> Iterator[Span]:
         """All that `encode` may fetch."""

@@ -42,6 +42,9 @@ def scale_blocks(values: Rows, first_row: int, scales: Rows, block: tuple[int, i
     height, width = block
     widths = np.diff([*range(0, values.shape[1], width), values.shape[1]])
     with np.errstate(invalid="ignore", over="ignore"):  # a damaged scale is reported with its tensor's name
+        if height == 1:
+            values *= scales.repeat(widths, axis=1)
+            return
         for index, row in enumerate(scales):
             top = index * height - first_row % height
             values[max(top, 0) : top + height] *= row.repeat(widths)

@@ -1,13 +1,18 @@
 """The folder of a published checkpoint: its config, and which of its files hold weights."""
 
+import re
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from coli.checkpoint.hf.variants import begins_with
 from coli.checkpoint.sidecars import CONFIG
 from coli.utils.errors import ColiError
 from coli.utils.files import FETCH_AGAIN, USE_SAFETENSORS, read_json, refuse_foreign
 
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+MTP = ("mtp.",)  # how the names begin of a head that may have a file of its own
+_MTP_FILE = re.compile(r"(\w[\w.-]*[_.-])?mtp([_.-][\w.-]+)?\.safetensors", re.IGNORECASE)
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -37,8 +42,16 @@ def require_safetensors(source: str, names: list[str]) -> None:
 
 
 def weight_map(folder: Path, names: list[str]) -> dict[str, str]:
-    if SINGLE_FILE in names or INDEX not in names:
-        return {}
+    """Beside a single file, an index counts only if it names that file: otherwise it was left over."""
+    if INDEX in names and SINGLE_FILE not in names:
+        return _read_index(folder)
+    with suppress(ColiError):
+        if INDEX in names and SINGLE_FILE in (listed := _read_index(folder)).values():
+            return listed
+    return {}
+
+
+def _read_index(folder: Path) -> dict[str, str]:
     shards: Any = read_json(folder / INDEX).get("weight_map")
     named = isinstance(shards, dict) and all(isinstance(file, str) for file in shards.values())
     if not (named and all(Path(file).name == file for file in set(shards.values()))):
@@ -46,9 +59,23 @@ def weight_map(folder: Path, names: list[str]) -> dict[str, str]:
     return dict(shards)
 
 
+class WeightFiles(NamedTuple):
+    listed: list[str]
+    beside: list[str]  # which only their names suggest to have the MTP head
+
+    @classmethod
+    def of(cls, folder: Path, names: list[str], unused: tuple[str, ...] = ()) -> "WeightFiles":
+        """Those with weights that aren't `unused`. Only the index need be in `folder` yet."""
+        index = weight_map(folder, names)
+        listed = {file for tensor, file in index.items() if not begins_with(tensor, unused)}
+        if not (listed or SINGLE_FILE in names):
+            return cls(sorted(n for n in names if n.endswith(".safetensors") and not n.startswith(".")), [])
+        beside = sorted(set(filter(_MTP_FILE.fullmatch, names)).difference(index.values()))
+        if beside and (begins_with(MTP[0], unused) or any(begins_with(tensor, MTP) for tensor in index)):
+            beside = []
+        return cls(sorted(listed or [SINGLE_FILE]), beside)
+
+
 def weight_files(folder: Path, names: list[str], unused: tuple[str, ...] = ()) -> list[str]:
-    """Which of a model's files hold weights that aren't `unused`. Only the index need be in `folder` yet."""
-    if SINGLE_FILE in names:
-        return [SINGLE_FILE]
-    listed = {file for tensor, file in weight_map(folder, names).items() if not tensor.startswith(unused)}
-    return sorted(listed or (n for n in names if n.endswith(".safetensors") and not n.startswith(".")))
+    listed, beside = WeightFiles.of(folder, names, unused)
+    return listed + beside

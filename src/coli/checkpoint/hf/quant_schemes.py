@@ -1,16 +1,14 @@
-"""How vendors name and type a quantised matrix's codes and scales, and what a config says of them."""
+"""How vendors name and type a quantised matrix's codes and scales."""
 
-from collections.abc import Callable
-from fnmatch import fnmatchcase
 from functools import cache
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from coli.checkpoint.hf.floats import FLOATS
-from coli.checkpoint.sidecars import QUANTIZATION_CONFIG
-from coli.checkpoint.weight_spec import FP8, MXFP4, NVFP4, Role, TensorSpec, Vendor
+from coli.checkpoint.weight_spec import FP8, MXFP4, NVFP4, Vendor
 from coli.compute.encodings import E4M3, E8M0
-from coli.utils.files import read_json
+
+Block = tuple[int, int]  # the rows and columns that share a scale; 0 stands for all of a matrix's
+BLOCKS, ROWS, WHOLE = (128, 128), (1, 0), (0, 0)
 
 
 class QuantScheme(NamedTuple):
@@ -24,22 +22,31 @@ class QuantScheme(NamedTuple):
     scale_types: tuple[str, ...]  # the vendor's own first
     factor: str | None = None  # a float32 for the matrix, or for each of a stack
     unneeded: tuple[tuple[str, str, tuple[int, ...]], ...] = ()  # each one's name, type and shape
+    divides: bool = False  # whether the factor does
 
 
+_INPUT_SCALE, _BF16_FIRST = (("{1}.input_scale", "F32", ()),), ("BF16", "F32", "F16")
+MXFP8 = QuantScheme(FP8, Vendor.MODELOPT, "{0}", FP8, "{0}_scale", ("U8", E8M0))
 SCHEMES = (
     QuantScheme(FP8, Vendor.USUAL, "{0}", FP8, "{0}_scale_inv", tuple(FLOATS)),
+    QuantScheme(FP8, Vendor.QWEN, "{0}", FP8, "{0}_scale_inv", _BF16_FIRST),
     QuantScheme(FP8, Vendor.DEEPSEEK, "{0}", FP8, "{1}.scale", (E8M0, *FLOATS)),
+    QuantScheme(FP8, Vendor.MODELOPT, "{0}", FP8, "{0}_scale", tuple(FLOATS), None, _INPUT_SCALE),
+    QuantScheme(FP8, Vendor.COMPRESSED_TENSORS, "{0}", FP8, "{0}_scale", _BF16_FIRST),
+    MXFP8,
     QuantScheme(MXFP4, Vendor.DEEPSEEK, "{0}", "I8", "{1}.scale", (E8M0,)),
-    QuantScheme(MXFP4, Vendor.MOONSHOT, "{0}_packed", "U8", "{0}_scale", ("U8", E8M0)),
+    QuantScheme(MXFP4, Vendor.COMPRESSED_TENSORS, "{0}_packed", "U8", "{0}_scale", ("U8", E8M0)),
+    QuantScheme(NVFP4, Vendor.USUAL, "{0}", "U8", "{0}_scale", (E4M3,), "{0}_scale_2", _INPUT_SCALE),
     QuantScheme(
         NVFP4,
-        Vendor.USUAL,
-        "{0}",
+        Vendor.COMPRESSED_TENSORS,
+        "{0}_packed",
         "U8",
         "{0}_scale",
         (E4M3,),
-        "{0}_scale_2",
-        (("{1}.input_scale", "F32", ()),),
+        "{0}_global_scale",
+        (("{1}.input_global_scale", "F32", (1,)),),
+        divides=True,
     ),
     QuantScheme(
         NVFP4,
@@ -71,35 +78,14 @@ def scheme_of(kind: str, vendor: Vendor) -> QuantScheme:
     return min((s for s in SCHEMES if s.kind == kind), key=lambda s: s.vendor is not vendor)
 
 
-def with_quantization(config: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """ModelOpt describes a release in a file of its own."""
-    return read_json(folder / QUANTIZATION_CONFIG, optional=True) | config
+def blocks_in(block: Block, rows: int, columns: int) -> Block:
+    """How many there are down a matrix, and across."""
+    return -(-rows // (block[0] or rows)), -(-columns // (block[1] or columns))
 
 
-def quantization_of(config: dict[str, Any]) -> dict[str, Any]:
-    """Empty for a release that isn't quantised."""
-    text = config.get("text_config")
-    places = config, text if isinstance(text, dict) else {}
-    found = [config.get("quantization"), *(place.get("quantization_config") for place in places)]
-    return {key: value for part in found if isinstance(part, dict) for key, value in part.items()}
-
-
-def described(config: dict[str, Any]) -> Callable[[TensorSpec], str]:
-    """Each tensor's type in the release that a config describes. With weights at hand, they decide."""
-    quantization = quantization_of(config)
-    algorithm = str(quantization.get("quant_algo", NVFP4 * (quantization.get("quant_method") == "modelopt")))
-    is_nvfp4, has_fp8 = algorithm.upper() == NVFP4, bool(quantization)
-    lists = (quantization.get(key) for key in ("exclude_modules", "ignore"))
-    excluded = [str(module) for found in lists if isinstance(found, list) for module in found]
-
-    @cache
-    def is_excluded(experts: str) -> bool:
-        return any(fnmatchcase(f"{experts}.", module.removesuffix(".") + ".*") for module in excluded)
-
-    def published(tensor: TensorSpec) -> str:
-        of_layer = "".join(tensor.name.rpartition(".experts")[:2]) if is_nvfp4 else ""
-        if is_nvfp4 and tensor.role is Role.EXPERT and not is_excluded(of_layer):
-            return NVFP4
-        return "BF16" if tensor.published == FP8 and (is_nvfp4 or not has_fp8) else tensor.published
-
-    return published
+def scale_shapes(block: Block, rows: int, columns: int) -> list[tuple[int, ...]]:
+    """Those in which a matrix's scales are stored: ModelOpt's first, where it has its own."""
+    down, across = blocks_in(block, rows, columns)
+    if block == WHOLE:
+        return [(), (1,), (1, 1)]
+    return [(down,), (down, 1)] if block == ROWS else [(down, across), (down, 1, across, 1)]

@@ -12,6 +12,7 @@ from coli.checkpoint.precision import KEPT
 from coli.checkpoint.safetensors import ITEM_BYTES
 from coli.checkpoint.weight_spec import TensorSpec
 from coli.compute.cpu.jit import Bytes, Rows
+from coli.compute.encodings import E8M0
 
 
 class TensorLocation(NamedTuple):
@@ -38,7 +39,7 @@ def own_rows(content: NDArray[Any], rows: range) -> NDArray[Any]:
 
 
 class HfTensor(NamedTuple):
-    tensor: TensorSpec
+    tensor: TensorSpec  # the weight spec's, or the rows of a stack that are the same matrix
     codes: TensorLocation
     scheme: QuantScheme | None = None  # None for plain numbers
     scales: TensorLocation | None = None
@@ -53,23 +54,34 @@ class HfTensor(NamedTuple):
     def names(self) -> list[str]:
         """Of all that the checkpoint may hold for it."""
         unneeded = self.scheme.unneeded if self.scheme else ()
+        own = self.codes.name.removesuffix("_packed")
         needed = [place.name for place in (self.codes, self.scales, self.factor) if place]
-        return needed + [tensor_name(name, self.tensor.name) for name, _, _ in unneeded]
+        return needed + [tensor_name(name, own) for name, _, _ in unneeded]
 
     def spans(self, rows: range) -> list[Span]:
         """Of the codes, and any scales and factor. The rows must lie in one matrix of a stack."""
         whole = covering(rows)
         spans = [self.codes.span(whole.start, whole[-1])]
         if self.scales:
-            spans.append(self.scales.span(whole.start // self.block[0], whole[-1] // self.block[0]))
+            spans.append(self.scales.span(self._scale_row(whole.start), self._scale_row(whole[-1])))
         if self.factor:
             start = self.factor.start + 4 * (rows.start // self.tensor.shape[-2])
             spans.append(Span(self.factor.file, start, start + 4))
         return spans
 
+    def _scale_row(self, row: int) -> int:
+        """Each matrix of a stack begins a block."""
+        height, (matrix, within) = self.block[0], divmod(row, self.tensor.shape[-2])
+        return matrix * -(-self.tensor.shape[-2] // height) + within // height
+
+    def factor_in(self, content: Bytes) -> float:
+        stored = content.view(np.float32)[0]
+        with np.errstate(all="ignore"):  # damage is reported with its tensor's name
+            return float(1 / stored if self.scheme and self.scheme.divides else stored)
+
     def packed(self, rows: range, contents: list[Bytes]) -> tuple[Bytes, Bytes, float]:
         """The codes, scales and factor of FP4, from the contents of `spans`."""
-        factor = float(contents[2].view(np.float32)[0]) if self.factor else 1.0
+        factor = self.factor_in(contents[2]) if self.factor else 1.0
         return own_rows(contents[0], rows), own_rows(contents[1], rows), factor
 
     def values(self, rows: range, contents: list[Bytes]) -> Rows:
@@ -79,6 +91,7 @@ class HfTensor(NamedTuple):
         if not self.scales:
             return widen(np.ascontiguousarray(own_rows(contents[0], rows)), self.kind, columns)
         values = widen(contents[0], self.kind, columns)
-        scales = widen(contents[1], self.scales.dtype, self.scales.shape[-1])
-        scale_blocks(values, covering(rows).start, scales, self.block)
+        dtype = E8M0 if self.scales.dtype == "U8" else self.scales.dtype
+        scales = widen(contents[1], dtype, self.scales.shape[-1])
+        scale_blocks(values, covering(rows).start % self.tensor.shape[-2], scales, self.block)
         return np.ascontiguousarray(own_rows(values, rows))

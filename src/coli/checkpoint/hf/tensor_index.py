@@ -3,41 +3,49 @@
 import json
 import math
 from collections.abc import Collection
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import xxhash
 
 from coli.checkpoint.hf.floats import FLOATS, INTEGERS
-from coli.checkpoint.hf.folder import read_config, require_safetensors, weight_files, weight_map
-from coli.checkpoint.hf.quant_schemes import QuantScheme, quantization_of, schemes_for, tensor_name
+from coli.checkpoint.hf.folder import MTP, WeightFiles, read_config, require_safetensors, weight_map
+from coli.checkpoint.hf.quant_config import OTHER_RELEASE, QuantConfig, with_quantization
+from coli.checkpoint.hf.quant_schemes import (
+    MXFP8,
+    ROWS,
+    WHOLE,
+    Block,
+    QuantScheme,
+    blocks_in,
+    scale_shapes,
+    schemes_for,
+    tensor_name,
+)
 from coli.checkpoint.hf.shards import LocalShard, shard_names
 from coli.checkpoint.hf.tensor import HfTensor, TensorLocation
+from coli.checkpoint.hf.variants import begins_with, stacks_for, unwrapped, wrapper_of
 from coli.checkpoint.layout import Layout
 from coli.checkpoint.precision import KEPT, Precision
 from coli.checkpoint.safetensors import Header
 from coli.checkpoint.sidecars import CONFIG, found_in
-from coli.checkpoint.weight_spec import FP8, Role, TensorSpec, Vendor, WeightSpec
+from coli.checkpoint.weight_spec import FP8, Expert, Role, TensorSpec, Vendor, WeightSpec
 from coli.utils.errors import ColiError
-from coli.utils.files import FETCH_AGAIN
 
 if TYPE_CHECKING:
     from coli.checkpoint.hf.hub import Repository  # slow to import, and seldom needed
 
 _SAME_MODEL = f"Check that the weights and {CONFIG} are whole and come from the same model."
-_OTHER_RELEASE = "Use the model's original release, in MXFP4, NVFP4, FP8 with block scales, BF16, F16 or F32."
-# Some tools save a tied head a second time, rope's constants, or scales for a KV cache in FP8.
-_HARMLESS = ("lm_head.weight", ".inv_freq", ".k_scale", ".v_scale")
+# Some tools save a tied head a second time, rope's constants, or scales for activations in FP8.
+_HARMLESS = ("lm_head.weight", ".inv_freq", ".q_scale", ".k_scale", ".v_scale")
 
 
-def _block_size(config: dict[str, Any], name: str) -> tuple[int, int]:
-    match quantization_of(config).get("weight_block_size"):
-        case None:
-            return 128, 128
-        case [int(height), int(width)] if height > 0 and width > 0:
-            return height, width
-    raise ColiError(f"In the {CONFIG} of {name}, weight_block_size is not two sizes. {FETCH_AGAIN}")
+@cache
+def _blocks_by_shape(blocks: tuple[Block, ...], shape: tuple[int, ...]) -> dict[tuple[int, ...], Block]:
+    """For the shapes that a tensor's scales may have. Blocks that give the same shape mean the same."""
+    *stack, rows, columns = shape
+    return {(*stack, *own): block for block in blocks for own in scale_shapes(block, rows, columns)}
 
 
 class TensorIndex:
@@ -60,7 +68,8 @@ class TensorIndex:
         require_safetensors(name, names)
         self._config, self._names, self.sidecars = read_config(folder), names, found_in(folder)
         self.local_shards: dict[str, LocalShard] = {}
-        self._unopened = weight_files(folder, names, unused)
+        listed, self._unlisted = WeightFiles.of(folder, names, unused)
+        self._unopened = listed + self._unlisted
         self._headers: dict[str, Header] = {}
         self._file_of: dict[str, str] = {}  # by tensor
         self._vendor = Vendor.USUAL
@@ -76,8 +85,13 @@ class TensorIndex:
         return weight_map(self.folder, self._names)
 
     @cached_property
-    def _block(self) -> tuple[int, int]:
-        return _block_size(self._config, self.name)
+    def _block(self) -> Block:
+        return QuantConfig(with_quantization(self._config, self.folder)).block
+
+    @cached_property
+    def _wrappers(self) -> list[str]:
+        """Once all shards are open."""
+        return sorted(set(map(wrapper_of, self._file_of)))
 
     def _open(self, files: list[str]) -> None:
         if lacking := [file for file in files if self._remote and file not in self._names]:
@@ -87,7 +101,14 @@ class TensorIndex:
         for file in files:
             if file not in headers:
                 self.local_shards[file] = LocalShard(self.folder / file)
-            header = self._headers[file] = headers.get(file) or self.local_shards[file].header
+            header = headers.get(file) or self.local_shards[file].header
+            if file in self._unlisted and not self._adds_mtp_head(header):
+                self.local_shards.pop(file, None)
+                continue
+            self._headers[file] = header
+            if file in self._unlisted:  # it may repeat the embedding, so as to stand alone
+                self._file_of |= {tensor: file for tensor in header.entries if begins_with(tensor, MTP)}
+                continue
             if twice := next((tensor for tensor in header.entries if tensor in self._file_of), None):
                 raise ColiError(
                     f"{twice} is in both {self.name}/{self._file_of[twice]} and {file}. "
@@ -96,15 +117,28 @@ class TensorIndex:
             self._file_of |= dict.fromkeys(header.entries, file)
         self._unopened = [file for file in self._unopened if file not in files]
 
-    def _find(self, name: str) -> TensorLocation | None:
+    def _adds_mtp_head(self, header: Header) -> bool:
+        head = [name for name in header.entries if begins_with(name, MTP)]
+        return bool(head) and self._file_of.keys().isdisjoint(head)
+
+    def _stored_name(self, name: str) -> str | None:
         if self._unopened and name not in self._file_of:
             self._open([self._index[name]] if self._index.get(name) in self._unopened else [])
             self._open([] if name in self._file_of else self._unopened)
-        if not (file := self._file_of.get(name)):
+        if name in self._file_of:
+            return name
+        bare = unwrapped(name)
+        return next((each for wrapper in self._wrappers if (each := wrapper + bare) in self._file_of), None)
+
+    def __contains__(self, name: object) -> bool:
+        return bool(self._stored_name(str(name)))
+
+    def _find(self, name: str) -> TensorLocation | None:
+        if not (stored := self._stored_name(name)):
             return None
-        size, entries = self._headers[file]
-        dtype, shape, start, _ = entries[name]
-        return TensorLocation(name, file, size + start, dtype, shape)
+        size, entries = self._headers[file := self._file_of[stored]]
+        dtype, shape, start, _ = entries[stored]
+        return TensorLocation(stored, file, size + start, dtype, shape)
 
     def _expect(
         self, place: TensorLocation, dtypes: Collection[str], *shapes: tuple[int, ...]
@@ -114,45 +148,68 @@ class TensorIndex:
         where = f"{place.name} in {self.name}/{place.file}"
         if place.dtype in dtypes:
             raise ColiError(f"{where} has shape {list(place.shape)}, not {list(shapes[0])}. {_SAME_MODEL}")
-        raise ColiError(
-            f"{where} is stored as {place.dtype}, which coli doesn't decode for this tensor. {_OTHER_RELEASE}"
+        raise self._undecoded(place)
+
+    def _undecoded(self, place: TensorLocation) -> ColiError:
+        return ColiError(
+            f"{place.name} in {self.name}/{place.file} is stored as {place.dtype}, which coli doesn't decode "
+            f"for this tensor. {OTHER_RELEASE}"
         )
 
     def _lacking(self, codes: TensorLocation, scales: str) -> ColiError:
         return ColiError(
             f"{codes.name} in {self.name}/{codes.file} is stored as {codes.dtype}, but its scales, "
-            f"{scales}, are missing. {_OTHER_RELEASE}"
+            f"{scales}, are missing. {OTHER_RELEASE}"
         )
+
+    def _codes(self, tensor: TensorSpec) -> tuple[TensorSpec, TensorLocation]:
+        """With the tensor as it is held here."""
+        if codes := self._find(tensor.name) or self._find(f"{tensor.name}_packed"):
+            return tensor, codes
+        for stack in stacks_for(tensor):
+            if codes := self._find(stack.name) or self._find(f"{stack.name}_packed"):
+                return stack.part(tensor, max([stack.expert + 1, *codes.shape[:1]])), codes
+        raise ColiError(f"{self.name} lacks the tensor {tensor.name}. {_SAME_MODEL}")
 
     def _tensor(self, tensor: TensorSpec) -> HfTensor:
         """Its stored names and types tell what it is."""
-        name, shape = tensor.name, tensor.shape
-        if not (codes := self._find(name) or self._find(f"{name}_packed")):
-            raise ColiError(f"{self.name} lacks the tensor {name}. {_SAME_MODEL}")
+        tensor, codes = self._codes(tensor)
+        name = codes.name.removesuffix("_packed")
         possible = schemes_for(codes.dtype, codes.name == name, self._vendor)
         if not possible or tensor.role is Role.VECTOR:
             plain = INTEGERS | FLOATS if tensor.published in INTEGERS else FLOATS
-            return HfTensor(tensor, self._expect(codes, plain if codes.name == name else (), shape))
+            return HfTensor(tensor, self._expect(codes, plain if codes.name == name else (), tensor.shape))
+        other_type = None
         for scheme in possible:
             if scales := self._find(tensor_name(scheme.scales, name)):
-                return self._scaled(tensor, scheme, codes, scales)
+                if scales.dtype in scheme.scale_types:
+                    return self._scaled(tensor, scheme, codes, scales)
+                other_type = scales
+        if other_type:
+            raise self._undecoded(other_type)
         raise self._lacking(codes, tensor_name(possible[0].scales, name))
 
     def _scaled(
         self, tensor: TensorSpec, scheme: QuantScheme, codes: TensorLocation, scales: TensorLocation
     ) -> HfTensor:
         stack, (rows, columns), factor = tensor.shape[:-2], tensor.shape[-2:], None
-        is_fp8 = scheme.kind == FP8
-        height, width = block = self._block if is_fp8 else (1, KEPT[scheme.kind].group)
-        readable = not stack or (tensor.role is Role.EXPERT and not is_fp8)  # one matrix of a stack at a time
-        readable &= is_fp8 or not tensor.transposed  # FP4's scales run along the rows
-        self._expect(codes, [codes.dtype] * readable, (*stack, rows, columns if is_fp8 else -(-columns // 2)))
-        self._expect(scales, scheme.scale_types, (*stack, -(-rows // height), -(-columns // width)))
+        is_fp8, in_one_matrix = scheme.kind == FP8, tensor.rows[0] // rows == tensor.rows[-1] // rows
+        if not in_one_matrix or (tensor.transposed and not is_fp8):  # FP4's scales run along the rows
+            raise self._undecoded(codes)
+        self._expect(codes, [codes.dtype], (*stack, rows, columns if is_fp8 else -(-columns // 2)))
+        if is_fp8:
+            blocks = ((1, 32),) if scheme is MXFP8 else (self._block, ROWS, WHOLE)
+        else:
+            blocks = ((1, KEPT[scheme.kind].group),)
+        by_shape = _blocks_by_shape(blocks, tensor.shape)
+        block = by_shape[self._expect(scales, scheme.scale_types, *by_shape).shape]
+        scales = scales._replace(shape=(*stack, *blocks_in(block, rows, columns)))
         if scheme.factor:
-            if not (factor := self._find(name := tensor_name(scheme.factor, tensor.name))):
+            name = tensor_name(scheme.factor, codes.name.removesuffix("_packed"))
+            if not (factor := self._find(name)):
                 raise self._lacking(codes, name)
-            self._expect(factor, ["F32"], stack, (math.prod(stack),))
-        return HfTensor(tensor, codes, scheme, scales, factor, block)
+            self._expect(factor, ["F32"], stack, (math.prod(stack),), (*stack, 1))
+        return HfTensor(tensor, codes, scheme, scales, factor, (block[0] or rows, block[1] or columns))
 
     def published(self, tensor: TensorSpec) -> str:
         """Its stored type, or MXFP4 or NVFP4."""
@@ -160,9 +217,12 @@ class TensorIndex:
 
     def check(self, spec: WeightSpec) -> WeightSpec:
         """Refuse weights that aren't the config's. Returns the weight spec of those that are here."""
+        _ = self._block  # the config's reason comes before any tensor's
         self._open(self._unopened)
+        if any(".switch_mlp." in name for name in self._file_of):
+            raise ColiError(f"{self.name} was converted for MLX, which changes the weights. {OTHER_RELEASE}")
         self._vendor = spec.vendor
-        spec, unknown = spec.held_in(self._file_of), set(self._file_of)
+        spec, unknown = spec.held_in(self), set(self._file_of)
 
         def account_for(tensor: TensorSpec) -> str | None:
             unknown.difference_update((held := self._tensor(tensor)).names)
@@ -172,21 +232,29 @@ class TensorIndex:
         experts = (expert for layer in spec.all_layers for expert in layer.experts)
         biases = (matrix.bias for expert in experts for matrix in expert if matrix.bias)
         shards = (shard for table in spec.tables.values() for shard in table.shards)
-        unknown.difference_update(*(table.constants for table in spec.tables.values()))
+        unknown -= {self._stored_name(name) for table in spec.tables.values() for name in table.constants}
         for tensor in (*spec.dense_tensors(), *draft, *biases, *shards):
             account_for(tensor)
         for layer in spec.all_layers:
+            self._require_stacks_of(layer.experts)
             kinds = {account_for(tensor): tensor.name for expert in layer.experts for tensor in expert}
             if len(kinds) > 1:  # they would need different inputs
                 raise ColiError(
                     f"In {self.name}, {' and '.join(kinds.values())} are experts of one layer, but their "
                     "types differ. Use the model's original release."
                 )
-        if extra := [n for n in unknown if not (n.endswith(_HARMLESS) or n.startswith(spec.unused))]:
+        if extra := [n for n in unknown if not (n.endswith(_HARMLESS) or begins_with(n, spec.unused))]:
             raise ColiError(
                 f"{self.name} has a tensor that its config doesn't account for: {min(extra)}. {_SAME_MODEL}"
             )
         return spec
+
+    def _require_stacks_of(self, experts: list[Expert]) -> None:
+        """A matrix doesn't know how many there should be."""
+        for matrix in experts[0] if experts else ():
+            tensor, codes = self._codes(matrix)
+            if tensor is not matrix:
+                self._expect(codes, [codes.dtype], (len(experts), *codes.shape[1:]))
 
     def layout(self, spec: WeightSpec, experts: str | None, dense: str | None, in_place: bool) -> Layout:
         """Of its container, once it has been checked against the config's weight spec."""

@@ -49,6 +49,8 @@ _KERNEL_BYTES, _BYTES_PER_TOKEN, _BYTES_PER_EXPERT = 30_000_000, 600, 2_000
 @dataclass(frozen=True)
 class Forecast:
     name: str
+    parameters: int
+    active_parameters: int  # those that a token passes through, and the embedding
     precision: Precision
     threads: int
     plan: Plan
@@ -78,6 +80,8 @@ class Forecast:
         }
         return {
             "model": self.name,
+            "parameters": self.parameters,
+            "active_parameters": self.active_parameters,
             "experts": self.precision.experts and self.precision.experts.name,
             "dense": self.precision.dense.name,
             "threads": self.threads,
@@ -152,6 +156,8 @@ def make_forecast(
         scaling = [cluster.forecast([*cluster.alike(1), *facts], wiring)]
     forecast = Forecast(
         name=settings.model,
+        parameters=layout.spec.parameters(),
+        active_parameters=layout.spec.parameters(info.family.config.num_experts_per_tok),
         precision=layout.precision,
         threads=threads,
         plan=plan,

@@ -11,9 +11,9 @@ from coli.checkpoint.colibri.container import Colibri, ColibriFiles, is_colibri
 from coli.checkpoint.container.container import read_manifest
 from coli.checkpoint.container.in_place import open_container
 from coli.checkpoint.hf.checkpoint import Checkpoint
-from coli.checkpoint.hf.quant_schemes import described, with_quantization
+from coli.checkpoint.hf.quant_config import QuantConfig, with_quantization
 from coli.checkpoint.layout import MANIFEST, Layout
-from coli.checkpoint.precision import Precision, encodings_named
+from coli.checkpoint.precision import KEPT, Precision, encodings_named
 from coli.checkpoint.safetensors import ITEM_BYTES
 from coli.checkpoint.store import Store
 from coli.checkpoint.weight_spec import TensorSpec
@@ -80,7 +80,7 @@ class ModelInfo:
                     layout,
                     shards=shards if layout.elsewhere and all(map(Path.exists, shards)) else (),
                 )
-        published = described(with_quantization(config, folder))
+        published = QuantConfig(with_quantization(config, folder)).kind
         layout = Layout(spec, Precision.choose(spec, experts, dense, published), in_place=as_it_runs)
         return cls(
             family, layout, download_bytes=_published_bytes(layout, published) if layout.elsewhere else 0
@@ -125,7 +125,12 @@ class ModelInfo:
 
 def _published_bytes(layout: Layout, published: Callable[[TensorSpec], str]) -> int:
     """But for the headers, and FP8's few scales."""
+
+    def size(tensor: TensorSpec) -> int:
+        weights, kind = math.prod(tensor.shape), published(tensor)
+        return weights // 2 + weights // KEPT[kind].group if kind in KEPT else weights * ITEM_BYTES[kind]
+
     parts = (part for records in layout.files.values() for record in records for part in record.parts)
     whole = {part.tensor.name: part.tensor for part in parts}.values()
-    converted = sum(math.prod(tensor.shape) * ITEM_BYTES.get(published(tensor), 1) for tensor in whole)
+    converted = sum(size(tensor) for tensor in whole)
     return converted + sum(record.parts[-1].stop for record in layout.elsewhere)

@@ -11,7 +11,7 @@ import xxhash
 
 from coli.checkpoint.conversion import Conversion
 from coli.checkpoint.hf.folder import INDEX
-from coli.checkpoint.hf.quant_schemes import described, with_quantization
+from coli.checkpoint.hf.quant_config import QuantConfig, with_quantization
 from coli.checkpoint.layout import Layout
 from coli.checkpoint.precision import Precision, require_an_effect
 from coli.checkpoint.sidecars import CONFIG, QUANTIZATION_CONFIG
@@ -80,7 +80,7 @@ def synth(
 
     if layout == "container":
         # From the original's weight spec, so that a slice is like the whole.
-        precision = Precision.choose(original.family.spec, experts, dense, described(release))
+        precision = Precision.choose(original.family.spec, experts, dense, QuantConfig(release).kind)
         precision = precision if spec.tables else replace(precision, table=None)
         records = layout_within(spec, precision, disk, small)
         written = _write_container(folder, records, recipe, revision, small, progress)

@@ -11,34 +11,34 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from coli.checkpoint.hf.quant_schemes import QuantScheme, described, quantization_of, scheme_of, tensor_name
+from coli.checkpoint.hf.quant_config import Quant, QuantConfig
+from coli.checkpoint.hf.quant_schemes import Block, QuantScheme, scale_shapes, scheme_of, tensor_name
 from coli.checkpoint.hf.table_index import shared_scale
+from coli.checkpoint.hf.variants import stacked
 from coli.checkpoint.precision import KEPT
 from coli.checkpoint.weight_spec import FP8, Role, TableSpec, TensorSpec, Vendor, WeightSpec
-from coli.compute.encodings import E8M0
 from coli.tools.synthetic.noise import byte_scales, random_pieces, uneven
 from coli.tools.synthetic.recipe import Recipe
 from coli.tools.synthetic.shards import ShardTensor, SyntheticShard, sharded
-from coli.utils.errors import ColiError
 
-BLOCK = 128
 _FP8_DEVIATION = 150.0  # the largest of 256 normal quantiles is then the type's largest value, 448
 _TYPES = {"F32": np.float32, "BF16": ml_dtypes.bfloat16, "I64": np.int64}
 
 
 def published_shards(spec: WeightSpec, recipe: Recipe, config: dict[str, Any]) -> dict[str, SyntheticShard]:
     """No bytes are made until a shard is written. `config` may include the keys of hf_quant_config.json."""
-    if quantization_of(config).get("weight_block_size", [BLOCK] * 2) != [BLOCK] * 2:
-        raise ColiError(
-            f"config.json has a weight_block_size other than [{BLOCK}, {BLOCK}], which coli doesn't write. "
-            "Remove its quantization_config to get BF16."
-        )
-    published = described(config)
-    tensors = [tensor for tensor in whole_tensors(spec) if tensor.role is not Role.TABLE]
-    groups = [_stored(tensor, published(tensor), spec.vendor, recipe) for tensor in tensors]
+    quants, tensors = QuantConfig(config), (t for t in whole_tensors(spec) if t.role is not Role.TABLE)
+    groups = {t.name: _stored(t, quants.quant(t), spec.vendor, recipe) for t in tensors}
+    for layer in spec.all_layers:
+        if spec.stacks and layer.experts and quants.kind(layer.experts[0].up) == "BF16":
+            for stack, matrices in stacked(layer.experts):
+                parts = [part for matrix in matrices for part in groups[matrix.name]]
+                groups |= {matrix.name: [] for matrix in matrices}
+                groups[matrices[0].name] = [_joined(stack, parts)]
     for table in spec.tables.values():
-        groups += ([tensor] for tensor in _table(table, published(table.shards[0]), recipe))
-    shards = sharded(groups)
+        kind = "BF16" if quants.kind(table.shards[0]) == "BF16" else FP8
+        groups |= {tensor.name: [tensor] for tensor in _table(table, kind, recipe)}
+    shards = sharded([group for group in groups.values() if group])
     return {f"model-{n:05}-of-{len(shards):05}.safetensors": shard for n, shard in enumerate(shards, 1)}
 
 
@@ -55,12 +55,16 @@ def index_of(shards: dict[str, SyntheticShard]) -> bytes:
     return json.dumps(index, indent=2, sort_keys=True).encode() + b"\n"
 
 
-def _stored(tensor: TensorSpec, kind: str, vendor: Vendor, recipe: Recipe) -> list[ShardTensor]:
-    name, shape = tensor.name, tensor.shape
+def _joined(stack: TensorSpec, parts: list[ShardTensor]) -> ShardTensor:
+    return ShardTensor(stack.name, "BF16", stack.shape, lambda: (p for part in parts for p in part.pieces()))
+
+
+def _stored(tensor: TensorSpec, quant: Quant, vendor: Vendor, recipe: Recipe) -> list[ShardTensor]:
+    name, shape, kind = tensor.name, tensor.shape, quant.kind
     if kind in KEPT:
-        return _in_fp4(tensor, scheme_of(kind, vendor), recipe)
+        return _in_fp4(tensor, quant.scheme or scheme_of(kind, vendor), recipe)
     if kind == FP8:
-        return _in_fp8(tensor, scheme_of(kind, vendor), recipe)
+        return _in_fp8(tensor, quant.scheme or scheme_of(kind, vendor), quant.block, recipe)
     if recipe.shaped(tensor):
         return [
             ShardTensor(name, kind, shape, lambda: [recipe.values(tensor).astype(_TYPES[kind]).tobytes()])
@@ -83,21 +87,25 @@ def _table(table: TableSpec, kind: str, recipe: Recipe) -> Iterator[ShardTensor]
         yield ShardTensor(shard.name, kind, shard.shape, pieces)
 
 
-def _in_fp8(tensor: TensorSpec, scheme: QuantScheme, recipe: Recipe) -> list[ShardTensor]:
-    blocks, dtype = tuple(-(-length // BLOCK) for length in tensor.shape), scheme.scale_types[0]
-    scale = recipe.deviation(tensor) / _FP8_DEVIATION
-    exponent = math.ceil(math.log2(scale))
-    deviation = _FP8_DEVIATION * (scale / 2.0**exponent if dtype == E8M0 else 1)
+def _in_fp8(tensor: TensorSpec, scheme: QuantScheme, block: Block, recipe: Recipe) -> list[ShardTensor]:
+    *stack, rows, columns = tensor.shape
+    shapes = scale_shapes(block, rows, columns)
+    # compressed-tensors keeps the dimensions that ModelOpt drops.
+    blocks = *stack, *shapes[scheme.vendor is Vendor.COMPRESSED_TENSORS and not all(block)]
+    dtype, scale = scheme.scale_types[0], recipe.deviation(tensor) / _FP8_DEVIATION
+    exponent, in_exponents = math.ceil(math.log2(scale)), dtype not in _TYPES
+    deviation = _FP8_DEVIATION * (scale / 2.0**exponent if in_exponents else 1)
 
     def scales() -> Iterator[bytes]:
-        if dtype == E8M0:
+        if in_exponents:
             yield bytes([127 + exponent]) * math.prod(blocks)
         else:
-            yield uneven(scale, recipe.random(tensor), math.prod(blocks)).tobytes()
+            yield uneven(scale, recipe.random(tensor), math.prod(blocks)).astype(_TYPES[dtype]).tobytes()
 
     return [
         ShardTensor(tensor.name, FP8, tensor.shape, lambda: _fp8(tensor, recipe, deviation)),
         ShardTensor(tensor_name(scheme.scales, tensor.name), dtype, blocks, scales),
+        *(_unneeded(tensor, *companion) for companion in scheme.unneeded),
     ]
 
 
@@ -115,22 +123,27 @@ def _in_fp4(tensor: TensorSpec, scheme: QuantScheme, recipe: Recipe) -> list[Sha
 
     def factors() -> Iterator[bytes]:
         factor = byte_scales(encoding, recipe.deviation(tensor))[1]
-        yield uneven(factor, recipe.random(tensor), math.prod(rows[:-1])).tobytes()
+        values = uneven(factor, recipe.random(tensor), math.prod(rows[:-1]))
+        yield (1 / values if scheme.divides else values).tobytes()
 
-    def unneeded(pattern: str, dtype: str, shape: tuple[int, ...]) -> ShardTensor:
-        content = np.full(shape, tensor.shape if dtype == "I64" else 1, _TYPES[dtype])
-        return ShardTensor(tensor_name(pattern, name), dtype, shape, lambda: [content.tobytes()])
-
+    factor_shape = tuple(rows[:-1]) or (1,) * scheme.divides
     return [
         ShardTensor(tensor_name(scheme.codes, name), scheme.code_type, code_shape, codes),
         ShardTensor(tensor_name(scheme.scales, name), scheme.scale_types[0], scale_shape, scales),
         *(
-            [ShardTensor(tensor_name(scheme.factor, name), "F32", tuple(rows[:-1]), factors)]
+            [ShardTensor(tensor_name(scheme.factor, name), "F32", factor_shape, factors)]
             if scheme.factor
             else []
         ),
-        *(unneeded(*companion) for companion in scheme.unneeded),
+        *(_unneeded(tensor, *companion) for companion in scheme.unneeded),
     ]
+
+
+def _unneeded(tensor: TensorSpec, pattern: str, dtype: str, shape: tuple[int, ...]) -> ShardTensor:
+    def pieces() -> Iterator[bytes]:
+        yield np.full(shape, tensor.shape if dtype == "I64" else 1, _TYPES[dtype]).tobytes()
+
+    return ShardTensor(tensor_name(pattern, tensor.name), dtype, shape, pieces)
 
 
 @cache
