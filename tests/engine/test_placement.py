@@ -18,6 +18,7 @@ from coli.compute.cpu import matmul
 from coli.compute.cpu.thread_pool import thread_pool
 from coli.engine.runner import ForwardPass
 from coli.engine.speculation.ngrams import NGrams
+from coli.memory.plan import round_robin
 from coli.memory.reader import Reader
 from coli.models.base import FORWARD
 from coli.models.batch import Sequence
@@ -112,7 +113,9 @@ def with_room_for(slots, folder, **settings):
     with coli.load(folder) as engine:
         plan = engine.plan
     if plan.experts:
-        engine = coli.load(folder, expert_cache=slots * plan.expert_cache_bytes // plan.experts, **settings)
+        sizes = [plan.needs.experts[layer][1] for layer in round_robin(plan.needs.cacheable)]
+        # By default a small cache leaves out the MTP head, whose experts may be larger than the others.
+        engine = coli.load(folder, expert_cache=sum(sizes[:slots]), draft=2, **settings)
         assert sum(engine.plan.quotas) == slots
     else:
         engine, order = coli.load(folder, **settings), plan.needs.streaming_order

@@ -22,7 +22,7 @@ class Role(Enum):
     VECTOR = auto()  # float32, not tiled
     ROUTER = auto()
     DENSE = auto()
-    FRAGILE = auto()  # embedding, head, indexer and MTP head, which stay at 8 bits or more
+    FRAGILE = auto()  # embedding, head, indexer, stream mixers and MTP head, which stay at 8 bits or more
     EXPERT = auto()
     TABLE = auto()  # a shard of one: rows, not tiles
 

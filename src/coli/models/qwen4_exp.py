@@ -150,6 +150,7 @@ class Qwen4Exp(Qwen35[Qwen4ExpConfig]):
 
     # The MTP head takes the streams before the final mixer, which no forward pass returns. So they stay in
     # the recurrent state, and position t takes its own token and the streams of t - 1. None attends to 0.
+    # That is one position later than in vLLM, which changes only where the indexer's blocks begin.
 
     def join_streams(self, w: Layer, x: Tensor) -> Tensor:
         embedded = w.join_embedding(self.norm(self.embedded(w.graph), w.embedding_norm))
