@@ -36,6 +36,7 @@ class Needs:
     grammars: int = 0  # the least that they take, from the first on
     ubatch_row: int = 0  # more activations, for each row of a micro-batch
     ubatch_rows: int = 0  # the most that one has
+    stretched: bool = False  # the user has raised `longest`, and so wants all of it
 
     @classmethod
     def of(cls, layout: Layout, tapes: Collection[Tape], runtime: int, drafts: bool = False) -> "Needs":

@@ -223,12 +223,7 @@ class Plan:
 
 
 def make_plan(
-    needs: Needs,
-    budget: int,
-    expert_cache: int | None = None,
-    ctx: int | None = None,
-    slots: int = 1,
-    default_ctx: int = DEFAULT_CTX,
+    needs: Needs, budget: int, expert_cache: int | None = None, ctx: int | None = None, slots: int = 1
 ) -> Plan:
     """Give everything its least, or what the user fixed; then grow staging, prefill chunk and context."""
     if ctx and ctx > needs.longest:
@@ -258,7 +253,7 @@ def make_plan(
         raise BudgetTooSmall(budget, budget - spare(), fixed)
     if needs.slot:
         staging += min(MOST_STAGING - staging, share(_STAGING_SHARE, needs.slot))
-    longest = ctx or min(default_ctx, needs.longest)
+    longest = ctx or (needs.longest if needs.stretched else min(DEFAULT_CTX, needs.longest))
     room = spare() - yielding  # for experts
     streamed = room < 0 or (room if expert_cache is None else cache) < everything
     wanted_rows = min(slots * longest, STREAMED_CHUNK if streamed else CACHED_CHUNK)

@@ -13,7 +13,7 @@ from coli.compute.gpu import Device
 from coli.compute.gpu.selection import GpuSearch
 from coli.compute.gpu.selftest import check_device
 from coli.memory.needs import REQUEST_BYTES, Needs
-from coli.memory.plan import DEFAULT_CTX, STREAMED_CHUNK, BudgetTooSmall, Plan, make_plan
+from coli.memory.plan import STREAMED_CHUNK, BudgetTooSmall, Plan, make_plan
 from coli.memory.tables import SCRATCH_BYTES
 from coli.memory.vram.packing import plan_vram
 from coli.memory.vram.plan import VramPlan
@@ -162,8 +162,8 @@ def plan_for(needs: Needs, budget: int, settings: Settings, grown: int = 0) -> P
     """`grown` is what the kernels, the tokenizer and the model's tables have added to the process."""
     saving = 2 * needs.page + _SAVING_BYTES if settings.save_state and not needs.experts_only else 0
     needs = replace(needs, runtime=needs.runtime + INTERPRETER_BYTES + REQUEST_BYTES + saving + grown)
-    default_ctx = needs.longest if settings.yarn else DEFAULT_CTX  # YaRN serves no other purpose
-    return make_plan(needs, budget, settings.expert_cache, settings.ctx, settings.slots or 1, default_ctx)
+    needs = replace(needs, stretched=bool(settings.yarn))
+    return make_plan(needs, budget, settings.expert_cache, settings.ctx, settings.slots or 1)
 
 
 def _draft_experts_agree(layout: Layout) -> bool:
