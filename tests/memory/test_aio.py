@@ -1,7 +1,6 @@
 """Small reads that are under way together, against the file's bytes."""
 
 import multiprocessing
-import os
 import sys
 
 import numpy as np
@@ -58,15 +57,9 @@ def test_the_queue_is_deep_also_after_a_refusal_and_a_fork(path):
 
 
 @only_linux
-def test_an_interrupted_batch_leaves_nothing_for_the_next(path, monkeypatch):
-    def interrupted(number, *words, call=aio._call):
-        if number == aio._CALLS.io_getevents:
-            raise KeyboardInterrupt
-        return call(number, *words)
-
-    file = os.open(path, os.O_RDONLY)
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(aio, "_call", interrupted)
-        together(file, 50)
-    assert together(file, 3) == 3
-    os.close(file)
+def test_a_batch_that_cannot_be_awaited_leaves_nothing_for_the_next(path, monkeypatch):
+    with path.open("rb") as file:
+        with monkeypatch.context() as patch:
+            patch.setattr(aio, "_CALLS", aio._CALLS._replace(io_getevents=-1))
+            assert together(file.fileno(), 50) == 0
+        assert together(file.fileno(), 3) == 3

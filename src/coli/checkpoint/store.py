@@ -12,12 +12,17 @@ from coli.compute.cpu.jit import Bytes, IntRows, Ints
 from coli.utils.files import Stamp
 
 
-class Disk(Protocol):
+class BufferedDisk(Protocol):
+    def borrow(self, extent: "Extent") -> Bytes:
+        """The bytes of any extent. They last until this thread borrows again."""
+
+
+class Disk(BufferedDisk, Protocol):
     def read(self, extent: "Extent", buffer: Bytes) -> None:
         """Read an aligned extent into the start of an aligned buffer."""
 
-    def borrow(self, extent: "Extent") -> Bytes:
-        """The bytes of any extent. They last until this thread borrows again."""
+    def borrow_each(self, path: Path, starts: Ints, sizes: Ints, room: int) -> Bytes:
+        """From several aligned starts, in order and at once: a row of `room` bytes for each."""
 
 
 class Stored(Protocol):

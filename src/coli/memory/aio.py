@@ -4,7 +4,6 @@ Unlike io_uring they are allowed in containers. C has no functions for them, and
 """
 
 import ctypes
-import errno
 import os
 import platform
 import sys
@@ -13,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from coli.compute.cpu import aio
+from coli.compute.cpu.aio import DEPTH
 from coli.compute.cpu.jit import Bytes, Ints
-
-DEPTH = 128
 
 
 class _Numbers(NamedTuple):
@@ -27,9 +26,6 @@ class _Numbers(NamedTuple):
 
 _BY_MACHINE = {"x86_64": _Numbers(206, 207, 209, 208), "aarch64": _Numbers(0, 1, 2, 4)}
 _CALLS = _BY_MACHINE.get(platform.machine()) if sys.platform == "linux" and sys.maxsize > 2**32 else None
-# The words of an iocb and of an io_event. Those that stay 0 ask for a plain read.
-_REQUEST_WORDS, _TAG, _FILE, _BUFFER, _SIZE, _START = 8, 0, 2, 3, 4, 5
-_EVENT_WORDS, _RESULT = 4, 2
 
 _idle: list[int] = []  # contexts, which are kept since destroying one takes milliseconds
 if _CALLS:
@@ -38,14 +34,18 @@ if _CALLS:
 
 @cache
 def _libc() -> Any:
-    return ctypes.CDLL(None, use_errno=True)
+    return ctypes.CDLL(None)
 
 
-def _call(*words: int) -> int:
-    """A system call's result, or -1."""
-    while (result := _libc().syscall(*map(ctypes.c_long, words))) < 0 and ctypes.get_errno() == errno.EINTR:
-        pass
-    return int(result)
+@cache
+def _for_kernel(calls: _Numbers) -> Ints:
+    names = "syscall", "__errno_location"
+    addresses = (ctypes.cast(_libc()[name], ctypes.c_void_p).value for name in names)
+    return np.array([*addresses, calls.io_submit, calls.io_getevents])
+
+
+def load_kernel() -> None:
+    _ = _CALLS and aio.read_together.run
 
 
 def _take_context(calls: _Numbers) -> int:
@@ -53,7 +53,7 @@ def _take_context(calls: _Numbers) -> int:
         return _idle.pop()
     except IndexError:
         context = ctypes.c_long(0)  # which it stays if the system refuses
-        _call(calls.io_setup, DEPTH, ctypes.addressof(context))
+        _libc().syscall(ctypes.c_long(calls.io_setup), ctypes.c_long(DEPTH), ctypes.byref(context))
         return context.value
 
 
@@ -64,25 +64,9 @@ def read_together(file: int, buffers: Bytes, starts: Ints, sizes: Ints) -> int:
     """
     if not (_CALLS and (context := _take_context(_CALLS))):
         return 0
-    count = min(len(starts), DEPTH)
-    requests, events = np.zeros((count, _REQUEST_WORDS), np.int64), np.zeros((count, _EVENT_WORDS), np.int64)
-    requests[:, _TAG] = numbers = np.arange(count)
-    requests[:, _FILE], requests[:, _BUFFER] = file << 32, buffers.ctypes.data + numbers * buffers.strides[0]
-    requests[:, _SIZE], requests[:, _START] = sizes[:count], starts[:count]
-    pointers, ended = requests.ctypes.data + numbers * requests.strides[0], 0
-    begun = count
-    try:
-        begun = max(0, _call(_CALLS.io_submit, context, count, pointers.ctypes.data))
-        while ended < begun:
-            left = begun - ended
-            if (more := _call(_CALLS.io_getevents, context, left, left, events[ended:].ctypes.data, 0)) < 0:
-                return 0
-            ended += more
-    finally:
-        if ended == begun:
-            _idle.append(context)
-        else:  # this waits until none can write to its buffer
-            _call(_CALLS.io_destroy, context)
-    whole, tags = np.zeros(count + 1, bool), events[:ended, _TAG]
-    whole[tags] = events[:ended, _RESULT] == sizes[tags]
-    return int(whole.argmin())
+    if (whole := aio.read_together.run(_for_kernel(_CALLS), context, file, buffers, starts, sizes)) < 0:
+        # This waits until none can write to its buffer.
+        _libc().syscall(ctypes.c_long(_CALLS.io_destroy), ctypes.c_long(context))
+        return 0
+    _idle.append(context)
+    return whole

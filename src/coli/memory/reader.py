@@ -64,6 +64,15 @@ class Reader:
             self._read(wider, buffer, None)
         return buffer[skipped : wider.size]
 
+    def borrow_each(self, path: Path, starts: Ints, sizes: Ints, room: int) -> Bytes:
+        buffers, done = self.scratch(len(starts) * room).reshape(-1, room), 0
+        if not self._mirrored:  # which give each read to a drive of its own
+            with suppress(OSError):
+                done = self._files.read_each(self._place(Extent(path, 0, 0)), buffers, starts, sizes)
+        for n in range(done, len(starts)):
+            self._read(Extent(path, int(starts[n]), size := int(sizes[n])), buffers[n, : aligned(size)], None)
+        return buffers
+
     def scratch(self, size: int) -> Bytes:
         """An aligned buffer, which lasts until this thread borrows or asks again."""
         if len(getattr(self._scratch, "buffer", ())) < size:

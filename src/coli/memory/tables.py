@@ -13,9 +13,9 @@ import numpy as np
 from coli.checkpoint.layout import ALIGNMENT, Layout, aligned
 from coli.checkpoint.store import StoredTable
 from coli.checkpoint.table_blocks import RowBlocks, is_intact
+from coli.compute.cpu.aio import DEPTH
 from coli.compute.cpu.jit import Bytes, IntRows, Rows
 from coli.compute.quant.ggml import dequantize
-from coli.memory.aio import DEPTH
 from coli.memory.arena import HUGE_PAGE
 from coli.memory.reader import Reader
 from coli.memory.reads import Priority, ReadQueue

@@ -23,7 +23,6 @@ from coli.checkpoint.gguf.files import Gguf
 from coli.checkpoint.weight_spec import Role
 from coli.engine.loader.gguf import open_gguf
 from coli.memory.arena import allocate
-from coli.memory.direct import UncachedFile
 from coli.memory.mirrors import opening as mirror_opening
 from coli.memory.reader import Reader
 from coli.memory.weights import tensor_of
@@ -99,15 +98,28 @@ def test_nvfp4s_factors_go_with_their_experts(tmp_path, monkeypatch):
         assert np.array_equal(found["up"], theirs["blk.0.ffn_up_exps.weight"][number])
 
 
-def test_an_expert_is_three_reads_of_little_more_than_its_bytes(split, monkeypatch):
-    store, sizes, read = open_gguf(split)[1], [], UncachedFile.read_into
-    monkeypatch.setattr(UncachedFile, "read_into", lambda *all: sizes.append(len(all[1])) or read(*all))
-    matrices(store, record := store.layout.experts[2][5])
-    assert len(sizes) == 3 and 0 <= sum(sizes) - store.stored(record).disk_bytes < 3 * 2 * 4096
+@pytest.mark.parametrize("queued", [True, False])
+def test_an_expert_is_little_more_than_its_bytes_in_one_job_if_it_can_be(split, monkeypatch, queued):
+    if not queued:
+        monkeypatch.setattr("coli.memory.aio._CALLS", None)
+    store = open_gguf(split)[1]
+    monkeypatch.setattr("coli.checkpoint.gguf.small_experts.MOST_BYTES", 0)
+    by_matrix, jobs = open_gguf(split)[1], set()
+    for record in (record for layer in store.layout.experts for record in layer):
+        stored, buffers = (store.stored(record), by_matrix.stored(record)), []
+        for each in stored:
+            with closing(Reader("")) as reader:
+                each.fill(reader, buffer := allocate(record.size))
+                assert 0 <= reader.bytes_read - each.disk_bytes < 3 * 2 * 4096
+            buffers.append(buffer)
+        assert np.array_equal(*buffers) and sorted(stored[0].extents) == sorted(stored[1].extents)
+        jobs.add((len({extent.path for extent in stored[0].extents}), *(len(each.pieces) for each in stored)))
+    assert jobs == {(1, 1, 3), (2, 3, 3)}
 
 
 def test_a_large_matrix_passes_through_the_scratch_that_is_counted(tmp_path, monkeypatch):
     monkeypatch.setattr(gguf_store, "BAND_BYTES", 50_000)
+    monkeypatch.setattr("coli.checkpoint.gguf.small_experts.MOST_BYTES", 50_000)
     store = open_gguf(gguf_files.write(tmp_path / "a.gguf", ["Q8_0"], layers=1, vocabulary=8000))[1]
     matrices(store, store.layout.dense[0])  # which loads the kernel
     buffer = allocate(store.layout.outer.size)

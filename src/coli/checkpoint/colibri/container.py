@@ -200,8 +200,5 @@ class _Buffered:
     def __init__(self) -> None:
         self._shard = cache(LocalShard)
 
-    def read(self, extent: Extent, buffer: Bytes) -> None:
-        buffer[: extent.size] = self.borrow(extent)
-
     def borrow(self, extent: Extent) -> Bytes:
         return self._shard(extent.path).read(extent.start, extent.start + extent.size)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from coli.checkpoint.layout import Part
-from coli.checkpoint.store import Disk, Extent
+from coli.checkpoint.store import BufferedDisk, Extent
 from coli.checkpoint.weight_spec import Role, TensorSpec
 from coli.compute.cpu.jit import Bytes, Rows
 from coli.compute.encodings import F32, TILE, Encoding
@@ -67,7 +67,7 @@ class Packed:
     def disk_bytes(self) -> int:
         return self.codes.size + (self.scales.size if self.scales else 0)
 
-    def pieces(self, disk: Disk, part: Part, out: Bytes | None = None) -> Iterator[Bytes]:
+    def pieces(self, disk: BufferedDisk, part: Part, out: Bytes | None = None) -> Iterator[Bytes]:
         """The part's bytes, a band of rows at a time. With `out`, they are written there."""
         rows, heads = part.tensor.rows, part.tensor.heads
         unit = len(rows) // heads.count if heads else TILE
@@ -81,13 +81,13 @@ class Packed:
                     out = out[len(piece) :]
                 yield piece
 
-    def tiles(self, disk: Disk, part: Part, rows: range, out: Bytes | None = None) -> Bytes:
+    def tiles(self, disk: BufferedDisk, part: Part, rows: range, out: Bytes | None = None) -> Bytes:
         codes, scales = self._read(disk, rows)
         if scales is not None:
             return retile(codes, scales, part.tensor.shape[-1], part.encoding, out)
         return quantize(codes.copy().view(np.float32), F32) if part.tiled else codes.reshape(-1)
 
-    def _by_head(self, disk: Disk, part: Part, band: range) -> Iterator[Bytes]:
+    def _by_head(self, disk: BufferedDisk, part: Part, band: range) -> Iterator[Bytes]:
         assert part.tensor.heads
         heads, columns = part.tensor.heads, part.tensor.shape[-1]
         single = replace(part.tensor, heads=replace(heads, count=1))
@@ -106,7 +106,7 @@ class Packed:
         values: Rows = (grouped * scales[..., None]).reshape(len(codes), -1)
         return values
 
-    def _read(self, disk: Disk, rows: range) -> tuple[Bytes, Rows | None]:
+    def _read(self, disk: BufferedDisk, rows: range) -> tuple[Bytes, Rows | None]:
         def band(whole: Extent) -> Bytes:
             size = whole.size // self.rows
             extent = Extent(whole.path, whole.start + rows.start * size, len(rows) * size)

@@ -91,7 +91,7 @@ class Sources:
     def __init__(self, gguf: Gguf, spec: WeightSpec, head: Gguf | None = None) -> None:
         architecture = architecture_of(gguf)
         fields, own = architecture.fields(gguf, head), _File(gguf)
-        self._count: int = fields[architecture.count]
+        self.experts_in_block: int = fields[architecture.count]
         files = [own] * len(spec.layers) + [_File(head) if head else own] * bool(spec.draft)
         layers = [dict(architecture.dense(layer, n, fields)) for n, layer in enumerate(spec.all_layers)]
         held = {
@@ -107,7 +107,7 @@ class Sources:
         for number, (file, layer) in enumerate(zip(files, self._layers, strict=True)):
             self._dense |= file.dense(architecture.dense(layer, number, fields))
             self._stacks.append(
-                [file.stacks(layer, n, self._count) for n in architecture.blocks(layer, number)]
+                [file.stacks(layer, n, self.experts_in_block) for n in architecture.blocks(layer, number)]
             )
         self.tables = {number: own.table(table) for number, table in spec.tables.items()}
         own.refuse_unused((*_SPARE, *architecture.spare))
@@ -119,7 +119,7 @@ class Sources:
 
     def expert(self, layer: int, number: int) -> dict[str, TensorSource]:
         """The MTP head is the layer after the others."""
-        block, index = divmod(number, self._count)
+        block, index = divmod(number, self.experts_in_block)
         sources, expert = {}, self._layers[layer].experts[number]
         for key, spec, stack in zip(Expert._fields, expert, self._stacks[layer][block], strict=True):
             start = stack.first + index * stack.stride

@@ -11,11 +11,12 @@ import xxhash
 
 from coli.checkpoint.gguf.files import Gguf
 from coli.checkpoint.gguf.header import GgufTensor
+from coli.checkpoint.gguf.small_experts import SmallExpert, SmallExperts
 from coli.checkpoint.gguf.sources import Sources, TensorSource
 from coli.checkpoint.layout import ALIGNMENT, Layout, Part, Record
 from coli.checkpoint.precision import Precision
 from coli.checkpoint.safetensors import read_at
-from coli.checkpoint.store import Disk, Extent, StoredTable
+from coli.checkpoint.store import Disk, Extent, Stored, StoredTable
 from coli.checkpoint.table_blocks import RowBlocks
 from coli.checkpoint.weight_spec import Role, TensorSpec
 from coli.compute.cpu.jit import Bytes, Floats
@@ -73,12 +74,14 @@ class GgufStore:
         self.layout = layout = layout_of(sources)
         layers = layout.experts_in_use(drafts=True)
         self._experts = {each.name: (i, n) for i, layer in enumerate(layers) for n, each in enumerate(layer)}
-        experts = [self.stored(record) for layer in layers for record in (*layer[:1], *layer[-1:])]
+        self._small = [SmallExperts.of(sources, number, layer) for number, layer in enumerate(layers)]
+        experts = [self._blocks(record) for layer in layers for record in (*layer[:1], *layer[-1:])]
         self.expert_files = (
             sorted({extent.path for expert in experts for extent in expert.extents}) or gguf.paths
         )
         dense = filter(None, [layout.outer, layout.embedding, *layout.dense, layout.draft_dense])
-        self.scratch_bytes = _scratch_bytes([*experts, *map(self.stored, dense)])
+        batch = max((layer.scratch_bytes for layer in self._small if layer), default=0)
+        self.scratch_bytes = _scratch_bytes([*experts, *map(self._blocks, dense)], batch)
         self.tables: Mapping[int, StoredTable] = {n: _table(tensor) for n, tensor in sources.tables.items()}
 
     def take_metadata(self) -> dict[str, Any]:
@@ -87,7 +90,15 @@ class GgufStore:
         del self._metadata
         return metadata
 
-    def stored(self, record: Record) -> "_Blocks":
+    def load_kernels(self) -> None:
+        _ = [layer.repacker for layer in self._small if layer]
+
+    def stored(self, record: Record) -> Stored:
+        if (place := self._experts.get(record.name)) and (small := self._small[place[0]]):
+            return SmallExpert(small, place[1])
+        return self._blocks(record)
+
+    def _blocks(self, record: Record) -> "_Blocks":
         return _Blocks(record.parts, record.size, self._sources, self._experts.get(record.name))
 
     def embedding_tile(self, disk: Disk, tile: int) -> Bytes:
@@ -159,9 +170,9 @@ def _bands(source: TensorSource) -> Iterator[TensorSource]:
     return source.bands(BAND_BYTES // _tensor(source).row_bytes)
 
 
-def _scratch_bytes(records: list[_Blocks]) -> int:
+def _scratch_bytes(records: list[_Blocks], least: int) -> int:
     """A thread keeps its buffer for reads. Beside it lie copies of what is rearranged, and of a last tile."""
-    read, copies = ALIGNMENT, 0
+    read, copies = max(ALIGNMENT, least), 0
     for part, source in (pair for record in records for pair in record.located()):
         if source.tensor:
             size = len((next(_bands(source)) if part.tiled else source).rows) * source.tensor.row_bytes

@@ -29,6 +29,7 @@ R = TypeVar("R")
 
 # A kernel's annotations are its one compiled signature.
 Bytes = Annotated[NDArray[np.uint8], types.uint8[::1]]
+ByteRows = Annotated[NDArray[np.uint8], types.uint8[:, ::1]]
 Ints = Annotated[NDArray[np.int64], types.int64[::1]]
 IntRows = Annotated[NDArray[np.int64], types.int64[:, ::1]]
 Floats = Annotated[NDArray[np.float32], types.float32[::1]]

@@ -1,14 +1,17 @@
 """GGUF's types of tensor, and their rearrangement into tiles. No value changes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from llvmlite import ir
 
-from coli.compute.cpu.isa import INTS, filled
-from coli.compute.cpu.jit import Bytes, Rows
-from coli.compute.encodings import E4M3, F32, GGUF_ENCODINGS, Encoding
+from coli.compute.cpu.intrinsics import address_of, call
+from coli.compute.cpu.isa import INTS, STREAMED, filled
+from coli.compute.cpu.jit import ByteRows, Bytes, IntRows, Ints, Rows, kernel
+from coli.compute.encodings import E4M3, F32, GGUF_ENCODINGS, TILE, Encoding
 from coli.compute.grids import RUNS, Grid
 from coli.compute.quant.ggml_blocks import BLOCKS, Block
 from coli.compute.quant.transpose import ZERO, Moves, Positions, Transposer, Vector, in_quads, vectors_from
@@ -89,6 +92,53 @@ def repack(rows: Bytes, kind: GgmlType, columns: int, out: Bytes | None = None, 
     if end < size:
         out[end:].view(np.float32)[:] = factor
     return out
+
+
+class Rearrangement(NamedTuple):
+    """Of a matrix that fills whole tiles, which begin at byte `target` of a record."""
+
+    kind: GgmlType
+    rows: int
+    columns: int
+    target: int
+
+
+class Repacker:
+    """`repack` for several matrices, in one call."""
+
+    def __init__(self, matrices: Sequence[Rearrangement]) -> None:
+        self._run = _repack_each.run
+        self._jobs = np.array(
+            [
+                (
+                    _transposer(kind.name).routine.address,
+                    rows // TILE,
+                    columns // max(kind.encoding.group, kind.block_columns),
+                    kind.row_bytes(columns),
+                    target,
+                    target + kind.encoding.size(rows, columns),
+                )
+                for kind, rows, columns, target in matrices
+            ]
+        )
+
+    def __call__(self, blocks: Bytes, starts: Ints, record: Bytes) -> None:
+        """Each matrix lies in a row of `blocks`, from its start on."""
+        if not self._run(self._jobs, blocks, starts, record):
+            raise ValueError(f"{blocks.shape} bytes can't be repacked into these {len(record)}")
+
+
+@kernel
+def _repack_each(jobs: IntRows, sources: ByteRows, starts: Ints, out: Bytes) -> bool:
+    if not len(jobs) == len(sources) == len(starts):
+        return False
+    for n in range(len(jobs)):
+        routine, tiles, blocks, stride, first, stop = jobs[n]
+        target = address_of(out) + first
+        if stop > len(out) or target % STREAMED or starts[n] + TILE * tiles * stride > sources.shape[1]:
+            return False
+        call(routine, (tiles, blocks, 1, target, address_of(sources[n]) + starts[n], stride))
+    return True
 
 
 def dequantize(rows: Bytes, kind: GgmlType, columns: int) -> Rows:

@@ -120,10 +120,10 @@ class Transposer:
             length = (-(-blocks // sharing) if moves.shared else blocks) * moves.source_bytes
             arrays.append(_padded(rows, tiles * TILE, length))
             places[2 * number : 2 * number + 2] = arrays[-1].ctypes.data, arrays[-1].strides[0]
-        self._routine(tiles, blocks, sharing, out.ctypes.data, *places)
+        self.routine.ctypes(tiles, blocks, sharing, out.ctypes.data, *places)
 
     @cached_property
-    def _routine(self) -> Any:
+    def routine(self) -> Any:
         def emit(
             b: ir.IRBuilder,
             tiles: ir.Value,
@@ -145,7 +145,7 @@ class Transposer:
 
         sizes = [moves._replace(vectors=()) for moves in self.moves]
         vectors = [(*v[:2], v.mend and v.mend.__name__) for moves in self.moves for v in moves.vectors]
-        return routine(f"transpose {sizes} {vectors}", emit).ctypes
+        return routine(f"transpose {sizes} {vectors}", emit)
 
 
 def _padded(array: Bytes, rows: int, length: int) -> Bytes:

@@ -20,7 +20,7 @@ from coli.engine.cluster.placement import NodeInfo
 from coli.engine.cluster.probe import facts_of
 from coli.engine.cluster.worker_config import settings_for
 from coli.engine.loader.assembly import assemble, open_history
-from coli.engine.loader.opening import open_store, sized_model
+from coli.engine.loader.opening import kernels_for_reading, open_store, sized_model
 from coli.engine.loader.planner import Planner
 from coli.engine.loader.profiles import tuned
 from coli.memory.experts.cpu import CpuExperts, Routing
@@ -67,7 +67,7 @@ class ExpertNode:
         checks: list[Check] = [partial(check_fused_moe, self._activation), check_expert_predictor]
         records = (record for layer in layout.experts_in_use(drafts=True) for record in layer)
         encodings = {part.encoding for record in records for part in record.parts if part.tiled}
-        check_kernels(encodings, checks, progress)
+        check_kernels(encodings, checks + kernels_for_reading(store), progress)
         self._vram = Planner(model, layout, store, settings, budget, progress).for_worker()
         self._facts = facts_of(store, self._vram.ram, settings)
         self._memory: Hierarchy | None = None

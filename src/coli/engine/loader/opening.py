@@ -21,6 +21,7 @@ from coli.engine.loader.gguf import open_gguf
 from coli.engine.loader.planner import has_coarse_mtp_head, needs_of
 from coli.engine.loader.sources import runnable_folder
 from coli.engine.loader.text_settings import TextSettings
+from coli.memory import aio
 from coli.memory.needs import Needs
 from coli.memory.tables import load_kernels
 from coli.models import Family
@@ -60,9 +61,15 @@ def open_model(
     drafts = store.layout.spec.draft and settings.draft != 0
     tapes = (model.with_mtp_head(settings.draft) if drafts else model).tapes
     checks: list[Check] = [*checks_of(tapes.values()), check_expert_predictor, check_sampler]
-    checks += [partial(load_kernels, store.layout)] * bool(store.tables)
-    check_kernels(store.layout.precision.encodings, checks, progress)
+    check_kernels(store.layout.precision.encodings, checks + kernels_for_reading(store), progress)
     return Opened(store, model, template)
+
+
+def kernels_for_reading(store: Store) -> list[Check]:
+    """They are loaded before the plan is made, which must count them."""
+    checks: list[Check] = [partial(load_kernels, store.layout)] * bool(store.tables)
+    checks += [store.load_kernels] if isinstance(store, GgufStore) else []
+    return [*checks, aio.load_kernel] if checks else []
 
 
 def open_store(folder: Path, settings: Settings, progress: Progress) -> tuple[Family, Store, Path | None]:
