@@ -18,7 +18,8 @@ class Background:
         _all.add(self)
 
     def _start_afresh(self) -> None:
-        self._executor, self._latest = ThreadPoolExecutor(1, self._name), list[Future[Any]]()
+        self._executor = ThreadPoolExecutor(1, self._name)
+        self._futures = WeakSet[Future[Any]]()  # a result may be large, and is its caller's to let go
 
     def submit(self, work: Callable[[], R]) -> Future[R]:
         try:
@@ -27,11 +28,11 @@ class Background:
             self.flush()
             future = Future[R]()
             future.set_result(work())
-        self._latest = [future]
+        self._futures.add(future)
         return future
 
     def flush(self) -> None:
-        wait(self._latest)
+        wait(list(self._futures))
 
 
 _all = WeakSet[Background]()
