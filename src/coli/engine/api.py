@@ -36,6 +36,7 @@ from coli.text.logprobs import MAX_TOP
 from coli.text.messages import Messages, Tools
 from coli.text.prompt_memory import room_to_render
 from coli.text.tool_calls.use import ToolChoice, ToolUse
+from coli.text.turns import find_turns
 from coli.utils.errors import ColiError, ContextOverflow, check_number
 from coli.utils.progress import Advance, Progress, StderrProgress
 from coli.utils.settings import Settings
@@ -95,16 +96,20 @@ class Engine(LoadedModel):
         """Answer a conversation in OpenAI's form, with the options of `chat_prompt` and `generate`."""
         shown = getattr(options.get("grammar") or self._grammar, "source", None)
         rendered = [options.get(name) for name in ("tools", *_TEMPLATE_OPTIONS)]
+        thinking = options.get("thinking")
         with self._room_to_render(messages, shown, rendered):
             prompt = self.checked_tokens(self.chat_prompt(messages, **options))
-        thinking = options.get("thinking")
+            thinks, encode = self.tokenizer.reasons and thinking is not False, self._encoder(options)
+            turns = find_turns(prompt, messages, encode, thinks) if self.plan.states else None
         for switch in self.tokenizer.ignored_switches(thinking, options.get("effort")):
             if switch not in self._noticed:
                 self._noticed.add(switch)
                 self._progress.notice(f"{self.name} has no switch for {switch}, so that setting is ignored.")
         if thinking is False and self.tokenizer.may_think_anyway:
             options["reasoning_budget"] = 0
-        return self.generate(prompt, **{name: options[name] for name in options.keys() - _TEMPLATE_OPTIONS})
+        answer = self.generate(prompt, **{name: options[name] for name in options.keys() - _TEMPLATE_OPTIONS})
+        answer.job.turns = turns
+        return answer
 
     def chat_prompt(
         self,
@@ -119,12 +124,12 @@ class Engine(LoadedModel):
 
         `thinking`, `effort` and `now` go to the template. The answer continues `prefill`, and omits it.
         """
-        return self.tokenizer.encode_chat(
-            with_schema(messages, self._grammar if grammar is None else grammar),
-            tools=tools,
-            tool_choice=tool_choice,
-            **{name: options[name] for name in options.keys() & _TEMPLATE_OPTIONS},
-        )
+        encode = self._encoder({"tools": tools, "tool_choice": tool_choice, **options})
+        return encode(with_schema(messages, self._grammar if grammar is None else grammar))
+
+    def _encoder(self, options: Mapping[str, Any]) -> Callable[[Messages], Iterator[int]]:
+        own = options.keys() & {"tools", "tool_choice", *_TEMPLATE_OPTIONS}
+        return partial(self.tokenizer.encode_chat, **{name: options[name] for name in own})
 
     def generate(
         self,
@@ -246,7 +251,8 @@ class Engine(LoadedModel):
             made = self.answer(request)
         except ColiError as error:
             return error
-        made.job.offline, made.job.persistent, made.job.progress = True, False, Progress()
+        job = made.job
+        job.offline, job.persistent, job.turns, job.progress = True, False, None, Progress()
         return made
 
     def way_to_fit(self, tokens: int) -> str:

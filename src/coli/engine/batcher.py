@@ -10,6 +10,7 @@ from typing import Any
 from coli.engine.generation import Generation
 from coli.engine.jobs import Job, Result, drained
 from coli.engine.prefix_cache.saved import SavedPrefixes
+from coli.engine.prefix_cache.snapshots import SHARES
 from coli.engine.prefix_cache.tree import PrefixCache
 from coli.engine.runner import Runner
 from coli.engine.scheduler import Scheduler
@@ -24,7 +25,7 @@ SECONDS_BETWEEN_SAVES = 20.0  # of a long prompt's KV cache
 WORTH_PAUSING, PAUSED_SECONDS = 1.0, 300.0
 _SECONDS_FOR_READS = 0.02  # with nothing to compute; then new requests get their chance
 _SECONDS_FOR_A_MASK = 0.002  # that another process computes
-_LEAST_SNAPSHOTS = 3  # a conversation's: where it forked, and before and after its answer
+_LEAST_SNAPSHOTS = 3  # if the disk has the others; if not, each priority gets its whole share
 
 
 class ForwardFailed(EngineFailure):
@@ -42,7 +43,8 @@ class Batcher:
         if plan.lent_bytes:
             idle_bytes = plan.idle_bytes
             most_idle = min(most_idle, idle_bytes // plan.needs.page)
-            snapshots = min(snapshots, max(_LEAST_SNAPSHOTS, idle_bytes // max(1, plan.needs.recurrent)))
+            least = _LEAST_SNAPSHOTS if saved else sum(SHARES.values())
+            snapshots = min(snapshots, max(least, idle_bytes // max(1, plan.needs.recurrent)))
         self._prefix_cache = PrefixCache(
             runner.pool, most_idle, saved, runner.memory.make_room_for_pages, snapshots
         )

@@ -48,6 +48,10 @@ class Job(Request, Generic[Result]):
         return len(self.results) >= self.most_unread or self.awaits_grammar
 
     @property
+    def cut_off(self) -> bool:
+        return self.reason in ("length", "cancelled")
+
+    @property
     def over(self) -> bool:
         if self._cancel and self._cancel.is_set():
             self.end("cancelled")

@@ -2,12 +2,14 @@
 
 from bisect import insort
 from itertools import count
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Generic, Literal, TypeVar
 
+from coli.engine.prefix_cache.marks import Priority, priority_of_end
 from coli.engine.prefix_cache.tree import Match, PrefixCache
 from coli.memory.pages import PagePool, pages_for
 from coli.models.batch import Sequence, shared_length
+from coli.text.turns import Turns
 
 DECODE_ROWS = 32  # of short prefills, in a decode batch
 WORTH_WAITING_FOR = 32  # tokens that another request is about to compute
@@ -21,6 +23,7 @@ class Request:
     def __init__(self, tokens: list[int], longest: int) -> None:
         self.tokens, self.longest = tokens, longest
         self.prompt_end = max(0, len(tokens) - 1)  # as far as the same prompt could reuse its KV cache
+        self.turns: Turns | None = None  # of a conversation whose next turn may come
         self.keeps: int | None = None  # it has taken back its tokens from here on
         self.offline = False  # nobody watches its tokens come, so only the total speed matters
         self.persistent = False  # its KV cache is worth keeping on disk
@@ -31,6 +34,11 @@ class Request:
     @property
     def stalled(self) -> bool:
         """Whether its results are piling up unread."""
+        return False
+
+    @property
+    def cut_off(self) -> bool:
+        """Whether it has ended before its answer did."""
         return False
 
     @property
@@ -68,16 +76,18 @@ class Scheduler(Generic[R]):
         request.arrival = next(self._arrivals)
         self.waiting.append(request)
 
-    def remove(self, request: R) -> None:
+    def remove(self, request: R, preempted: bool = False) -> None:
         if request not in self.running:
             self.waiting.remove(request)
             return
         self.running.remove(request)
+        turns = None if preempted else request.turns
+        end = priority_of_end(turns, len(request.sequence.tokens), request.cut_off)
         try:
-            if request.persistent:
+            if request.persistent and end > Priority.SPARE:
                 self._prefix_cache.save(request.sequence, request.prompt_end)
         finally:
-            self._prefix_cache.release(request.sequence, request.persistent)
+            self._prefix_cache.release(request.sequence, end if request.persistent else None)
 
     def admit(self) -> None:
         for request in self.running + self.waiting:
@@ -119,7 +129,7 @@ class Scheduler(Generic[R]):
         return "started"
 
     def _begin(self, request: R, known: list[int], match: Match) -> None:
-        self._prefix_cache.plan_snapshots(request.sequence, known, match, request.persistent)
+        self._prefix_cache.plan_snapshots(request.sequence, known, match, request.turns, request.persistent)
         request.begin()
 
     def _is_being_computed(self, tokens: list[int], have: int) -> bool:
@@ -149,29 +159,35 @@ class Scheduler(Generic[R]):
             if not request.busy:
                 # A snapshot is of no use without its last page, which will soon go: the disk keeps both.
                 request.persistent |= bool(self._prefix_cache.snapshots)
-                self.remove(request)
+                self.remove(request, preempted=True)
                 insort(self.waiting, request, key=attrgetter("arrival"))
                 return True
         return False
 
-    def _ready(self) -> list[R]:
-        return [request for request in self.running if not (request.busy or request.stalled)]
+    def _ready(self) -> dict[R, int]:
+        """With the most rows that each can have."""
+        snapshots, ready = self._prefix_cache.snapshots, dict[R, int]()
+        for request in self.running:
+            if not (request.busy or request.stalled):
+                horizon = snapshots.horizon(request.sequence) if snapshots else None
+                ready[request] = horizon - len(request.sequence.tokens) if horizon else request.pending
+        return ready
 
     def prefill_chunk(self, rows: int) -> Scheduled[R]:
         """For prompts that are too long for a decode batch. Those that decode join it if all are offline."""
         ready = self._ready()
-        prefilling = [request for request in ready if request.pending > 1]
-        if (total := sum(request.pending for request in prefilling)) <= min(DECODE_ROWS, rows // 2):
+        prefilling = [request for request in ready if ready[request] > 1]
+        if (total := sum(ready[request] for request in prefilling)) <= min(DECODE_ROWS, rows // 2):
             return []
-        decoding = [request for request in ready if request.pending == 1]
+        decoding = [request for request in ready if ready[request] == 1]
         scheduled = dict.fromkeys(decoding if all(request.offline for request in decoding) else (), 1)
         chunks = -(-total // (rows - len(scheduled)))
         left = -(-total // chunks)  # of even sizes: a short last one would read as much for less
         # Short prompts overtake, but half of the rows are the oldest one's.
-        scheduled[prefilling[0]] = first = min(prefilling[0].pending, -(-left // 2))
+        scheduled[prefilling[0]] = first = min(ready[prefilling[0]], -(-left // 2))
         left -= first
-        for request in sorted(prefilling, key=attrgetter("pending")):
-            if more := min(left, request.pending - scheduled.get(request, 0)):
+        for request in sorted(prefilling, key=ready.__getitem__):
+            if more := min(left, ready[request] - scheduled.get(request, 0)):
                 scheduled[request], left = scheduled.get(request, 0) + more, left - more
         return self._with_pages(scheduled)
 
@@ -180,11 +196,11 @@ class Scheduler(Generic[R]):
         ready, scheduled, prefill_rows = self._ready(), dict[R, int](), DECODE_ROWS
         if beside_chunk and all(request.offline for request in ready):
             return []
-        for request in sorted(ready, key=attrgetter("pending")):
-            prefill_rows -= request.pending * (request.pending > 1)
-            if prefill_rows < 0 or (rows := rows - request.pending) < 0:
+        for request, own in sorted(ready.items(), key=itemgetter(1)):
+            prefill_rows -= own * (own > 1)
+            if prefill_rows < 0 or (rows := rows - own) < 0:
                 break
-            scheduled[request] = request.pending
+            scheduled[request] = own
         return self._with_pages(scheduled)
 
     def _with_pages(self, scheduled: dict[R, int]) -> Scheduled[R]:

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from coli.engine.prefix_cache.files import FORMAT_VERSION, PAGES, SCRATCH, path_of
 from coli.utils.progress import Progress
@@ -154,11 +154,22 @@ class Index:
         self._db.execute("INSERT OR IGNORE INTO models VALUES (?, ?, 0)", (root, name))
         self._db.execute("INSERT OR IGNORE INTO pages VALUES (?, ?, ?, ?, 0)", (file, root, depth, size))
 
-    def touch(self, chain: Iterable[bytes]) -> None:
-        """A chain gets one date, the latest even if the clock went back, so that its tail leaves first."""
+    def touch(self, chain: Iterable[bytes], age: int = 0) -> None:
+        """A chain gets one date, the latest even if the clock went back, so that its tail leaves first.
+
+        With an `age` in seconds, it counts as used so long ago, unless it was used since.
+        """
+        self._date("max", chain, age)
+
+    def backdate(self, files: Iterable[bytes], age: int) -> None:
+        """They count as unused for so many seconds at least."""
+        self._date("min", files, age)
+
+    def _date(self, choice: Literal["min", "max"], files: Iterable[bytes], age: int) -> None:
         (latest,) = self._db.execute("SELECT max(used) FROM pages").fetchone()
-        now = max(time.time_ns(), (latest or 0) + 1)
-        self._db.executemany("UPDATE pages SET used = ? WHERE file = ?", ((now, file) for file in chain))
+        date = max(time.time_ns(), (latest or 0) + 1) - age * 10**9
+        update = f"UPDATE pages SET used = {choice}(used, ?) WHERE file = ?"
+        self._db.executemany(update, ((date, file) for file in files))
 
     def remove(self, file: bytes) -> None:
         with suppress(FileNotFoundError, NotADirectoryError):

@@ -37,6 +37,7 @@ from coli.engine.prefix_cache.index import (
     locked,
     open_index,
 )
+from coli.engine.prefix_cache.marks import Marks, Priority
 from coli.models.batch import RecurrentState
 from coli.utils.progress import Progress
 
@@ -44,6 +45,8 @@ DEFAULT_CAP = 10_000_000_000
 RESERVE = 4_000_000_000  # of the disk stays free; of a small one, a tenth
 _ROW_BYTES = 1024  # a page's share of the index
 _BRIEFLY = 0.2  # seconds that a restored prompt waits for the lock, only to note the use
+# Seconds by which a snapshot's last use is backdated. The least recently used are evicted first.
+_AGES = {Priority.CURRENT: 0, Priority.NEW: 15 * 60, Priority.SPARE: 24 * 3600}
 
 
 @dataclass
@@ -82,6 +85,7 @@ class SavedPrefixes:
         pages: Sequence[Bytes],
         recurrent: RecurrentState | None = None,
         prompt_end: int = 0,
+        priority: Priority = Priority.CURRENT,
     ) -> None:
         """`pages` hold those tokens, the last perhaps partly. Only what is missing is written.
 
@@ -99,7 +103,7 @@ class SavedPrefixes:
         def attempt() -> None:
             with open_index(self._folder, create=True) as index:
                 assert index
-                self._save(index, root, chain, pages, packed)
+                self._save(index, root, chain, pages, packed, _AGES[priority])
 
         with self._forgiving(), locked(self._folder):
             try:
@@ -116,6 +120,7 @@ class SavedPrefixes:
         chain: list[PageKey],
         pages: Sequence[Bytes],
         packed: list[memoryview],
+        age: int,
     ) -> None:
         limit, last = self._limit(index), len(chain) - 1
         sizes = [FRAME_BYTES + self._page_bytes] * len(chain)
@@ -137,8 +142,11 @@ class SavedPrefixes:
                         index.remove(shorter.name)
             index.add(key.name, root, self._name, key.depth, cost)
             missing.append(key)
-        index.touch(key.name for key in kept)
+        index.touch((key.name for key in kept), age)
         index.shrink_to(limit)
+        if missing and index.size(missing[-1].name) is None:  # all that fills the store is worth more
+            while missing:
+                index.remove(missing.pop().name)
         index.commit()
         for done, key in enumerate(missing):
             try:
@@ -152,6 +160,21 @@ class SavedPrefixes:
     def _write(self, key: PageKey, page: Bytes, packed: list[memoryview]) -> None:
         self._erase_others(own := page.copy(), key.positions)
         write_page(self._folder, key, [own.data, *packed])
+
+    def rank(self, tokens: Ids, needed: Marks, superseded: set[int]) -> None:
+        """Change the priorities of the snapshots after so many of the tokens, as far as they are here."""
+        chain = chain_of(self._recurrent_root, tokens)
+
+        def snapshot_at(length: int) -> PageKey:
+            depth, last = divmod(length - 1, PAGE_TOKENS)
+            return chain[depth].cut(last + 1).with_snapshot()
+
+        with self._forgiving(), locked(self._folder), open_index(self._folder) as index:
+            if index:
+                index.backdate((snapshot_at(length).name for length in superseded), _AGES[Priority.SPARE])
+                for length in sorted(needed, reverse=True):  # the shorter serve more, so they leave later
+                    end = snapshot_at(length)
+                    index.touch((key.name for key in (*chain[: end.depth], end)), _AGES[needed[length]])
 
     def forget_snapshot(self, tokens: Ids) -> None:
         with self._forgiving(), locked(self._folder), open_index(self._folder) as index:

@@ -4,17 +4,17 @@ from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 from coli.compute.cpu.paging import PAGE_TOKENS
+from coli.engine.prefix_cache.marks import Priority, interest_in
 from coli.engine.prefix_cache.saved import SavedPrefixes
 from coli.engine.prefix_cache.snapshots import Snapshots
 from coli.engine.prefix_cache.transfers import Transfers
 from coli.memory.pages import PagePool
 from coli.models.batch import Sequence, Snapshot, shared_length
+from coli.text.turns import Turns
 
 Tokens = tuple[int, ...]
-WORTH_A_SNAPSHOT = 32  # tokens that it spares each later request
 
 
 class _Node:
@@ -66,14 +66,13 @@ class PrefixCache:
         # By page; the least recently used first, children before parents.
         self._nodes = OrderedDict[int, _Node]()
         self.snapshots = Snapshots(pool, most_snapshots, self.transfers) if pool.most_states else None
-        self._interim = WeakKeyDictionary[Sequence, int]()
         pool.reclaim = self._reclaim
 
     def match(self, tokens: list[int]) -> Match:
         match = self._match_pages(tokens)
         if not self.snapshots:
             return match
-        *_, snapshot = Snapshot(0, None), *self.snapshots.within(tokens[: match.length])
+        snapshot = self.snapshots.longest(tokens[: match.length])
         return self._match_pages(tokens[: snapshot.length])._replace(snapshot=snapshot, in_pages=match.length)
 
     def _match_pages(self, tokens: list[int]) -> Match:
@@ -101,8 +100,10 @@ class PrefixCache:
 
     def begin_restoring(self, sequence: Sequence, tokens: list[int]) -> bool:
         """Whether the disk has more of the tokens, for which the sequence has pages. If so, they are read."""
-        if not (self.transfers and self.transfers.saved.has_more(tokens, len(sequence.tokens))):
+        if not (self.transfers and self.transfers.has_more(tokens, len(sequence.tokens))):
             return False
+        if self.snapshots:  # this holds the room for what is read, and then for its first real mark
+            self.snapshots.mark(sequence, len(tokens))
         self._before_writing()
         self.transfers.begin_read(sequence, tokens)
         return True
@@ -113,32 +114,27 @@ class PrefixCache:
             return False
         if (length := result[0]) > len(sequence.tokens):
             sequence.tokens, sequence.recurrent = tokens[:length], result[1]
-            sequence.marks = {mark for mark in sequence.marks if mark > length}  # no step will reach those
             self.publish(sequence)
         return True
 
-    def plan_snapshots(self, sequence: Sequence, tokens: list[int], match: Match, persistent: bool) -> None:
-        """One where its tokens leave those of earlier requests, and one where a conversation's next may.
-
-        Templates change a prompt's last token once an answer follows it, so `tokens` lacks that.
-        """
+    def plan_snapshots(
+        self, sequence: Sequence, tokens: list[int], match: Match, turns: Turns | None, persistent: bool
+    ) -> None:
+        """Where later requests are likely to leave its tokens, which lack the prompt's last."""
         if self.snapshots:
-            if persistent:
-                self.snapshots.mark(sequence, len(tokens))
             on_disk = self.transfers.saved.pages_held(tokens) if persistent and self.transfers else 0
-            if (fork := max(match.in_pages, on_disk)) >= len(sequence.tokens) + WORTH_A_SNAPSHOT:
-                self.snapshots.mark(sequence, fork)
+            have, fork = len(sequence.tokens), max(match.in_pages, on_disk)
+            interest = interest_in(turns, len(tokens) if persistent else 0, have, fork)
+            self.snapshots.plan(sequence, interest, persistent)
 
     def save(self, sequence: Sequence, prompt_end: int, interim: bool = False) -> None:
-        """In the background. An `interim` snapshot only guards against a kill, and gives way to the next."""
+        """In the background. An `interim` one is for a prefill that has yet to end."""
         if not (self.transfers and sequence.tokens):
             return
-        length, before = len(sequence.tokens), self._interim.pop(sequence, 0)
-        earlier = self.snapshots.within(sequence.tokens[:-1]) if self.snapshots else []
-        self.transfers.save(sequence, earlier, prompt_end, before * (before < length))
-        if interim and self.snapshots:
-            self._interim[sequence] = length
-            self.snapshots.settle()
+        if not self.snapshots:
+            self.transfers.save(sequence, sequence.snapshot(), prompt_end)
+        elif not interim or len(sequence.tokens) < prompt_end:  # or else its marks have just been saved
+            self.snapshots.save(sequence, interim)
 
     def collect_writes(self) -> bool:
         """Whether any have ended since the last call, so that their memory is free."""
@@ -166,11 +162,14 @@ class PrefixCache:
         for node in reversed(chain):
             self._nodes.move_to_end(node.page)
 
-    def release(self, sequence: Sequence, may_go_on: bool = True) -> None:
-        """Its pages stay as long as there is room, even if they are more than `most_idle`."""
+    def release(self, sequence: Sequence, end: Priority | None) -> None:
+        """Its pages stay as long as there is room, even if they are more than `most_idle`.
+
+        `end` is the priority of a snapshot at its end, if it is to leave one.
+        """
         self.publish(sequence)
         if self.snapshots:
-            self.snapshots.leave(sequence, may_go_on)
+            self.snapshots.leave(sequence, end)
         own = len(sequence.pages)
         sequence.release()
         while self._pool.idle > max(own, self._most_idle):
