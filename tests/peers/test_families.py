@@ -27,7 +27,7 @@ TOKENS, CHAIN = random_tokens(151), random_tokens(3, seed=1)
 # Rows of 256 take K-quants and those of 64 their fallbacks. Heads of 24 and 40 rows don't fill their tiles.
 WIDE = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 4, "intermediate_size": 64}
 LATENT = {"q_lora_rank": 64, "kv_lora_rank": 40, "qk_nope_head_dim": 32, "v_head_dim": 24}
-EXPERTS = {"moe_intermediate_size": 64}
+EXPERTS, DENSE = {"moe_intermediate_size": 64}, {"num_experts_per_tok": None}
 DEEPSEEK = EXPERTS | {"hidden_size": 256, "num_attention_heads": 4, "head_dim": 32, "o_lora_rank": 24}
 DELTA_RULE = giants.KIMI_TEXT["linear_attn_config"] | {"num_heads": 4}  # llama.cpp has one count of heads
 KIMI = WIDE | LATENT | EXPERTS | {"routed_expert_hidden_size": 64, "linear_attn_config": DELTA_RULE}
@@ -100,9 +100,9 @@ def checkpoint(name, folder):
             sizes = WIDE | EXPERTS | {"num_key_value_heads": 2, "head_dim": 32}
             return giants.save("qwen", folder, **sizes, **rope, tie_word_embeddings=family != "qwen")
         case "qwen3_dense":
-            return giants.save(family, folder, **WIDE | {"head_dim": 32})
+            return giants.save(family, folder, **WIDE | DENSE | {"head_dim": 32})
         case "qwen3_next" | "qwen3_5" | "qwen3_5_dense":
-            sizes = HYBRID if family.endswith("dense") else HYBRID_MOE
+            sizes = HYBRID | DENSE if family.endswith("dense") else HYBRID_MOE
             return drafting.save(tiny.model(family, **sizes, **rope), folder)
         case "qwen4_exp":
             return giants.save(family, folder, **FLASH_NEXT)

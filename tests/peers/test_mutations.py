@@ -11,10 +11,10 @@ from coli.utils.progress import Progress
 
 
 def configs():
-    for family in ("olmoe", "qwen", "glm"):
+    for family in ("olmoe", "qwen", "qwen3_dense", "qwen3_next", "qwen3_5", "qwen4_exp", "glm"):
         config_class, own = tiny.FAMILIES[family]
-        drafts = {"num_nextn_predict_layers": 1} if family == "glm" else {}
-        yield family, config_class(**tiny.SIZES | own | drafts).to_dict()
+        changes = {"glm": {"num_nextn_predict_layers": 1}, "qwen4_exp": {"hidden_size": 64}}.get(family, {})
+        yield family, config_class(**tiny.SIZES | own | changes).to_dict()
     for family in ("deepseek", "dspark"):
         yield family, giants.config(family, hidden_size=64)
     yield "kimi", giants.config("kimi", num_attention_heads=3)

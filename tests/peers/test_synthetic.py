@@ -9,6 +9,8 @@ import pytest
 import tiny
 
 import coli
+from coli.checkpoint.gguf.architectures.base import TABLE
+from coli.checkpoint.gguf.files import Gguf
 from coli.utils.progress import Progress
 
 LENGTH, LETTERS = 128, list(string.ascii_letters + string.digits)
@@ -18,7 +20,7 @@ LATENT = {"q_lora_rank": 64, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "v_head
 INDEXER = {"index_head_dim": 128, "index_topk": 512, "qk_rope_head_dim": 32, "moe_intermediate_size": 256}
 DELTA_RULE = giants.KIMI_TEXT["linear_attn_config"] | {"num_heads": 4}
 HYBRID = WIDE | {"head_dim": 64, "linear_key_head_dim": 64, "linear_value_head_dim": 64}
-HYBRID_MOE = HYBRID | {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 64}
+HYBRID_MOE = HYBRID | {"moe_intermediate_size": 96, "shared_expert_intermediate_size": 64}
 CHANGES = {
     "granite": WIDE | {"num_key_value_heads": 2},
     "olmoe": WIDE,
@@ -34,14 +36,17 @@ CHANGES = {
 }
 
 
-def synth(family, folder, kind):
+def synth(family, folder, experts, dense):
     if family in giants.CONFIGS:
         content = giants.config(family, **CHANGES[family])
     else:
         config_class, own = tiny.FAMILIES[family]
         content = config_class(**tiny.SIZES | own | CHANGES[family]).to_dict()
+    folder.mkdir(exist_ok=True)
     (config := folder / "config.json").write_text(json.dumps(content))
-    made = coli.synth(config, folder / "model", layout="gguf", experts=kind, dense=kind, progress=Progress())
+    made = coli.synth(
+        config, folder / "model", layout="gguf", experts=experts, dense=dense, progress=Progress()
+    )
     return made.folder / "model.gguf"
 
 
@@ -62,9 +67,23 @@ def in_llama(llama, model, folder):
     [*((family, "F32", 1e-4) for family in CHANGES), ("olmoe", "Q4_K", 2e-3), ("qwen", "IQ2_XXS", 2e-3)],
 )
 def test_both_engines_predict_alike(llama, family, kind, most, tmp_path):
-    tokens, theirs = in_llama(llama, model := synth(family, tmp_path, kind), tmp_path)
+    tokens, theirs = in_llama(llama, model := synth(family, tmp_path, kind, kind), tmp_path)
     with coli.load(model, progress=Progress()) as engine:
         ours = engine.logits(tokens)[LENGTH // 2 : -1]
     ours = ours - np.logaddexp.reduce(ours, axis=1, keepdims=True)
 
     assert abs((np.exp(ours) * (ours - theirs)).sum(1).mean()) < most
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"), [("qwen3_5", "Q4_K"), ("qwen3_5", "IQ4_XS"), ("qwen4_exp", "Q5_K")]
+)
+def test_the_tensors_have_the_types_that_llama_quantize_gives_them(llama, family, kind, tmp_path):
+    floats, theirs = synth(family, tmp_path / "floats", "BF16", "BF16"), tmp_path / "theirs.gguf"
+    llama.run("llama-quantize", "--tensor-type", f"_exps={kind}", floats, theirs, "Q8_0", 1)
+    ours, expected = (
+        {name: tensor.type.name for name, tensor in Gguf.open(path).tensors.items()}
+        for path in (synth(family, tmp_path / "ours", kind, "Q8_0"), theirs)
+    )
+    # Publishers choose the table's type, and the few taps of its convolution stay in float32.
+    assert {name for name in ours if ours[name] != expected[name]} <= {TABLE, "blk.0.ple_conv1d.weight"}
