@@ -63,7 +63,7 @@ class QuantConfig:
         elif str(method).startswith("modelopt") or (not method and "quant_algo" in keys):
             self._targets = _modelopt(keys)
         elif not method and "bits" in keys:
-            raise _unreadable("MLX's quantisation")
+            raise _unreadable("MLX")
         elif method in (None, "fp8"):
             self._has_fp8 = bool(keys)
         else:
@@ -200,8 +200,8 @@ def _unquantised(published: str) -> Quant:
 
 def _unreadable(what: str) -> ColiError:
     return ColiError(
-        f"{CONFIG} or {QUANTIZATION_CONFIG} says that the weights are in {what}, which coli doesn't read. "
-        f"{OTHER_RELEASE}"
+        f"{CONFIG} or {QUANTIZATION_CONFIG} says that the weights are quantised with {what}, which coli "
+        f"doesn't read. {OTHER_RELEASE}"
     )
 
 
