@@ -5,6 +5,7 @@ import os
 import shutil
 import threading
 import tracemalloc
+from itertools import pairwise
 
 import fp4
 import gguf
@@ -297,16 +298,45 @@ def test_no_shard_is_held_whole_and_each_goes_once_it_is_converted(release, tmp_
     assert abs(read(store_of(folder).tables[1], ids) - values[ids]).max() < abs(values).max() / 250
 
 
-def test_from_the_hub(release, tmp_path, monkeypatch):
-    def rows(folder):
-        store, reader = store_of(folder), Reader("")
-        first = store.layout.tables[1][0].parts[0].tensor.rows
-        return b"".join(piece.tobytes() for piece in stored_rows(store.tables[1], reader, first))
+def test_a_gguf_its_container_and_its_staged_mirror_give_the_same_bits(source, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("coli.checkpoint.layout.MOST_FILE_ROWS", 300)
+    path = coli.synth(source, tmp_path / "a", layout="gguf", draft_layer=False).folder / "model.gguf"
+    (stored,) = (each for each in gguf.GGUFReader(path).tensors if each.name == "per_layer_token_embd.weight")
+    values, converted = gguf.dequantize(stored.data, stored.tensor_type), coli.convert(path, tmp_path / "b")
+    assert stored.tensor_type.name == "IQ4_NL" and len(table_files(converted.folder)) == 3
+    assert same_bits(whole_table(path), values) and same_bits(whole_table(converted.folder), values)
+    call_coli(capsys, "mirror", tmp_path / "c", "-m", path)
+    with (
+        coli.load(path, mirror=[tmp_path / "c"], disk_weights=[1, 9]) as one,
+        coli.load(converted.folder) as two,
+    ):
+        assert same_bits(one.logits(TOKENS), two.logits(TOKENS))
 
+
+def test_from_the_hub_it_resumes_within_the_table(release, tmp_path, monkeypatch):
+    def stopping(checkpoint, part, real=Checkpoint.encode):
+        for piece in real(checkpoint, part):
+            yield piece
+            begun.extend([part.tensor.name] * bool(part.blocks))
+            if len(set(begun)) == 2 and begun.count(begun[-1]) == 1 and not resumed:
+                raise KeyboardInterrupt
+
+    def rows(folder):
+        table, reader = store_of(folder).tables[1], Reader("")
+        ends = np.cumsum([0, *(len(run.parts[0].tensor.rows) for run in store_of(folder).layout.tables[1])])
+        pieces = (piece for run in pairwise(ends) for piece in stored_rows(table, reader, range(*run)))
+        return b"".join(piece.tobytes() for piece in pieces)
+
+    near, begun, resumed = coli.convert(release, tmp_path / "near").folder, [], False
+    monkeypatch.setattr(Checkpoint, "encode", stopping)
     with serving(release) as hub:
         hub.stand_in(tmp_path, monkeypatch)
-        far, near = (coli.convert(name, tmp_path / str(n)).folder for n, name in enumerate([MODEL, release]))
-    assert rows(far) == rows(near) and len(rows(far)) > 2_000_000
+        with pytest.raises(KeyboardInterrupt):
+            coli.convert(MODEL, far := tmp_path / "far")
+        finished, resumed = begun[0], True
+        begun.clear()
+        coli.convert(MODEL, far)
+    assert set(begun) == set(SHARDS) - {finished} and rows(far) == rows(near) and len(rows(far)) > 8_000_000
 
 
 def test_the_plan_counts_it_as_disk_and_not_as_memory(source, tmp_path, capsys):

@@ -32,6 +32,7 @@ def answer(engine, prompt=TOKENS[:9], count=12):
         "granite f32 f32",
         "olmoe q2 q4",
         "qwen q8 q8",
+        "qwen4_exp q4 q8",
         "glm q3 q8",
         "deepseek published",
         "dspark q4 q4",
