@@ -7,11 +7,12 @@ from statistics import median
 
 from coli.checkpoint.layout import Layout
 from coli.compute.graph.tape import Tape
-from coli.memory.tables import DECODING_BYTES, bytes_for_row
 
 RING_SLOTS = 2  # of streamed dense layers: one in use and one on its way
 LOGIT_ROWS = 16  # rows that go through the head together
 REQUEST_BYTES = 8_000_000  # of the runtime, for requests' text and tokens; more come from the weights
+TABLE_DECODING_BYTES = 4 << 20  # for making floats of a table's rows
+_ID_BYTES = 80  # for sorting the id of such a row, and for where it lies
 _SLOT_BYTES = 300  # for a row's place in its batch, as Python works it out
 _GOLDEN = (5**0.5 - 1) / 2  # any number of its multiples, modulo 1, are evenly spread
 
@@ -46,12 +47,12 @@ class Needs:
         dense = [*layout.dense, layout.draft_dense] if drafts and layout.draft_dense else layout.dense
         logits = 3 * 4 * vocabulary
         lookups, blocks = [lookup for tape in tapes for lookup in tape.lookups], layout.table_blocks
-        looked_up = sum(each.rows_per_token * bytes_for_row(blocks[each.layer]) for each in lookups)
+        looked_up = sum(each.rows_per_token * (blocks[each.layer].row_bytes + _ID_BYTES) for each in lookups)
         # A pass that pauses between its layers leaves half of its memory to another.
         row = (
             max(max(each.row, 2 * each.kept_row) for each in sizes) + 2 * looked_up + 4 * hidden + _SLOT_BYTES
         )
-        runtime += DECODING_BYTES * bool(lookups)
+        runtime += TABLE_DECODING_BYTES * bool(lookups)
         return cls(
             runtime=runtime + LOGIT_ROWS * logits + max(each.fixed for each in sizes),
             dense=sum(record.size for record in (layout.outer, *dense)),

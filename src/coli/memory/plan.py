@@ -208,6 +208,7 @@ class Plan:
     def __str__(self) -> str:
         streamed = f" (and {format_size(self.streamed_bytes)} streamed)" if self.streamed_bytes else ""
         together = f", {self.pool_tokens:,} for all sequences" if self.further_pages else ""
+        together += f"; {self.states} copies of recurrent state" if self.states else ""
         drafts = " with the MTP head" if self.needs.drafts else ""
         lent = f"; the weights give up to {format_size(self.lent_bytes)} back when it is needed"
         parts = [

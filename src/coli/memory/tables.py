@@ -12,25 +12,19 @@ import numpy as np
 
 from coli.checkpoint.layout import ALIGNMENT, Layout, aligned
 from coli.checkpoint.store import StoredTable
-from coli.checkpoint.table_blocks import RowBlocks, is_intact
+from coli.checkpoint.table_blocks import is_intact
 from coli.compute.cpu.aio import DEPTH
 from coli.compute.cpu.jit import Bytes, IntRows, Rows
 from coli.compute.quant.ggml import dequantize
 from coli.memory.arena import HUGE_PAGE
+from coli.memory.needs import TABLE_DECODING_BYTES
 from coli.memory.reader import Reader
 from coli.memory.reads import Priority, ReadQueue
 
 SCRATCH_BYTES = HUGE_PAGE  # of a reading thread
-DECODING_BYTES = 4 << 20
 _BATCH_ROWS = DEPTH  # an expert's read may have to wait for so many
-_DECODED_VALUES = DECODING_BYTES // 32  # at once, since NumPy makes several copies
-_ID_BYTES = 80  # for sorting a row's id, and for where it lies
+_DECODED_VALUES = TABLE_DECODING_BYTES // 32  # at once, since NumPy makes several copies
 _COPIED_BYTES = 4 << 20
-
-
-def bytes_for_row(blocks: RowBlocks) -> int:
-    """What a forward pass holds for each row that it looks up."""
-    return blocks.row_bytes + _ID_BYTES
 
 
 def load_kernels(layout: Layout) -> None:
