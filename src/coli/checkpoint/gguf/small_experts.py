@@ -43,7 +43,7 @@ class SmallExperts:
     @classmethod
     def of(cls, sources: Sources, layer: int, records: Sequence[Record]) -> Self | None:
         """None unless they are small, lie in one file, and need neither padding nor factors."""
-        if len(records) != sources.experts_in_block or not 0 < records[0].size <= MOST_BYTES:
+        if not (0 < len(records) == sources.experts_in_block and 0 < records[0].size <= MOST_BYTES):
             return None
         first, last = (sources.expert(layer, number) for number in (0, len(records) - 1))
         matrices = []
