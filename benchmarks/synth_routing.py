@@ -1,4 +1,4 @@
-"""Whether a synthetic GLM-5.2 routes as hard as the real one: cache hits, and recall of early routing."""
+"""Whether a synthetic model routes as hard as real ones: cache hits, and recall of early routing."""
 
 import argparse
 import sys
@@ -32,18 +32,19 @@ with coli.load(arguments.container, ram=arguments.ram, expert_cache=0, ctx=argum
 routing = routing.last(len(tokens))
 hits, recalls, touched = routing.hit_rates(SLOTS), routing.recalls(), routing.touched()
 if not recalls:
-    sys.exit("Early routing needs two layers with experts in a row. Give a model with more layers.")
+    print("Early routing is measured only between two layers with experts, and with one residual stream.")
 
 print(f"synthetic, {len(tokens)} tokens, {len(hits)} layers with experts: mean (range over layers)")
 for label, rates in (
     (f"LRU with {SLOTS} slots hits", hits),
     ("the next router, run early, recalls", recalls),
 ):
-    print(f"{label} {mean(rates):.1%} ({min(rates):.1%} to {max(rates):.1%})")
+    if rates:
+        print(f"{label} {mean(rates):.1%} ({min(rates):.1%} to {max(rates):.1%})")
 print(f"experts touched: {mean(touched):.0f} ({min(touched)} to {max(touched)})")
 conclude(
     {
         "LRU hits 25 to 46%": 0.25 <= mean(hits) <= 0.46,
-        "early routing recalls at most 77%": mean(recalls) <= 0.77,
+        **({"early routing recalls at most 77%": mean(recalls) <= 0.77} if recalls else {}),
     }
 )

@@ -14,7 +14,10 @@ from coli.memory.learning.traces import LayerRequest
 
 @dataclass
 class Routing:
-    """By layer, each token's experts [tokens, k], and the guess at them from the layer before."""
+    """By layer, each token's experts [tokens, k], and the guess at them from the layer before.
+
+    A guess takes that layer's input to its experts. So there is none where each layer mixes its own input.
+    """
 
     chosen: dict[int, IntRows]
     guessed: dict[int, IntRows]
@@ -25,13 +28,15 @@ class Routing:
         runner, config = engine.runner, engine.runner.model.config
         weights = runner.memory.weights
         seen: tuple[dict[int, list[IntRows]], ...] = {}, {}
+        offset = "post_attention_norm" in runner.model.offset_norms
 
         def watch(layer: int, moe: FusedMoe) -> None:
             seen[0].setdefault(layer, []).append(moe.topk_ids.copy())
-            last = layer + 1 == config.num_hidden_layers
-            if not last and hasattr(after := weights.layer(layer + 1), "router"):
-                own_norm = weights.layer(layer).post_attention_norm
-                scores = after.router(moe.x * (after.post_attention_norm / own_norm))
+            if layer + 1 == config.num_hidden_layers:
+                return
+            own_norm, after = weights.layer(layer).post_attention_norm + offset, weights.layer(layer + 1)
+            if hasattr(after, "router") and not hasattr(after, "post_attention_mix_up"):
+                scores = after.router(moe.x * ((after.post_attention_norm + offset) / own_norm))
                 if hasattr(after, "router_bias"):
                     scores = 1 / (1 + np.exp(-scores)) + after.router_bias
                 guess = np.argsort(-scores, kind="stable")[:, : config.num_experts_per_tok]
@@ -42,7 +47,9 @@ class Routing:
             runner.sequence() as sequence,
             runner.progress.task("Routing", len(tokens)) as advance,
         ):
-            runner.next_logits(sequence, tokens, advance)
+            for start in range(0, len(tokens), rows := runner.plan.chunk_rows):
+                # With every row's output, or else the last layer's experts would see just one.
+                runner.forward([(sequence, tokens[start : start + rows])], advance)
         return cls(*({layer: np.concatenate(blocks) for layer, blocks in by.items()} for by in seen))
 
     def last(self, tokens: int) -> "Routing":

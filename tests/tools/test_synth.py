@@ -101,6 +101,18 @@ def test_routing_is_as_hard_as_glms_at_every_depth(tmp_path):
     assert min(routing.touched()) > 200
 
 
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen4_exp"])
+def test_a_qwen_hybrids_routing_is_as_hard(family, tmp_path):
+    shape = {"hidden_size": 192, "num_experts": 256, "num_experts_per_tok": 8, "vocab_size": 20_000}
+    with coli.load(
+        coli.synth(config_file(tmp_path, family, **shape), tmp_path / "model").folder, draft=0
+    ) as engine:
+        routing = Routing.observe(engine, random_tokens(200, 20_000))
+    assert all(len(chosen) == 200 for chosen in routing.chosen.values())
+    assert 0.25 < mean(routing.hit_rates(16)) < 0.46
+    assert not routing.guessed if family == "qwen4_exp" else 0.70 < mean(routing.recalls()) < 0.77
+
+
 @pytest.mark.parametrize("encoding", ["q2", "q3", "q4", "q8", "f32"])
 def test_experts_are_centred_noise_of_full_rank(encoding, glm, tmp_path):
     folder = coli.synth(glm, tmp_path / "model", experts=encoding).folder
