@@ -1,6 +1,7 @@
 """Which snapshots a conversation leaves, and which survive a flood of other requests. There is no model."""
 
 import threading
+import time
 from itertools import count
 
 import pytest
@@ -10,6 +11,7 @@ from scheduling import PAGE, World
 from support import Notices
 
 from coli.engine.prefix_cache import saved
+from coli.engine.prefix_cache.index import STATE_FOLDER, open_index
 from coli.engine.scheduler import Request
 from coli.models.batch import shared_length
 from coli.text.turns import find_turns
@@ -111,6 +113,15 @@ def test_a_first_turn_survives_the_sub_agent_that_it_starts(place, tmp_path):
     server.ask(messages := [said("system", 100), said("user")])
     sub_agent(server, messages)
     assert server.ask(looped(messages, 1)) == start_of_answer(messages)
+
+
+def test_a_backdated_snapshot_does_not_backdate_its_models_last_use(tmp_path):
+    began, server = time.time(), Server(14, 9, tmp_path)
+    server.ask([said("system", 100), said("user")])
+    server.flush()
+    with open_index(tmp_path / STATE_FOLDER) as index:
+        (model,) = index.models()
+    assert began - 2 < model.used <= time.time()  # a file's date is coarse
 
 
 def test_conversations_that_have_ended_leave_room_for_new_ones():

@@ -196,7 +196,18 @@ class Index:
         self._db.commit()
 
     def models(self) -> list[SavedModel]:
+        """A date may be backdated, so a model counts as used when its newest file was written, at least."""
         rows = self._db.execute(
-            "SELECT name, sum(pages.bytes), max(used) FROM pages JOIN models USING (root) GROUP BY name"
+            "SELECT name, sum(pages.bytes), max(used), max(pages.rowid) "
+            "FROM pages JOIN models USING (root) GROUP BY name"
         )
-        return [SavedModel(str(name), int(size), used / 1e9) for name, size, used in rows]
+        return [
+            SavedModel(str(name), int(size), max(used / 1e9, self._written(newest)))
+            for name, size, used, newest in rows.fetchall()
+        ]
+
+    def _written(self, row: int) -> float:
+        for (file,) in self._db.execute("SELECT file FROM pages WHERE rowid = ?", (row,)):
+            with suppress(OSError):
+                return path_of(self._folder, b"" + file).stat().st_mtime
+        return 0
