@@ -35,6 +35,7 @@ def kv_key(store: Store, model: Model[Any]) -> str:
         "memory/executor.py",
         "memory/weights.py",
         "memory/tables.py",
+        "checkpoint/ngram_hash.py",
         inspect.getfile(type(model)),
     )
     code = REVISION, source, numba.__version__, np.__version__
