@@ -10,7 +10,7 @@ import numpy as np
 from coli.checkpoint.layout import Layout, Part, Record
 from coli.checkpoint.weight_spec import WeightSpec
 from coli.compute.cpu.activations import Activation, swiglu
-from coli.compute.cpu.jit import Floats, Rows
+from coli.compute.cpu.jit import Bytes, Floats, Rows
 from coli.compute.cpu.paging import Span
 from coli.compute.graph.builder import Graph, Tensor
 from coli.compute.graph.lowering import lower
@@ -223,6 +223,10 @@ class Model(ABC, Generic[C]):
     def page_bytes(self) -> int:
         """The size of a KV page, for all layers."""
         return max(self.state.page_bytes, 1)
+
+    def erase_others(self, page: Bytes, positions: range) -> None:
+        """For saving a page: zero all but the KV of its first positions."""
+        self.state.erase_others(page, positions)
 
 
 def by_depth(drafts: list[DraftRequest]) -> Iterator[tuple[int, list[DraftRequest]]]:

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from coli.compute.cpu.jit import Rows
+from coli.compute.cpu.jit import Bytes, Rows
+from coli.compute.cpu.paging import PAGE_TOKENS
 from coli.compute.graph.builder import Graph, Tensor
 from coli.compute.graph.ops.rowwise import concat
 from coli.models.base import C, DraftRequest, Model, Rowspan, Traced, by_depth
@@ -16,6 +17,8 @@ from coli.models.weights import Layer
 
 
 class MtpModel(Model[C]):
+    _head_offset: int | None = None  # of the head's KV, which ends a page
+
     @abstractmethod
     def mtp_kv(self, w: Layer, x: Tensor) -> None:
         """No more of the head's layer than writes its KV."""
@@ -35,12 +38,23 @@ class MtpModel(Model[C]):
 
     def mtp_graphs(self) -> dict[str, Traced]:
         def write_kv(graph: Graph) -> None:
+            self._head_offset = graph.state.page_bytes
             self.mtp_kv(w := self.mtp_weights(graph), self.join(w))
 
         def draft(graph: Graph) -> Tensor:
             return self.norm(self.mtp_layer(w := self.mtp_weights(graph), self.join(w)), w.final_norm)
 
         return {"write KV": write_kv, "draft": draft}
+
+    def erase_others(self, page: Bytes, positions: range) -> None:
+        """The head's last row would give away the next token: after a system message, the user's first.
+
+        A full page keeps that row, or a restored prompt's drafts would miss one in every page.
+        """
+        super().erase_others(page, positions)
+        if self._head_offset is not None and len(positions) < PAGE_TOKENS:
+            super().erase_others(shorter := page.copy(), positions[:-1])
+            page[self._head_offset :] = shorter[self._head_offset :]
 
     def write_mtp_kv(self, following: list[Rowspan], hidden: Rows) -> None:
         self.run("write KV", following, hidden)

@@ -59,7 +59,5 @@ def batcher_for(runner: Runner, store: Store, settings: Settings, progress: Prog
     if settings.save_state:
         model, home, cap = runner.model, settings.home_folder, settings.state_cap
         key = kv_key(store, model)
-        saved = SavedPrefixes(
-            home, key, settings.model, model.page_bytes, model.state.erase_others, cap, progress
-        )
+        saved = SavedPrefixes(home, key, settings.model, model.page_bytes, model.erase_others, cap, progress)
     return Batcher(runner, Drafter(runner, settings.draft, settings.grammar_draft), saved, settings.slots)
