@@ -121,6 +121,7 @@ def _memory_lines(result: "Forecast") -> list[str]:
     streamed = f"another {format_size(plan.streamed_bytes)} is read for each token"
     active = f", {_count(result.active_parameters)} of them active"
     drafts = ", with the MTP head" * plan.needs.drafts
+    states = f" and {plan.states} copies of recurrent state" if plan.states else ""
     lines = [
         f"{result.name}: {result.precision}{drafts}; {counted(result.threads, 'thread')}",
         f"{_count(result.parameters)} parameters{active * (result.active_parameters < result.parameters)}",
@@ -129,7 +130,7 @@ def _memory_lines(result: "Forecast") -> list[str]:
         f"{format_size(plan.total_bytes)}, of a budget of {format_size(plan.budget_bytes)}",
         _row("dense weights", format_size(plan.dense_bytes), streamed if plan.streamed_bytes else ""),
         *_expert_rows("expert cache", plan.expert_cache_bytes, plan.quotas, plan),
-        _row("context", format_size(plan.state_bytes), f"when all {plan.ctx:,} tokens are in use"),
+        _row("context", format_size(plan.state_bytes), f"when all {plan.ctx:,} tokens{states} are in use"),
         _row("work", format_size(plan.work_bytes), f"with prefill chunks of {plan.chunk_rows:,} tokens"),
         _row("runtime", format_size(plan.runtime_bytes)),
         _row("grammars", format_size(plan.needs.grammars), _room_for_grammars(plan)),
