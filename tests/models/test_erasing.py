@@ -34,7 +34,7 @@ def test_an_erased_page_depends_on_its_own_tokens_alone(family, container_of):
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen4_exp", "glm"])
-def test_an_mtp_heads_kv_does_not_give_away_the_token_after_a_partial_page(family, container_of):
+def test_an_mtp_heads_kv_does_not_give_away_the_token_after_a_page(family, container_of):
     with coli.load(container_of(family), draft=2, ctx=256) as engine:
         runner = engine.runner
 
@@ -50,5 +50,5 @@ def test_an_mtp_heads_kv_does_not_give_away_the_token_after_a_partial_page(famil
             assert (page == whole)[whole != 0].all()  # the earlier rows stay
             return page
 
-        for length in (1, 20):
-            assert (saved(TOKENS[:40], length) == saved(TOKENS[:length] + TOKENS[50:70], length)).all()
+        for length in (1, 20, 64):
+            assert (saved(TOKENS[:70], length) == saved(TOKENS[:length] + TOKENS[80:100], length)).all()

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from coli.compute.cpu.jit import Bytes, Rows
-from coli.compute.cpu.paging import PAGE_TOKENS
 from coli.compute.graph.builder import Graph, Tensor
 from coli.compute.graph.ops.rowwise import concat
 from coli.models.base import C, DraftRequest, Model, Rowspan, Traced, by_depth
@@ -47,12 +46,9 @@ class MtpModel(Model[C]):
         return {"write KV": write_kv, "draft": draft}
 
     def erase_others(self, page: Bytes, positions: range) -> None:
-        """The head's last row would give away the next token: after a system message, the user's first.
-
-        A full page keeps that row, or a restored prompt's drafts would miss one in every page.
-        """
+        """The head's last row would give away the next token: after a system message, the user's first."""
         super().erase_others(page, positions)
-        if self._head_offset is not None and len(positions) < PAGE_TOKENS:
+        if self._head_offset is not None:
             super().erase_others(shorter := page.copy(), positions[:-1])
             page[self._head_offset :] = shorter[self._head_offset :]
 
