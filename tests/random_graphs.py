@@ -15,7 +15,7 @@ from coli.compute.cpu.fused_moe import FusedMoe
 from coli.compute.cpu.matmul import Matrix
 from coli.compute.encodings import F32
 from coli.compute.graph import interpreter
-from coli.compute.graph.ops import control, rowwise
+from coli.compute.graph.ops import control, lookup, rowwise
 from coli.compute.graph.ops.experts import Expect, ExpertLayer, Join, OfExperts
 from coli.compute.quant.quantize import quantize
 
@@ -65,6 +65,12 @@ class WithExperts(Traced):
             case Join(layer) if execution.registers[interpreter.ROWS]:
                 records, chosen = self._layers[layer.number][1], self._begun.experts
                 self._begun.add(records.ravel(), chosen, [n * records.shape[1] for n in chosen])
+            case lookup.RequestRows(_, row_ids):
+                call = execution.call()
+                call["places"][:] = row_ids(call["tokens"])
+            case lookup.TakeRows():
+                places, out = (execution.call()[name] for name in ("places", "out"))
+                out[:] = rows_of_a_table(places, out.shape[1] // places.shape[1]).reshape(out.shape)
             case control.IfAtHand() if self.random.integers(2):
                 execution.jump()
             case control.IfAtHand() | control.Loaded() | Expect() | Join():
@@ -162,6 +168,10 @@ class RandomGraph:
         tiles = [quantize(weights, encoding) for weights in self.normal(heads, rows, columns) / columns**0.5]
         weights = np.array([Matrix(own, encoding, rows, columns).take(np.arange(rows)) for own in tiles])
         return Matrix(np.concatenate(tiles), encoding, rows, columns, heads=heads), weights
+
+
+def rows_of_a_table(ids, columns):
+    return (7 * ids[..., None] + np.arange(columns)) % 11 / 8
 
 
 def flat(x):

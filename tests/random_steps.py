@@ -4,14 +4,15 @@ import operator
 from functools import partial
 
 import numpy as np
-from random_graphs import EXPERTS, WIDTHS, flat, joined
+from random_graphs import EXPERTS, WIDTHS, flat, joined, rows_of_a_table
 
 from coli.compute.cpu.activations import swiglu
 from coli.compute.cpu.fused_moe import ExpertLayout, Projection
+from coli.compute.cpu.lookup import NO_TOKEN
 from coli.compute.cpu.rowwise import HALVES, NEIGHBOURS
 from coli.compute.encodings import F32, Q4, Q8
 from coli.compute.graph.builder import Tensor
-from coli.compute.graph.ops import attention, control, experts, recurrent, rowwise, streams
+from coli.compute.graph.ops import attention, control, experts, lookup, recurrent, rowwise, streams
 from coli.compute.graph.ops.experts import ExpertLayer, Routed
 from coli.compute.graph.standalone import linear
 
@@ -291,6 +292,17 @@ def histories(g):
     g.close(lambda x: recurrent.convolve(name, x, x.graph.constant(taps)), convolved, x)
 
 
+def table_rows(g):
+    name, count, columns = next(g.names), g.choose(2, 3), g.choose(*WIDTHS)
+
+    def function(x):
+        request = lookup.RequestRows(0, lambda tokens: 3 * tokens, count)
+        return lookup.Lookup(request, lookup.recent_tokens(name, x.graph, count), columns).result()
+
+    tokens = np.maximum(np.arange(g.rows)[:, None] - np.arange(count), NO_TOKEN)
+    g.close(function, lambda _: rows_of_a_table(3 * tokens, columns), g.any())
+
+
 def pool(g):
     name, biases = next(g.names), g.normal(tokens := g.choose(2, 3), 8)
 
@@ -335,7 +347,11 @@ def grouped_attention(g):
     def reference(q, k, v):
         return attend(q @ g.stored(k[:, 0]).T / 16, within(g.rows, window), g.stored(v[:, 0]))
 
-    function = partial(attention.attention, name, scale=1 / 16, window=window)
+    def function(q, k, v):
+        if not window:  # as an MTP head does, ahead of its drafts
+            attention.write_kv(name, k, v)
+        return attention.attention(name, q, k, v, scale=1 / 16, window=window)
+
     g.close(function, reference, g.shaped(g.choose(1, 3), 8), g.shaped(1, 8), g.shaped(1, 8))
 
 
@@ -364,4 +380,4 @@ def latent_attention(g):
 OF_FLOATS = *[arithmetic] * 4, with_own_part, weights, views, concatenation, halves
 OF_FLOATS += functions, gating, norms, matrices, end_of_layer
 STATELESS = *OF_FLOATS, rope, embedding, blends, residual_streams, router, routed, prediction
-ALL = *STATELESS, histories, pool, delta_rule, grouped_attention, latent_attention
+ALL = *STATELESS, histories, table_rows, pool, delta_rule, grouped_attention, latent_attention

@@ -44,7 +44,8 @@ def decoded(engine):
 def test_a_decode_step_is_one_native_call_unless_it_misses(container_of, family):
     with warmed(container_of(family)) as engine:
         expected, costs = decoded(engine)
-        assert set(costs) == {(1, 0)}
+        least = 1 + 3 * len(engine.store.tables)  # for a request, its rows and a pause
+        assert set(costs) == {(least, 0)}
         if not engine.plan.experts:
             return
         cache, last = engine.runner.cache, engine.runner.model.config.num_hidden_layers - 1
@@ -52,7 +53,7 @@ def test_a_decode_step_is_one_native_call_unless_it_misses(container_of, family)
         engine.runner.memory.prefetcher.forced = False
         logits, costs = decoded(engine)
     assert same_bits(logits, expected)
-    assert {(calls == 1, misses) for calls, misses in costs} == {(True, 0), (False, 1)}
+    assert {(calls == least, misses) for calls, misses in costs} == {(True, 0), (False, 1)}
 
 
 @pytest.mark.parametrize("sequences", [1, 3])

@@ -35,7 +35,7 @@ KV_BYTES = {  # of a page
 }
 RECURRENT_BYTES = {  # each ring has room for the draft tokens too
     "deepseek": 4 * (11 + 15) * 28 * 2 + 4 * (2 * (7 + 15) * 4 * (28 + 20) + (127 + 15) * 2 * 28),
-    "kimi": 3 * 4 * (3 * 32 * 32 + (3 + 5) * 3 * 96 + 5 * (3 * 96 + 3)),
+    "kimi": 3 * 4 * (3 * 32 * 32 + (3 + 5) * 3 * 96 + (7 + 5) * 3 * 96),
     "inkling": 4 * (3 + 15) * 2 * (4 * 72 + 2 * 32 + 2 * 20) + 2 * 3 * 64 * kv(2, 16),
 }
 ATTENTION_PRODUCTS = {  # of the token at N
@@ -44,7 +44,7 @@ ATTENTION_PRODUCTS = {  # of the token at N
     "qwen": 2 * 6 * 2 * 20 * N,
     "glm": 5 * 6 * (44 + 36) * 20 + 3 * 24 * 12 * N,
     "deepseek": 6 * 2 * 28 * (4 * 11 + 2 * 6 + N / 128) + 2 * 24 * 20 * N / 4,
-    "kimi": 2 * 6 * (44 + 36) * N + 3 * 5 * 3 * 32 * 32,
+    "kimi": 2 * 6 * (44 + 36) * N + 3 * 3 * 3 * 32 * 32,
     "inkling": 2 * 6 * 2 * 20 * N + 2 * 4 * 2 * 16 * 70,
 }
 

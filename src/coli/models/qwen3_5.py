@@ -18,7 +18,7 @@ from coli.models.base import Model, Routing
 from coli.models.config import MayBeZero, absent, bad_config, nested
 from coli.models.layers import Rope, mlp, project, softmax_router
 from coli.models.mtp import MtpModel
-from coli.models.qwen import QwenConfig
+from coli.models.qwen_config import QwenConfig
 from coli.models.tensors import Scope, attention_tensors, decoder_spec
 from coli.models.weights import Layer
 
