@@ -10,6 +10,7 @@ from typing import NamedTuple
 MOST_ROWS = 8  # a larger pass needs more experts than an idle moment could fetch
 LEAST_CHUNK_ROWS = 64  # from here on, attention leaves the disk idle for long enough to fetch many
 LARGE_EXPERT_BYTES = 4_000_000  # beside such a read, a prediction costs little: prefetching starts on
+_LEAST_PREFILL_BYTES = 2_000_000  # from experts of this size on, it was measured to pay in prefill
 _FIRST_BELIEF = 0.03
 _TRIAL_COST = 0.004  # the share of all time that trials may lose, once the gain is known
 _LEAST_GAP, _MOST_GAP = 2, 128  # in passes
@@ -43,7 +44,7 @@ class PrefetchPrecision:
 class Prefetcher:
     def __init__(self, forced: bool | None, expert_bytes: int) -> None:
         self.forced = forced
-        self._in_prefill = expert_bytes >= LARGE_EXPERT_BYTES if forced is None else forced
+        self._in_prefill = expert_bytes >= _LEAST_PREFILL_BYTES if forced is None else forced
         self.gain = _FIRST_BELIEF if expert_bytes >= LARGE_EXPERT_BYTES else -_FIRST_BELIEF
         self._trials, self._until_trial = 0, _LEAST_GAP
         self._before: Timing | None = None
